@@ -1,0 +1,58 @@
+"""The kernel backends, and the one interface that they share."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+import torch
+
+from altkv.errors import AltKVError
+from altkv.layout import Region
+
+Regions: TypeAlias = Sequence[Region[torch.Tensor]]  # one for each part of a page
+
+MODULES = {"torch": "altkv.torch_kernels", "triton": "altkv.triton_kernels"}
+
+
+class Kernels(Protocol):
+    """Arguments arrive checked, on one device. Neither kernel waits for that device."""
+
+    def write(
+        self,
+        cache: Regions,
+        rows: Sequence[torch.Tensor],
+        slots: torch.Tensor,
+        *,
+        layer: int,
+        num_slots: int,
+        scales: Sequence[torch.Tensor] | None,
+    ) -> None:
+        """Store row `i` of K and V, each `[tokens, heads, channels]`, in `slots[i]`.
+
+        A slot outside `range(num_slots)` is skipped. With `scales` (for K and for V, one float32
+        or one for each head) the rows are quantised; without, their bits are copied.
+        """
+
+    def reshard(
+        self, src: Regions, src_slots: torch.Tensor, dst: Regions, dst_slots: torch.Tensor
+    ) -> None:
+        """Copy every layer and head of `src_slots[i]` to `dst_slots[i]`. All slots are valid."""
+
+
+def kernels(backend: str | None, device: torch.device) -> Kernels:
+    """The backend of that name, or with `None` the device's default. It never falls back."""
+    if backend is None:
+        backend = "triton" if device.type == "cuda" else "torch"
+    return _load(check_backend(backend))
+
+
+def check_backend(backend: str) -> str:
+    if not isinstance(backend, str) or backend not in MODULES:
+        raise AltKVError(f"unknown backend {backend!r}: use {' or '.join(MODULES)}")
+    return backend
+
+
+@functools.cache
+def _load(backend: str) -> Kernels:
+    return importlib.import_module(MODULES[backend])

@@ -1,0 +1,129 @@
+"""`altkv transfer`: start a process for each rank, move a cache between them, and check it."""
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+import torch
+
+from altkv.cli.rank import Job, run_rank
+from altkv.cli.sides import Side
+from altkv.errors import AltKVError, TransferError
+from altkv.plan import plan_transfer
+
+MAX_RANKS = 64
+SPARE_BLOCKS = {"prefill": 3, "decode": 8}  # left out of the request, and so never to change
+
+
+@dataclass(frozen=True)
+class Result:
+    exact: bool
+    wrong_bytes: int
+    seconds: float
+    bytes_transferred: int
+    staging_bytes: int
+    hardware: str
+
+
+def run_transfer(
+    prefill: Side, decode: Side, num_tokens: int, device: str, progress: Callable[[str], None]
+) -> Result:
+    plan = plan_transfer(prefill.spec, decode.spec, range(num_tokens))
+    jobs = _jobs(prefill, decode, num_tokens, device)
+    progress(f"Starting {len(jobs)} ranks and writing the cache")
+    with _ranks(jobs) as ranks:
+        senders, receivers = list(ranks)[: prefill.spec.tp], list(ranks)[prefill.spec.tp :]
+
+        def ask(message: object) -> list[Any]:
+            for receiver in receivers:
+                with contextlib.suppress(OSError):  # _gather says which rank has died
+                    receiver.send(message)
+            return _gather(receivers, ranks)
+
+        addresses = _gather(senders, ranks)
+        progress("Connecting and warming up")
+        ask(addresses)
+        progress("Transferring")
+        arrivals = ask(None)
+        progress("Checking every byte")
+        wrong = sum(ask(None))
+
+    nbytes = sum(arrival.nbytes for arrival in arrivals)
+    return Result(
+        exact=wrong == 0 and nbytes == plan.nbytes,
+        wrong_bytes=wrong,
+        seconds=max(a.ended for a in arrivals) - min(a.started for a in arrivals),
+        bytes_transferred=nbytes,
+        staging_bytes=arrivals[0].staging_bytes,
+        hardware="CPU" if device == "cpu" else torch.cuda.get_device_name(),
+    )
+
+
+def _jobs(prefill: Side, decode: Side, num_tokens: int, device: str) -> list[Job]:
+    places = [(side, rank) for side in (prefill, decode) for rank in range(side.spec.tp)]
+    if len(places) > MAX_RANKS:
+        raise AltKVError(f"that is {len(places)} processes, and the limit is {MAX_RANKS}: lower tp")
+    threads = max(1, len(os.sched_getaffinity(0)) // len(places))
+    jobs = [
+        Job(
+            side,
+            rank,
+            device="cpu" if device == "cpu" else f"cuda:{index % torch.cuda.device_count()}",
+            threads=threads,
+            num_tokens=num_tokens,
+            num_blocks=-(-num_tokens // side.spec.block_size) + SPARE_BLOCKS[side.role],
+        )
+        for index, (side, rank) in enumerate(places)
+    ]
+    if device == "cpu":  # where running out is not an error, but the end of some process
+        shapes = [job.side.spec.shape(job.num_blocks) for job in jobs]
+        needed = sum(shape.elements * shape.itemsize for shape in shapes)
+        if needed > (free := psutil.virtual_memory().available):
+            raise AltKVError(
+                f"the caches need {needed / 2**30:,.1f} GiB and {free / 2**30:,.1f} GiB is free: "
+                "use fewer --tokens"
+            )
+    return jobs
+
+
+@contextlib.contextmanager
+def _ranks(jobs: Sequence[Job]) -> Iterator[dict[Connection, Job]]:
+    # The ranks fork from one clean process that has imported torch but not touched a GPU.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([run_rank.__module__])
+    ranks, processes = {}, []
+    try:
+        for job in jobs:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=run_rank, args=(job, theirs), daemon=True)
+            process.start()
+            processes.append(process)
+            theirs.close()
+            ranks[ours] = job
+        yield ranks
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def _gather(wanted: Sequence[Connection], ranks: dict[Connection, Job]) -> list[Any]:
+    """Wait for a report from each of `wanted`, or for any rank to fail."""
+    reports: dict[Connection, Any] = {}
+    while len(reports) < len(wanted):
+        for rank in wait(list(ranks)):
+            assert isinstance(rank, Connection)
+            name = f"{ranks[rank].side.role} rank {ranks[rank].rank}"
+            try:
+                reports[rank] = report = rank.recv()
+            except (EOFError, OSError):
+                raise TransferError(f"{name} died") from None
+            if isinstance(report, AltKVError):
+                raise type(report)(f"{name}: {report}")
+    return [reports[rank] for rank in wanted]

@@ -1,0 +1,37 @@
+"""The exceptions altkv raises, and the checks that many modules share."""
+
+import operator
+from typing import Any
+
+
+class AltKVError(Exception):
+    """altkv refused a request. The message names the values and the remedy."""
+
+
+class TransferError(AltKVError):
+    """A transfer was accepted and then failed: a peer went away, or time ran out."""
+
+
+def check_int(name: str, value: Any, low: int, high: int) -> int:
+    """Return `value` as an int, or refuse it unless it is a whole number in `[low, high]`."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise AltKVError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+    return number
+
+
+def check_type(name: str, value: object, kind: type, hint: str) -> None:
+    """Refuse `value` unless it is a `kind`; `hint` says what to pass."""
+    if not isinstance(value, kind):
+        raise AltKVError(f"{name} must be {hint}, not a {type(value).__name__}")
+
+
+def check_tokens(tokens: range) -> None:
+    """Refuse anything but a run of consecutive token positions."""
+    if not (isinstance(tokens, range) and tokens.step == 1 and 0 <= tokens.start <= tokens.stop):
+        raise AltKVError(
+            f"tokens must be range(start, stop) with 0 <= start <= stop, not {tokens!r}"
+        )

@@ -1,0 +1,17 @@
+"""Where each value of a KV cache lies in memory. Pure Python."""
+
+from altkv.layout.orders import VLLM_LAYOUTS, Layout, Shape
+from altkv.layout.stride_order import layout_from_stride_order, stride_order_of
+from altkv.layout.strides import Axis, Part, Region, Strides
+
+__all__ = [
+    "VLLM_LAYOUTS",
+    "Axis",
+    "Layout",
+    "Part",
+    "Region",
+    "Shape",
+    "Strides",
+    "layout_from_stride_order",
+    "stride_order_of",
+]

@@ -1,0 +1,129 @@
+"""Layouts as axis orders, their names, and the strides of a dense cache in each."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from altkv.errors import AltKVError, check_type
+from altkv.layout.strides import Axis, Part, Strides
+
+AXES = "LBHNKD"
+VLLM_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
+
+ALIASES = {
+    "HND": "LBHNC",
+    "NHD": "LBNHC",
+    # An MLA latent is one head whose K and V lie end to end.
+    "BND": "LBNHC",
+    "LBND": "LBNHC",
+    "BLND": "BLNHC",
+}
+
+# Layouts in which K and V have orders of their own, by name. The two must agree up to the K axis.
+# An N or a D that appears twice is split, and its inner half is `RUN_BYTES` long.
+PACKED: dict[str, tuple[str, str]] = {}
+RUN_BYTES = 16
+
+
+class Shape(NamedTuple):
+    """The sizes of one rank's cache."""
+
+    layers: int
+    blocks: int
+    heads: int
+    block_size: int
+    widths: tuple[int, int]  # channels of K and of V
+    itemsize: int
+
+    @property
+    def elements(self) -> int:
+        return self.layers * self.blocks * self.heads * self.block_size * sum(self.widths)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The order of the axes in memory, outermost first, for each part of a page."""
+
+    name: str
+    orders: tuple[str, str]
+
+    @staticmethod
+    def parse(text: str) -> "Layout":
+        """Read an order or a name. An order with no L describes layers that follow one another."""
+        check_type("layout", text, str, "a string such as 'HND' or 'LKBNHD'")
+        name = text.strip()
+        if name.lower() in PACKED:
+            return Layout(name.lower(), PACKED[name.lower()])
+        order = ALIASES.get(name.upper(), name.upper()).replace("C", "KD")
+        if "L" not in order:
+            order = "L" + order
+        if sorted(order) != sorted(AXES):
+            raise AltKVError(
+                f"{f'unknown layout {text!r}' if name else 'no layout is declared'}: "
+                "give HND, NHD, or the axes outermost first, such as LKBNHD (L layer, B block, "
+                "H head, N token in block, K key/value, D channel; C is short for KD)"
+            )
+        return Layout(order.replace("KD", "C"), (order, order))
+
+    @property
+    def separates_kv(self) -> bool:
+        """Whether a layer's keys and values are separate regions, not interleaved by block."""
+        order = self.orders[0]
+        return order.index("K") < order.index("B")
+
+    @property
+    def contiguous_heads(self) -> bool:
+        """Whether one head's keys for one block are in one piece, with no other head between."""
+        return all(
+            min(order.index("N"), order.index("D")) > max(map(order.index, "LBH"))
+            for order in self.orders
+        )
+
+    def dense(self, shape: Shape) -> tuple[Part, ...]:
+        """Lay out K and V with no gaps, in `shape.elements` elements."""
+        outer = self.orders[0].partition("K")[0]
+        if "D" in outer and shape.widths[0] != shape.widths[1]:
+            raise AltKVError(
+                f"layout {self.name} interleaves K and V by channel, so they cannot have "
+                f"{shape.widths[0]} and {shape.widths[1]} channels: put K before D"
+            )
+        sizes = {"L": shape.layers, "B": shape.blocks, "H": shape.heads, "N": shape.block_size}
+        run = RUN_BYTES // shape.itemsize
+
+        # The axes inside K belong to one part each. Those outside step over both parts at once.
+        insides, starts, end = [], [], 0
+        for order, width in zip(self.orders, shape.widths, strict=True):
+            axes, extent = self._nest(order.partition("K")[2], sizes | {"D": width}, run, 1)
+            insides.append(axes)
+            starts.append(end)
+            end += extent
+        outside, _ = self._nest(outer, sizes | {"D": shape.widths[0]}, run, end)
+
+        parts = []
+        for inside, start in zip(insides, starts, strict=True):
+            axes = inside | outside
+            offsets = tuple(start + axes["L"].offset(layer) for layer in range(shape.layers))
+            parts.append(Part(offsets, Strides(axes["B"].stride, axes["N"], axes["H"], axes["D"])))
+        return tuple(parts)
+
+    def _nest(
+        self, order: str, sizes: dict[str, int], run: int, stride: int
+    ) -> tuple[dict[str, Axis], int]:
+        """Nest the axes of `order` around `stride` elements; return them and their extent."""
+        axes: dict[str, Axis] = {}
+        for letter in reversed(order):
+            size = sizes[letter]
+            if letter in axes:
+                axes[letter] = Axis(size, axes[letter].stride, run, stride)
+                stride *= size // run
+            elif order.count(letter) == 1:
+                axes[letter] = Axis(size, stride)
+                stride *= size
+            elif size % run:
+                raise AltKVError(
+                    f"layout {self.name} stores axis {letter} in runs of {run}, "
+                    f"so its size must be a multiple of {run}, not {size}"
+                )
+            else:
+                axes[letter] = Axis(run, stride)
+                stride *= run
+        return axes, stride

@@ -1,0 +1,76 @@
+"""The address model. Every layout reduces to these values, and kernels see nothing else.
+
+A page has parts (K, then V). Each part is a `[block, token, head, channel]` array with strides
+of its own. Strides and offsets count elements, not bytes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
+
+Memory = TypeVar("Memory")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis of `size` indices. One that is split lies in runs of `run`, `run_stride` apart."""
+
+    size: int
+    stride: int
+    run: int = 0
+    run_stride: int = 0
+
+    def offset(self, index: int) -> int:
+        if not self.run:
+            return index * self.stride
+        return index // self.run * self.run_stride + index % self.run * self.stride
+
+
+@dataclass(frozen=True)
+class Strides:
+    """One part of one layer, for any number of blocks. Kernels are compiled for this value.
+
+    The token and channel axes may be split.
+    """
+
+    block: int
+    token: Axis
+    head: Axis
+    channel: Axis
+
+    def offset(self, slot: int, head: int, channel: int) -> int:
+        block, token = divmod(slot, self.token.size)
+        return (
+            block * self.block
+            + self.token.offset(token)
+            + self.head.offset(head)
+            + self.channel.offset(channel)
+        )
+
+
+class Part(NamedTuple):
+    """One part of a dense cache: where each layer starts, and the strides from there."""
+
+    offsets: tuple[int, ...]
+    strides: Strides
+
+
+class Region(NamedTuple, Generic[Memory]):
+    """A part bound to memory: layer `i` starts `offsets[i]` after `memories[i]`'s first element.
+
+    Only the address, dtype and device of a memory matter. Layers may lie in separate allocations.
+    """
+
+    memories: tuple[Memory, ...]
+    offsets: tuple[int, ...]
+    strides: Strides
+
+    def select(self, layers: Sequence[int], heads: range) -> "Region[Memory]":
+        """Narrow to some layers and a run of heads, both counted within this region."""
+        head = self.strides.head
+        shift = head.offset(heads.start)
+        return Region(
+            tuple([self.memories[layer] for layer in layers]),
+            tuple([self.offsets[layer] + shift for layer in layers]),
+            replace(self.strides, head=Axis(len(heads), head.stride)),
+        )

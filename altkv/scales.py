@@ -1,0 +1,66 @@
+"""The K and V scales of an fp8 cache. A stored value times its scale is the real value."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from altkv.errors import AltKVError
+from altkv.spec import CacheSpec, Holding
+
+Scale: TypeAlias = float | Sequence[float] | Sequence[Sequence[float]] | torch.Tensor
+Scales: TypeAlias = npt.NDArray[np.float32]  # [K/V, layer, head]
+
+
+def scale_table(spec: CacheSpec, rank: int, k_scale: Scale, v_scale: Scale) -> Scales:
+    """Spread the two scales over every layer and head that `rank` holds."""
+    return np.stack(
+        [_spread("k_scale", k_scale, spec, rank), _spread("v_scale", v_scale, spec, rank)]
+    )
+
+
+def _spread(name: str, scale: Scale, spec: CacheSpec, rank: int) -> Scales:
+    layers, heads = spec.layers, spec.heads(rank)
+    try:
+        with np.errstate(over="ignore"):
+            given = scale.tolist() if isinstance(scale, torch.Tensor) else scale
+            table = np.array(given, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise AltKVError(f"{name} must be a number or a table of numbers, not {scale!r}") from None
+
+    if table.shape == (layers,):
+        table = table[:, None]
+    elif table.shape == (layers, spec.kv_heads):
+        table = table[:, heads.start : heads.stop]
+    elif table.shape not in ((), (layers, len(heads))):
+        raise AltKVError(
+            f"{name} has shape {table.shape}: give one number, one for each of the {layers} "
+            f"layers, or a ({layers}, {len(heads)}) table of layers and heads"
+        )
+    if (bad := table[~(np.isfinite(table) & (table > 0))]).size:
+        raise AltKVError(f"{name} must be positive and finite in float32, not {bad[0]}")
+    if spec.itemsize > 1 and (other := table[table != 1]).size:
+        raise AltKVError(
+            f"{name} is {other[0]}, but a {spec.dtype} cache has no scales: "
+            "leave it out, or use an fp8 dtype"
+        )
+    return np.broadcast_to(table, (layers, len(heads)))
+
+
+def select_scales(scales: Scales, held: Holding, share: Holding) -> Scales:
+    """Narrow the scales of `held` to `share`."""
+    layers, heads = held.locate(share)
+    return scales[:, layers, heads.start : heads.stop]
+
+
+def check_same_scales(src: Scales, dst: Scales, share: Holding) -> None:
+    """Refuse to copy bits between caches in which they would mean different values."""
+    if len(differing := np.argwhere(src != dst)):
+        part, layer, head = where = tuple(differing[0])
+        raise AltKVError(
+            f"{'kv'[part]}_scale of layer {share.layers[layer]!r}, head {share.heads[head]} is "
+            f"{src[where]} at the source and {dst[where]} at the destination: "
+            "give both caches the same scales"
+        )

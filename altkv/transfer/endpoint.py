@@ -1,0 +1,154 @@
+"""What a sender and a receiver have in common: one thread that owns the agent and the sockets."""
+
+import atexit
+import logging
+import math
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Self
+
+from altkv.cache import PagedCache
+from altkv.errors import AltKVError, TransferError, check_type
+from altkv.ops import A_CACHE
+from altkv.transfer.agent import Agent
+from altkv.transfer.handshake import SCALE_DTYPE
+from altkv.transfer.messages import Message, Side
+from altkv.transfer.network import Closed, Network
+from altkv.transfer.staging import Fence, Staging
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
+BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
+
+
+class Endpoint(ABC):
+    def __init__(
+        self,
+        cache: PagedCache,
+        *,
+        model: str,
+        staging_bytes: int | None,
+        backend: str | None,
+    ) -> None:
+        check_type("cache", cache, PagedCache, A_CACHE)
+        check_type("model", model, str, "a string that names the weights")
+        self._cache = cache
+        self._staging = Staging(cache, staging_bytes, backend)
+        scales = cache.scales.astype(SCALE_DTYPE).tobytes()
+        self._side = Side(model, cache.spec, cache.rank, scales, self._staging.slot_bytes)
+        self._network = Network()
+        self._lock = threading.Lock()
+        self._submitted: deque[tuple[Fence, Callable[[float], None]]] = deque()
+        self._futures: set[Future[Any]] = set()
+        self._stopped: AltKVError | None = None
+
+    @property
+    def staging_bytes(self) -> int:
+        """The size of this rank's staging pool. It does not depend on any request."""
+        return len(self._staging.memory)
+
+    def close(self) -> None:
+        """Stop, and fail what is unfinished. Afterwards nothing touches the cache."""
+        self._stop(TransferError(f"the {type(self).__name__} was closed"))
+        self._network.wake()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _handle(self, peer: int, event: Message | Closed, now: float) -> None:
+        """React to a peer."""
+
+    @abstractmethod
+    def _advance(self, now: float) -> bool:
+        """Move chunks along, and return whether any are still under way."""
+
+    @abstractmethod
+    def _tick(self, now: float) -> None:
+        """Enforce deadlines."""
+
+    def _start(self, *, loopback_only: bool) -> None:
+        started: Future[None] = Future()
+        name = f"altkv-{type(self).__name__.lower()}"
+        self._thread = threading.Thread(
+            target=self._run, args=(started, loopback_only), name=name, daemon=True
+        )
+        self._thread.start()
+        started.result()
+        atexit.register(self.close)
+
+    def _submit(self, future: Future[Any], action: Callable[[float], None]) -> None:
+        """Run `action(now)` on the thread, once the GPU work queued so far by the caller is done.
+
+        NIXL knows nothing of CUDA streams. This is what keeps a send after the forward pass that
+        filled its blocks, and a receive after the last kernel that used them.
+        """
+        future.set_running_or_notify_cancel()
+        fence = Fence(self._cache.device)
+        with self._lock:
+            if self._stopped:
+                raise AltKVError(f"{self._stopped}: make a new one")
+            self._futures.add(future)
+            future.add_done_callback(self._futures.discard)
+            self._submitted.append((fence, action))
+        self._network.wake()
+
+    def _stop(self, reason: AltKVError) -> None:
+        with self._lock:
+            self._stopped = self._stopped or reason
+
+    def _run(self, started: Future[None], loopback_only: bool) -> None:
+        try:
+            with self._staging.own_stream():
+                self._agent = Agent(self._staging, loopback_only=loopback_only)
+                started.set_result(None)
+                try:
+                    self._loop()
+                finally:
+                    self._disconnect()
+        except Exception as error:
+            self._stop(TransferError(f"the {type(self).__name__} stopped: {error!r}"))
+            if started.done():
+                logger.exception("the transfer thread stopped")
+            else:
+                started.set_exception(error)
+        finally:
+            self._network.close()
+            for future in list(self._futures):
+                future.set_exception(self._stopped)
+
+    def _disconnect(self) -> None:
+        self._agent.close()
+
+    def _loop(self) -> None:
+        busy, next_tick = False, 0.0
+        while not self._stopped:
+            if busy:
+                time.sleep(BUSY_SECONDS)
+            for peer, event in self._network.poll(0 if busy else TICK_SECONDS):
+                self._handle(peer, event, time.monotonic())
+            now = time.monotonic()
+            while self._submitted and self._submitted[0][0].passed():
+                self._submitted.popleft()[1](now)
+            self._agent.progress()
+            if now >= next_tick:
+                self._tick(now)
+                next_tick = now + TICK_SECONDS
+            busy = self._advance(now) or bool(self._submitted)
+
+
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise AltKVError(f"{name} must be a positive number of seconds, not {value!r}")
+    return value

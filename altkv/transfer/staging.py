@@ -1,0 +1,105 @@
+"""A rank's staging slots: kernels between them and the cache, on a CUDA stream of their own."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from altkv.backends import Regions, kernels
+from altkv.cache import PagedCache, allocate_bytes, dense_regions
+from altkv.errors import check_int
+from altkv.ops import clear
+from altkv.slots import Slots, upload
+from altkv.transfer.handshake import Wire
+
+# Enough to pack, write and unpack at once. On an H100 a chunk has a fixed cost of a few tenths of
+# a millisecond, so slots are few and large.
+NUM_SLOTS = 4
+DEFAULT_BYTES = {"cuda": 512 << 20, "cpu": 32 << 20}
+SLOT_ALIGNMENT = 256
+
+
+class Fence:
+    """A point in the current stream of a device. On the CPU, work is done when it returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.current_stream(device).record_event()
+
+    def passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+
+_reserved: list[torch.Tensor] = []
+
+
+def reserve_staging(device: torch.device, size: int) -> None:
+    """Set a pool aside for a later `Staging`, before an engine takes all the memory there is."""
+    _reserved.append(_allocate(device, _pool_bytes(device, size)))
+
+
+def _pool_bytes(device: torch.device, size: int | None) -> int:
+    unit = NUM_SLOTS * SLOT_ALIGNMENT
+    size = DEFAULT_BYTES[device.type] if size is None else size
+    return check_int("staging_bytes", size, unit, 1 << 40) // unit * unit
+
+
+def _allocate(device: torch.device, size: int) -> torch.Tensor:
+    remedy = "lower staging_bytes, or leave more memory outside the KV cache"
+    return allocate_bytes(size, device, remedy=remedy)
+
+
+def _take(device: torch.device, size: int) -> torch.Tensor:
+    for index, memory in enumerate(_reserved):
+        if memory.device == device and len(memory) == size:
+            return _reserved.pop(index)
+    return _allocate(device, size)
+
+
+class Staging:
+    def __init__(self, cache: PagedCache, size: int | None, backend: str | None) -> None:
+        self._cache, self._backend = cache, backend
+        self._kernels = kernels(backend, cache.device)
+        self.memory = memory = _take(cache.device, _pool_bytes(cache.device, size))
+        self.slots = memory.view(NUM_SLOTS, -1).unbind()
+        self.slot_bytes = len(self.slots[0])
+        self.gpu: int | None = cache.device.index if memory.is_cuda else None
+        self._regions: dict[tuple[Wire, int], tuple[Regions, Regions]] = {}
+        if memory.is_cuda:
+            torch.cuda.current_stream(cache.device).synchronize()  # zeroed before a peer writes
+
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """Give the calling thread a stream for these kernels, and drain it on the way out."""
+        if self.gpu is None:
+            yield
+            return
+        torch.cuda.set_device(self.gpu)
+        stream = torch.cuda.Stream(priority=-1)
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            stream.synchronize()
+
+    def pack(self, wire: Wire, slot: int, cache_slots: Slots) -> Fence:
+        (cache, chunk), index = self._sides(wire, slot), self._index(cache_slots)
+        self._kernels.reshard(cache, index[0], chunk, index[1])
+        return Fence(self._cache.device)
+
+    def unpack(self, wire: Wire, slot: int, cache_slots: Slots, *, then_clear: Slots) -> Fence:
+        (cache, chunk), index = self._sides(wire, slot), self._index(cache_slots)
+        self._kernels.reshard(chunk, index[1], cache, index[0])
+        clear(self._cache, then_clear, backend=self._backend)
+        return Fence(self._cache.device)
+
+    def _sides(self, wire: Wire, slot: int) -> tuple[Regions, Regions]:
+        if (sides := self._regions.get((wire, slot))) is None:
+            chunk = dense_regions(self.slots[slot].view(self._cache.dtype), wire.layout, wire.shape)
+            sides = self._regions[wire, slot] = self._cache.select(wire.share), chunk
+        return sides
+
+    def _index(self, cache_slots: Slots) -> torch.Tensor:
+        return upload(np.stack([cache_slots, np.arange(len(cache_slots))]), self._cache.device)

@@ -1,0 +1,38 @@
+"""The entry points that vLLM finds. Every vLLM process runs them, so they only register names.
+
+Nothing else of the plugin is imported until an engine asks for it by one of those names.
+"""
+
+import os
+
+
+def register() -> None:
+    """Offer `AltKVConnector`, and the `CUSTOM` attention backend unless another plugin has it."""
+    try:
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+        if "AltKVConnector" not in KVConnectorFactory._registry:
+            KVConnectorFactory.register_connector(
+                "AltKVConnector", "altkv.vllm_plugin.connector", "AltKVConnector"
+            )
+
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        if not AttentionBackendEnum.CUSTOM.is_overridden():
+            register_backend(AttentionBackendEnum.CUSTOM, "altkv.vllm_plugin.attention.Backend")
+    except (ImportError, AttributeError):
+        # A vLLM too far from the supported one must still start for those who do not use altkv.
+        from altkv.vllm_plugin.version import is_supported
+
+        if is_supported():
+            raise
+
+
+def cpu_platform() -> str | None:
+    """With `ALTKV_CPU=1`, run the official vLLM wheel on the CPU."""
+    if os.environ.get("ALTKV_CPU", "0").lower() in ("", "0", "false"):
+        return None
+    # vLLM's model runner is written in Triton, which has to be told before it is imported.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", TORCH_COMPILE_DISABLE="1")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    return "altkv.vllm_plugin.cpu_platform.AltKVCpuPlatform"

@@ -1,0 +1,53 @@
+"""The cache update that altkv's attention backends share."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionType
+
+from altkv.backends import check_backend
+from altkv.cache import TORCH_DTYPES
+from altkv.ops import write_regions
+from altkv.vllm_plugin.pages import cache_dtype, layer_regions
+
+
+def kernel_backend() -> str | None:
+    """The kernels that `ALTKV_BACKEND` names, for the cache update and the connector."""
+    name = os.environ.get("ALTKV_BACKEND")
+    return check_backend(name) if name else None
+
+
+class CacheUpdate:
+    """Goes before a vLLM attention implementation, and replaces its writer with altkv's."""
+
+    attn_type: str
+    kv_cache_dtype: str
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.backend = kernel_backend()
+        self.fp8: torch.dtype | None = None
+        if self.kv_cache_dtype.startswith("fp8"):
+            self.fp8 = TORCH_DTYPES[cache_dtype(self.kv_cache_dtype, torch.float32)]
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
+            return  # these layers have no cache
+        memory = kv_cache.view(self.fp8) if self.fp8 else kv_cache
+        write_regions(
+            layer_regions(memory, (key.shape[-1], value.shape[-1])),
+            (key, value),
+            slot_mapping,
+            layer=0,
+            num_slots=memory.shape[0] * memory.shape[2],
+            scales=(layer._k_scale, layer._v_scale) if self.fp8 else None,
+            backend=self.backend,
+        )

@@ -1,0 +1,140 @@
+"""`AltKVConnector`: vLLM's connector interface, passed on to `Scheduler` and `Worker`."""
+
+from typing import Any
+
+import torch
+
+from altkv.vllm_plugin.version import check_version
+
+check_version()
+
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed import get_tensor_model_parallel_rank, model_parallel_is_initialized
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.logger import init_logger
+
+from altkv.cache import PagedCache
+from altkv.transfer.staging import reserve_staging
+from altkv.vllm_plugin.engine_cache import adopt_cache, check_supported
+from altkv.vllm_plugin.metadata import RankAddress, Received, Work
+from altkv.vllm_plugin.scheduler import Scheduler
+from altkv.vllm_plugin.settings import read_settings, staging_pools
+from altkv.vllm_plugin.worker import Worker
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
+    """vLLM makes one of these in the scheduler and one in each worker."""
+
+    _staging_reserved = False
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        check_supported(vllm_config, kv_cache_config)
+        self._scheduler = Scheduler()
+        self._cache: PagedCache | None = None
+        self._worker: Worker | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Only altkv's kernels touch the cache, so it may be any kind of allocation.
+
+        By default vLLM gives its cache all the memory that is free, and makes the connector
+        afterwards. This question is the only one that a worker asks before it measures that
+        memory, so staging is set aside here.
+        """
+        read_settings(kv_transfer_config)
+        in_gpu_worker = torch.cuda.is_initialized() and model_parallel_is_initialized()
+        if in_gpu_worker and not AltKVConnector._staging_reserved:
+            AltKVConnector._staging_reserved = True
+            for size in staging_pools(kv_transfer_config, "cuda"):
+                reserve_staging(torch.device("cuda", torch.cuda.current_device()), size)
+                logger.info("altkv reserved %d MiB of staging", size >> 20)
+        return KVCacheAccess.IN_PROCESS
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankAddress]) -> None:
+        self._scheduler.senders = [metadata[rank].address for rank in sorted(metadata)]
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        count = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        return count, count > 0
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Work:
+        return self._scheduler.take_work()
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if report := connector_output.kv_connector_worker_meta:
+            self._scheduler.received(report)
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finished(request, block_ids[0])
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        rank = get_tensor_model_parallel_rank()
+        self._cache = adopt_cache(self._vllm_config, self._kv_cache_config, kv_caches, rank)
+
+    def on_kv_cache_ready(self) -> None:
+        """The threads start only now, as their CUDA calls could spoil a graph capture."""
+        assert self._cache is not None
+        self._worker = Worker(self._vllm_config, self._cache)
+
+    def get_handshake_metadata(self) -> RankAddress | None:
+        sender = self._worker.sender if self._worker else None
+        return RankAddress(sender.address) if sender else None
+
+    def bind_connector_metadata(self, connector_metadata: Work) -> None:
+        """This comes before the step's forward pass, so transfers do not queue behind that."""
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.start(connector_metadata)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        if self._worker:
+            return self._worker.results()
+        return super().get_transfer_results(finished_req_ids)
+
+    def build_connector_worker_meta(self) -> Received | None:
+        return self._worker.take_received() if self._worker else None
+
+    def shutdown(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    # Whole requests move between steps, so there is nothing to do around a forward pass.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass

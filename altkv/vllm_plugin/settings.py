@@ -1,0 +1,34 @@
+"""The connector's settings, from `kv_connector_extra_config`."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from altkv.errors import AltKVError
+from altkv.transfer.receiver import TIMEOUT_SECONDS
+from altkv.transfer.sender import LEASE_SECONDS
+from altkv.transfer.staging import DEFAULT_BYTES
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    model: str | None = None
+    staging_bytes: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    lease_seconds: Annotated[float, msgspec.Meta(gt=0)] = LEASE_SECONDS
+    timeout_seconds: Annotated[float, msgspec.Meta(gt=0)] = TIMEOUT_SECONDS
+
+
+def read_settings(transfer_config: Any) -> Settings:
+    try:
+        return msgspec.convert(transfer_config.kv_connector_extra_config or {}, Settings)
+    except msgspec.ValidationError as error:
+        raise AltKVError(
+            f"bad kv_connector_extra_config for AltKVConnector: {error}. "
+            f"Its settings are {', '.join(Settings.__struct_fields__)}"
+        ) from None
+
+
+def staging_pools(transfer_config: Any, device_type: str) -> list[int]:
+    """The size of a rank's pool for each of its roles. With `kv_both` they share the budget."""
+    roles = transfer_config.is_kv_producer + transfer_config.is_kv_consumer
+    budget = read_settings(transfer_config).staging_bytes or DEFAULT_BYTES[device_type]
+    return [budget // roles] * roles

@@ -1,0 +1,149 @@
+"""Time `write` beside vLLM's writers, and `reshard` beside a plain copy. Needs a GPU and vLLM.
+
+    python -P benchmarks/kernels.py
+
+Every result is checked before it is timed. See docs/performance.md for the method.
+"""
+
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import triton
+import vllm
+from vllm._custom_ops import reshape_and_cache_flash
+from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
+
+import altkv
+
+HEAD_DIM, BLOCK = 128, 16
+ROTATION_BYTES = 1 << 28  # several times an H100's L2
+ROUNDS = 15
+
+Call = Callable[[], object]
+
+
+def time_in_turns(runs: dict[str, Call], calls: int) -> dict[str, float]:
+    """The median microseconds for one of the `calls` that each run makes."""
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(ROUNDS):
+        for name, run in runs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            run()  # keeps the GPU busy while the timed run is queued
+            start.record()
+            run()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 1e3 / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def captured(calls: Sequence[Call]) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph.replay
+
+
+def time_write(heads: int, tokens: int, dtype: str, layout: str) -> dict[str, float]:
+    layers = min(256, max(4, ROTATION_BYTES // (tokens * heads * HEAD_DIM * 4)))
+    spec = altkv.CacheSpec(
+        layers=layers, kv_heads=heads, head_dim=HEAD_DIM, dtype=dtype, layout=layout
+    )
+    blocks = max(64, 2 * tokens // BLOCK)
+    cache = altkv.PagedCache.allocate(spec, num_blocks=blocks, device="cuda")
+    table = torch.randperm(blocks, device="cuda")
+    slots = (table[:, None] * BLOCK + torch.arange(BLOCK, device="cuda")).flatten()[:tokens]
+
+    # K and V are slices of a fused QKV tensor with four query heads to each, as in Llama 3.
+    qkv = torch.randn(layers, tokens, 6 * heads, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
+    _, keys, values = qkv.split([4 * heads, heads, heads], dim=2)
+    pages = cache.buffer.view(torch.uint8 if dtype == "fp8" else cache.dtype)
+    if layout == "HND":
+        pages = pages.view(layers, blocks, heads, BLOCK, -1).transpose(2, 3)
+    else:
+        pages = pages.view(layers, blocks, BLOCK, heads, -1)
+    one = torch.ones((), device="cuda")
+
+    def theirs(writer: Callable[..., None], layer: int) -> None:
+        name = "fp8" if dtype == "fp8" else "auto"
+        writer(keys[layer], values[layer], *pages[layer].chunk(2, dim=-1), slots, name, one, one)
+
+    def ours(layer: int, backend: str = "triton") -> None:
+        altkv.write(cache, layer, keys[layer], values[layer], slots, backend=backend)
+
+    writers = {
+        "altkv": ours,
+        "vLLM Triton": partial(theirs, triton_reshape_and_cache_flash),
+        "vLLM CUDA": partial(theirs, reshape_and_cache_flash),
+    }
+    ours(1, backend="torch")
+    expected = pages[1].clone()
+    for name, writer in writers.items():
+        pages[1].zero_()
+        writer(1)
+        if not torch.equal(pages[1], expected):
+            raise SystemExit(f"{name} wrote the wrong bytes")
+    graphs = {
+        name: captured([partial(writer, layer) for layer in range(layers)])
+        for name, writer in writers.items()
+    }
+    return time_in_turns(graphs, layers)
+
+
+def time_reshard(src_layout: str, dst_layout: str, tp: int) -> dict[str, float]:
+    """TB/s, read plus written, for 8,192 tokens of Llama-3-8B from block 16 to block 64."""
+    tokens, model = 8192, {"layers": 32, "kv_heads": 8, "head_dim": HEAD_DIM}
+    sides = []
+    for layout, size, ranks in ((src_layout, BLOCK, 1), (dst_layout, 64, tp)):
+        spec = altkv.CacheSpec(**model, dtype="bf16", layout=layout, block_size=size, tp=ranks)
+        pool = 2 * tokens // size
+        cache = altkv.PagedCache.allocate(spec, ranks - 1, num_blocks=pool, device="cuda")
+        sides.append((cache, random.sample(range(pool), tokens // size)))
+    (src, src_blocks), (dst, dst_blocks) = sides
+    src.buffer.random_()
+    reshard = partial(altkv.reshard, src, src_blocks, dst, dst_blocks, range(tokens))
+
+    reshard(backend="torch")
+    expected = dst.buffer.clone()
+    dst.buffer.zero_()
+    reshard(backend="triton")
+    if not torch.equal(dst.buffer, expected):
+        raise SystemExit("reshard moved the wrong bytes")
+
+    size, calls = len(expected) // 2, 10
+    copy = partial(expected[:size].copy_, src.buffer[:size])
+    moves: dict[str, Call] = {"altkv": reshard, "plain copy": copy}
+    runs = {name: lambda move=move: [move() for _ in range(calls)] for name, move in moves.items()}
+    return {name: 2 * size / micros / 1e6 for name, micros in time_in_turns(runs, calls).items()}
+
+
+def row(*cells: object) -> None:
+    text = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"| {' | '.join(text)} |")
+
+
+def main() -> None:
+    random.seed(0)
+    torch.manual_seed(0)
+    versions = f"torch {torch.__version__}, triton {triton.__version__}, vLLM {vllm.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {versions}\n\nwrite, µs a call")
+    row("heads", "tokens", "cache", "layout", "altkv", "vLLM Triton", "vLLM CUDA", "speed-up")
+    for heads in (8, 1):
+        for tokens in (1, 16, 256, 2048, 16384):
+            for dtype, layout in (("bf16", "HND"), ("bf16", "NHD"), ("fp8", "HND")):
+                ours, *peers = time_write(heads, tokens, dtype, layout).values()
+                row(heads, tokens, dtype, layout, ours, *peers, min(peers) / ours)
+
+    print("\nreshard, TB/s read plus written")
+    row("from", "to", "heads moved", "altkv", "plain copy")
+    for layouts in (("HND", "NHD"), ("NHD", "HND")):
+        for tp in (1, 2):
+            row(*layouts, f"{8 // tp} of 8", *time_reshard(*layouts, tp).values())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Describe an engine's own tensors from their real strides and a declared meaning for each axis."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from altkv.errors import AltKVError, check_type
+from altkv.layout import Axis, Layout, Region, Shape, Strides
+
+EngineTensors: TypeAlias = (
+    torch.Tensor | Sequence[torch.Tensor] | Sequence[tuple[torch.Tensor, torch.Tensor]]
+)
+
+
+class Views(NamedTuple):
+    regions: tuple[Region[torch.Tensor], ...]
+    num_blocks: int
+
+
+def view_regions(
+    tensors: EngineTensors, axes: str | None, *, layout: Layout, shape: Shape, dtype: torch.dtype
+) -> Views:
+    """Describe `tensors`, whose dimensions `axes` names, without copying them.
+
+    They must have the sizes of `shape`, whatever their number of blocks, and their strides must
+    agree with `layout`, though they may leave gaps.
+    """
+    axes = _check_axes(axes)
+    parts = _split_parts(_split_layers(tensors, axes, layout), axes.replace("L", ""), shape)
+    axes = axes.replace("L", "").replace("K", "").replace("C", "D")
+
+    first = parts[0][0]
+    num_blocks = first.shape[axes.index("B")]
+    if not num_blocks:
+        raise AltKVError(f"the tensors have no blocks: axis B of {axes} has size 0")
+    regions = []
+    for name, views, width in zip("KV", parts, shape.widths, strict=True):
+        sizes = {"B": num_blocks, "N": shape.block_size, "H": shape.heads, "D": width}
+        if "H" not in axes and shape.heads > 1:
+            raise AltKVError(f"this rank holds {shape.heads} heads, so the axes must include H")
+        for layer, view in enumerate(views):
+            _check_view(f"{name} of layer {layer}", view, axes, sizes, views[0], first.device)
+        memories = tuple(_as_dtype(view, dtype) for view in views)
+        regions.append(Region(memories, (0,) * len(views), _strides(views[0], axes)))
+
+    starts = [view.data_ptr() for views in parts for view in views]
+    if not first.is_meta and len(set(starts)) < len(starts):
+        raise AltKVError("two layers or parts are the same memory: pass each one once")
+    return Views(tuple(regions), num_blocks)
+
+
+def _check_axes(axes: str | None) -> str:
+    example = (
+        "name the dimensions of each tensor in order, such as axes='BHNC' for vLLM's "
+        "[blocks, heads, block size, K and V channels]"
+    )
+    if not isinstance(axes, str):
+        raise AltKVError(f"a shape does not say what its dimensions mean: {example}")
+    letters = axes.upper().replace("C", "KD")
+    if len(set(letters)) < len(letters) or not set("BND") <= set(letters) <= set("LBHNKD"):
+        raise AltKVError(f"cannot read axes={axes!r}: {example}")
+    return axes.upper()
+
+
+def _split_layers(
+    tensors: EngineTensors, axes: str, layout: Layout
+) -> list[tuple[torch.Tensor, ...]]:
+    """For each layer, its one tensor or its pair of K and V tensors."""
+    given = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    check_type("tensors", given, Sequence, "a tensor, or a list with an entry for each layer")
+    entries = [tuple(entry) if isinstance(entry, tuple | list) else (entry,) for entry in given]
+    joined = "K" in axes or "C" in axes
+    for entry in entries:
+        if len(entry) != (1 if joined else 2):
+            raise AltKVError(
+                f"axes={axes!r} describes "
+                + ("one tensor" if joined else "a (key, value) pair, as it has neither K nor C")
+                + f", but an entry has {len(entry)}"
+            )
+        for tensor in entry:
+            check_type("each entry of tensors", tensor, torch.Tensor, "a torch tensor")
+            if tensor.dim() != len(axes):
+                raise AltKVError(
+                    f"axes={axes!r} names {len(axes)} dimensions, "
+                    f"but a tensor has shape {tuple(tensor.shape)}"
+                )
+            _check_order(tensor, axes, layout)
+    if "L" not in axes:
+        return entries
+    return [
+        layer
+        for entry in entries
+        for layer in zip(*(tensor.unbind(axes.index("L")) for tensor in entry), strict=False)
+    ]
+
+
+def _split_parts(
+    layers: list[tuple[torch.Tensor, ...]], axes: str, shape: Shape
+) -> list[tuple[torch.Tensor, ...]]:
+    """Every layer's K, then every layer's V."""
+    if len(layers) != shape.layers:
+        raise AltKVError(f"the spec has {shape.layers} layers, but the tensors have {len(layers)}")
+    for letter, size in (("K", 2), ("C", sum(shape.widths))):
+        if letter not in axes:
+            continue
+        dim = axes.index(letter)
+        for (tensor,) in layers:
+            if tensor.shape[dim] != size:
+                raise AltKVError(
+                    f"axis {letter} of {axes} must have size {size}, "
+                    f"but a layer has shape {tuple(tensor.shape)}"
+                )
+        layers = [
+            tensor.unbind(dim) if letter == "K" else tensor.split_with_sizes(shape.widths, dim)
+            for (tensor,) in layers
+        ]
+    return list(zip(*layers, strict=True))
+
+
+def _check_order(tensor: torch.Tensor, axes: str, layout: Layout) -> None:
+    """Refuse strides that overlap or that contradict the layout. Axes of size 1 say nothing."""
+    dims = zip(tensor.stride(), tensor.shape, axes, strict=True)
+    inner_first = sorted(dim for dim in dims if dim[1] > 1)
+    extent = 1
+    for stride, size, letter in inner_first:
+        if stride < extent:
+            raise AltKVError(
+                f"axis {letter} overlaps another in a tensor of shape {tuple(tensor.shape)} and "
+                f"strides {tensor.stride()}: a cache cannot be a broadcast view"
+            )
+        extent += (size - 1) * stride
+    found = "".join(letter for _, _, letter in reversed(inner_first))
+    places = map(layout.orders[0].index, found.replace("C", "KD"))
+    if any(outer > inner for outer, inner in pairwise(places)):
+        raise AltKVError(
+            f"the spec declares layout {layout.name}, but with axes={axes!r} the strides "
+            f"{tensor.stride()} lie in the order {found}: correct the layout or the axes"
+        )
+
+
+def _check_view(
+    name: str,
+    view: torch.Tensor,
+    axes: str,
+    sizes: dict[str, int],
+    first: torch.Tensor,
+    device: torch.device,
+) -> None:
+    expected = tuple(sizes[letter] for letter in axes)
+    if view.shape != expected:
+        raise AltKVError(
+            f"{name} has sizes {tuple(view.shape)} for the axes {axes}, but the spec needs "
+            f"{expected}: check kv_heads, tp, block_size and head_dim"
+        )
+    if view.device != device:
+        raise AltKVError(f"{name} is on {view.device} and layer 0 on {device}: use one device")
+    if _strides(view, axes) != _strides(first, axes):
+        raise AltKVError(
+            f"{name} has strides {view.stride()} and layer 0 has {first.stride()}: "
+            "adopt layers that differ as separate caches"
+        )
+
+
+def _strides(view: torch.Tensor, axes: str) -> Strides:
+    return strides_of(view.shape, view.stride(), axes)
+
+
+def strides_of(shape: Sequence[int], strides: Sequence[int], axes: str) -> Strides:
+    """Describe one part of one layer, whose dimensions are B, N, D and perhaps H, in any order."""
+    # The stride of an axis of size 1 is arbitrary, and an odd one would spoil vectorisation.
+    dims = {"H": Axis(1, 0)} | {
+        letter: Axis(size, stride if size > 1 else 0)
+        for letter, size, stride in zip(axes, shape, strides, strict=True)
+    }
+    return Strides(dims["B"].stride, dims["N"], dims["H"], dims["D"])
+
+
+def _as_dtype(view: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Engines keep fp8 in uint8 tensors. Nothing else is reinterpreted."""
+    if view.dtype != dtype and not (view.dtype == torch.uint8 and dtype.itemsize == 1):
+        raise AltKVError(
+            f"the spec has dtype {dtype}, but a tensor is {view.dtype}: declare the real dtype"
+        )
+    return view.detach().view(dtype)

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from oracle import Target
+
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            if not torch.cuda.is_available():
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        elif not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.fast)
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(Target("torch", "cpu"), id="torch-cpu"),
+        pytest.param(Target("triton", "cpu"), id="triton-interpreted"),
+        pytest.param(Target("torch", "cuda"), id="torch-gpu", marks=pytest.mark.gpu),
+        pytest.param(Target("triton", "cuda"), id="triton-compiled", marks=pytest.mark.gpu),
+    ],
+)
+def target(request):
+    """Every backend on every device: one suite holds them all to the same answers."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,93 @@
+"""The kernels compile for real chips. Triton needs no GPU for that, only a named target."""
+
+import sys
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import altkv
+import oracle
+from altkv.triton_kernels import tiles
+
+GPU = torch.device("cuda")
+
+
+class OfflineDriver:
+    def __init__(self, arch):
+        self.target = GPUTarget("cuda", arch, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return f"offline-{self.target.arch}"
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Make every launch compile as it would on that chip, and collect the PTX."""
+
+    def start(arch):
+        listings = []
+
+        def compile_only(kernel, grid, device, **arguments):
+            listings.append(kernel.warmup(grid=grid, **arguments).asm["ptx"])
+
+        write, reshard = (sys.modules[f"altkv.triton_kernels.{m}"] for m in ("write", "reshard"))
+        monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(arch))
+        monkeypatch.setattr(write, "launch", compile_only)
+        monkeypatch.setattr(write, "casts_fp8", lambda device: arch >= 90)
+        monkeypatch.setattr(write, "write_tile", lambda *a: tiles.write_tile(*a[:-1], GPU))
+        monkeypatch.setattr(reshard, "launch", compile_only)
+        monkeypatch.setattr(reshard, "reshard_tile", lambda *a: tiles.reshard_tile(*a[:-1], GPU))
+        return listings
+
+    return start
+
+
+def write_and_reshard(dtype, backend="triton"):
+    geometry = {"kv_heads": 8, "head_dim": 128, "dtype": dtype, "block_size": 16}
+    src = oracle.blank(oracle.spec(**geometry))
+    dst = oracle.blank(oracle.spec(**geometry, layout="LKBNHD", tp=2), rank=1)
+    key, value = torch.arange(2 * 5 * 1024.0).view(2, 5, 8, 128).bfloat16()
+    altkv.write(src, 1, key, value, torch.arange(5), backend=backend)
+    altkv.reshard(src, [0], dst, [3], range(5), backend=backend)
+    return dst.buffer
+
+
+def test_plain_moves_use_128_bit_loads_and_stores(compile_for):
+    listings = compile_for(90)
+    write_and_reshard("bfloat16")
+    assert len(listings) == 2
+    for ptx in listings:
+        assert "ld.global.v4.b32" in ptx
+        stores = {word for word in ptx.split() if word.startswith("st.global")}
+        assert stores == {"st.global.v4.b32"}
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("arch", [80, 90])
+def test_fp8_divides_exactly_and_casts_in_hardware_where_it_can(compile_for, arch, dtype):
+    listings = compile_for(arch)
+    write_and_reshard(dtype)
+    assert "div.rn.f32" in listings[0]
+    assert (f"cvt.rn.satfinite.{dtype[-4:]}x2.f32" in listings[0]) == (arch == 90)
+
+
+def test_compiling_and_interpreting_mix_in_one_process(compile_for, monkeypatch, tmp_path):
+    expected = write_and_reshard("fp8_e4m3", backend="torch")
+    assert torch.equal(write_and_reshard("fp8_e4m3"), expected)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    listings = compile_for(86)
+    write_and_reshard("fp8_e4m3")
+    assert all(".target sm_86" in ptx for ptx in listings)
+    assert len(listings) == 2
+
+    monkeypatch.undo()
+    assert torch.equal(write_and_reshard("fp8_e4m3"), expected)

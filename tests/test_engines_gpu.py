@@ -1,0 +1,158 @@
+"""Real vLLM engines on one GPU, with CUDA graphs, against the same model run alone."""
+
+import json
+import random
+import re
+import secrets
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from altkv.cli.engine import Engine, stop_all, wait_until_ready
+from altkv.cli.generate import hand_over
+from models import save_small_llama
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+# One token past a whole number of blocks. An engine that runs this alone for the second time finds
+# all the others in its prefix cache, and so computes just what a decode engine does.
+PROMPT = random.Random(0).choices(range(3, 512), k=5 * 64 + 1)
+TOLERANCE = 1e-4
+
+# name: attention backend, its attention kernel, layout, block size, cache dtype
+ENGINES = {
+    "ours-LBHNC": ("CUSTOM", "flash", "LBHNC", 16, "auto"),
+    "ours-LBNHC": ("CUSTOM", "flash", "LBNHC", 64, "auto"),
+    "ours-LHBNC": ("CUSTOM", "flash", "LHBNC", 32, "auto"),
+    "ours-BLHNC": ("CUSTOM", "flash", "BLHNC", 16, "auto"),
+    "ours-BLNHC": ("CUSTOM", "flash", "BLNHC", 64, "auto"),
+    "ours-BHLNC": ("CUSTOM", "flash", "BHLNC", 32, "auto"),
+    "ours-triton-LHBNC": ("CUSTOM", "triton", "LHBNC", 32, "auto"),
+    "ours-triton-BLNHC": ("CUSTOM", "triton", "BLNHC", 16, "auto"),
+    "ours-fp8": ("CUSTOM", "flash", "HND", 16, "fp8"),
+    "flash-fp8": ("FLASH_ATTN", "flash", "NHD", 64, "fp8"),
+    "flash-HND": ("FLASH_ATTN", "flash", "HND", 64, "auto"),
+    "flash-NHD": ("FLASH_ATTN", "flash", "NHD", 16, "auto"),
+    "triton-HND": ("TRITON_ATTN", "triton", "HND", 16, "auto"),
+    "triton-NHD": ("TRITON_ATTN", "triton", "NHD", 64, "auto"),
+    "alone-flash": ("FLASH_ATTN", "flash", "NHD", 16, "auto"),
+    "alone-triton": ("TRITON_ATTN", "triton", "NHD", 16, "auto"),
+}
+SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilization", "0.01"]
+
+
+def start(model, logs, name, backend, kernel, layout, block, dtype, *, memory, connector):
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    arguments = ["--attention-backend", backend, "--block-size", str(block), *memory]
+    arguments += ["--kv-cache-dtype", dtype, "--max-num-seqs", "4"]
+    arguments += ["--compilation-config", json.dumps(graphs)]
+    if connector:
+        config = {"kv_connector": "AltKVConnector"} | connector
+        arguments += ["--kv-transfer-config", json.dumps(config)]
+    env = {"VLLM_KV_CACHE_LAYOUT": layout, "ALTKV_ATTENTION": kernel, "OMP_NUM_THREADS": "1"}
+    return Engine(name, model, arguments, env, logs / f"{name}.log")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_small_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def engines(model, tmp_path_factory):
+    logs, running = tmp_path_factory.mktemp("logs"), {}
+    both = {"kv_role": "kv_both", "kv_connector_extra_config": {"staging_bytes": 1 << 21}}
+    try:
+        for name, shape in ENGINES.items():
+            connector = None if name.startswith("alone") else both
+            running[name] = start(
+                model, logs, name, *shape, memory=SMALL_MEMORY, connector=connector
+            )
+        wait_until_ready(list(running.values()), lambda message: None)
+        yield running
+    finally:
+        stop_all(list(running.values()))
+
+
+def request(prompt=PROMPT):
+    fixed = {"max_tokens": 16, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
+    return fixed | {"prompt": prompt, "temperature": 0, "cache_salt": secrets.token_hex()}
+
+
+def answer(response):
+    choice = response["choices"][0]
+    return choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"])
+
+
+def alone(engine, prompt=PROMPT):
+    body = request(prompt)
+    engine.complete(**body | {"max_tokens": 1})
+    return answer(engine.complete(**body))
+
+
+def assert_matches(prefill, decode, reference):
+    tokens, logprobs = answer(hand_over(prefill, decode, **request()))
+    expected_tokens, expected = alone(reference)
+    print(f"{prefill.name} to {decode.name}: off by at most {(logprobs - expected).abs().max()}")
+    assert tokens == expected_tokens
+    torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
+    assert "Graph capturing finished" in decode.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "reference"),
+    [
+        ("ours-LBHNC", "ours-LBNHC", "alone-flash"),
+        ("ours-LBNHC", "ours-LHBNC", "alone-flash"),
+        ("ours-LHBNC", "ours-BLHNC", "alone-flash"),
+        ("ours-BLHNC", "ours-BLNHC", "alone-flash"),
+        ("ours-BLNHC", "ours-BHLNC", "alone-flash"),
+        ("ours-BHLNC", "ours-LBHNC", "alone-flash"),
+        ("ours-triton-LHBNC", "ours-triton-BLNHC", "alone-triton"),
+        ("ours-triton-BLNHC", "ours-triton-LHBNC", "alone-triton"),
+        ("ours-fp8", "flash-fp8", "flash-fp8"),
+        ("flash-fp8", "ours-fp8", "flash-fp8"),
+        ("flash-HND", "flash-NHD", "alone-flash"),
+        ("flash-NHD", "flash-HND", "alone-flash"),
+        ("triton-HND", "triton-NHD", "alone-triton"),
+        ("triton-NHD", "triton-HND", "alone-triton"),
+        ("flash-HND", "ours-BLNHC", "alone-flash"),
+    ],
+)
+def test_pair_matches_the_model_run_alone(engines, prefill, decode, reference):
+    assert_matches(engines[prefill], engines[decode], engines[reference])
+
+
+def test_one_wrong_cached_token_would_show(engines):
+    _, logprobs = alone(engines["alone-flash"])
+    _, changed = alone(engines["alone-flash"], [*PROMPT[:100], PROMPT[100] ^ 1, *PROMPT[101:]])
+    assert (logprobs - changed).abs().max() > 100 * TOLERANCE
+
+
+def test_unequal_dtypes_fail_the_request(engines):
+    with pytest.raises(Exception, match="dtype is bfloat16 at the source and fp8_e4m3"):
+        hand_over(engines["ours-LBHNC"], engines["ours-fp8"], **request())
+
+
+def test_default_memory_settings(engines, model, tmp_path):
+    """This engine takes all the memory that the others have left, so it starts after them."""
+    shape, connector = ("CUSTOM", "", "NHD", 64, "auto"), {"kv_role": "kv_consumer"}
+    engine = start(model, tmp_path, "default-memory", *shape, memory=[], connector=connector)
+    try:
+        wait_until_ready([engine], lambda message: None)
+        assert_matches(engines["ours-LBHNC"], engine, engines["alone-flash"])
+        log = engine.log.read_text()
+        assert re.search("altkv reserved 512 MiB of staging.*Memory after warmup", log, re.S)
+    finally:
+        engine.stop()
+
+
+def test_generate_shares_one_gpu(model):
+    prompt = " ".join(f"w{token}" for token in PROMPT)
+    command = [sys.executable, "-m", "altkv", "generate", model, "--prompt", prompt, "--json"]
+    command += ["--device", "cuda", "--decode", "layout=NHD,block=64", "--max-tokens", "5"]
+    result = json.loads(subprocess.check_output(command))
+    assert len(result["token_ids"]) == 5
+    assert result["bytes_transferred"] == len(PROMPT) * 4 * 2 * 4 * 64 * 2

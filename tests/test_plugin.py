@@ -1,0 +1,138 @@
+"""The plugin against vLLM's real classes and tensors, with no engine."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import KVTransferConfig
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheTensor,
+    MLAAttentionSpec,
+    compute_layout_strides,
+    create_kv_cache_views,
+)
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+import altkv
+import oracle
+from altkv.layout import VLLM_LAYOUTS
+from altkv.vllm_plugin import version
+from altkv.vllm_plugin.engine_cache import check_supported
+from altkv.vllm_plugin.pages import AXES
+from altkv.vllm_plugin.settings import staging_pools
+from altkv.vllm_plugin.torch_attention import TorchImpl
+
+PAGE = {"block_size": 4, "num_kv_heads": 3, "head_size": 8}
+
+
+def vllm_tensors(layout, dtype, device):
+    """Two layers of five blocks, as vLLM lays them over one allocation."""
+    page = AttentionSpec(**PAGE, dtype=dtype)
+    layer_stride, block_stride, *_ = compute_layout_strides(page, 5, 2, layout)
+    raw = torch.zeros(2 * 5 * page.page_size_bytes, dtype=torch.int8, device=device)
+    placement = KVCacheTensor(len(raw), ["a", "b"], layer_stride, block_stride)
+    return create_kv_cache_views(raw, page, 5, layout, placement)
+
+
+def test_our_list_of_layouts_is_vllms():
+    assert set(VLLM_LAYOUTS) == {layout.name for layout in KVCacheLayout}
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("layout", KVCacheLayout, ids=lambda layout: layout.name)
+def test_cache_update_honours_every_layout(target, monkeypatch, layout, kv_cache_dtype):
+    monkeypatch.setenv("ALTKV_BACKEND", target.backend)
+    fp8, device = kv_cache_dtype == "fp8", target.device
+    tensors = vllm_tensors(layout, torch.uint8 if fp8 else torch.bfloat16, device)
+    key, value = torch.randn(2, 3, 3, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    k_scale, v_scale = torch.tensor(0.5), torch.tensor([1.0, 2.0, 4.0])
+    layer = SimpleNamespace(_k_scale=k_scale.to(device), _v_scale=v_scale.to(device))
+    TorchImpl(6, 8, 1.0, 3, None, None, kv_cache_dtype).do_kv_cache_update(
+        layer, key.to(device), value.to(device), tensors[1], torch.tensor([13, -1, 2]).to(device)
+    )
+
+    rows = torch.cat([key, value], dim=-1)
+    if fp8:
+        rows = torch.cat([key / k_scale, value / v_scale[:, None]], dim=-1).to(torch.float8_e4m3fn)
+    expected = torch.zeros_like(oracle.bits(torch.stack(tensors)))
+    expected[1, [3, 0], :, [1, 2]] = oracle.bits(rows)[[0, 2]]
+    assert torch.equal(oracle.bits(torch.stack(tensors)), expected)
+
+    # vLLM's name for the layout means to altkv what it means to vLLM.
+    spec = oracle.spec(kv_heads=3, layout=layout.name, dtype="fp8" if fp8 else "bf16")
+    dense = altkv.PagedCache.allocate(spec, num_blocks=5, device=device)
+    adopted = altkv.PagedCache.adopt(spec, tensors, axes=AXES)
+    altkv.reshard(adopted, range(5), dense, range(5), range(20), backend=target.backend)
+    assert torch.equal(dense.buffer, adopted.buffer)
+
+
+def engine(*groups, pp=1):
+    sizes = {"decode_context_parallel_size": 1, "prefill_context_parallel_size": 1}
+    config = SimpleNamespace(parallel_config=SimpleNamespace(pipeline_parallel_size=pp, **sizes))
+    groups = [
+        SimpleNamespace(manager_cls=kind, kv_cache_specs={"a": page}) for kind, page in groups
+    ]
+    return config, SimpleNamespace(kv_cache_groups=groups)
+
+
+def test_caches_that_cannot_be_moved_are_refused_at_start_up():
+    full, page = managers.FullAttentionManager, PAGE | {"dtype": torch.float16}
+    plain = (full, AttentionSpec(**page))
+    check_supported(*engine(plain))
+    for configs, match in [
+        (engine(plain, pp=2), "pipeline_parallel_size=1, not 2"),
+        (engine(plain, plain), "2 cache groups"),
+        (engine((managers.SlidingWindowManager, plain[1])), "SlidingWindowManager"),
+        (engine((full, MLAAttentionSpec(**page))), "MLAAttentionSpec"),
+        (engine((full, AttentionSpec(**page, state_content_bytes=24))), "plain full attention"),
+    ]:
+        with pytest.raises(altkv.AltKVError, match=match):
+            check_supported(*configs)
+
+
+def test_settings():
+    def pools(role, **extra):
+        config = KVTransferConfig("AltKVConnector", kv_role=role, kv_connector_extra_config=extra)
+        return staging_pools(config, "cuda")
+
+    assert pools("kv_consumer") == [512 << 20]
+    assert pools("kv_both", staging_bytes=1 << 20) == [1 << 19] * 2
+    with pytest.raises(altkv.AltKVError, match=r"unknown field `stage`.*staging_bytes"):
+        pools("kv_producer", stage=1)
+    with pytest.raises(altkv.AltKVError, match="lease_seconds"):
+        pools("kv_producer", lease_seconds="long")
+
+
+@pytest.mark.parametrize("module", ["attention", "connector", "cpu_platform"])
+def test_another_vllm_gets_a_clear_message(monkeypatch, module):
+    monkeypatch.setattr(version, "installed", lambda: "0.36.1")
+    monkeypatch.delitem(sys.modules, f"altkv.vllm_plugin.{module}", raising=False)
+    with pytest.raises(altkv.AltKVError, match=r"needs vLLM 0\.35, but vLLM 0\.36\.1 is installed"):
+        __import__(f"altkv.vllm_plugin.{module}")
+
+
+@pytest.mark.slow
+def test_installing_changes_nothing_for_a_vllm_that_does_not_ask():
+    script = """
+import os, sys
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+register_backend(AttentionBackendEnum.CUSTOM, "their.Backend")
+load_general_plugins()
+assert AttentionBackendEnum.CUSTOM.get_path() == "their.Backend"
+assert "altkv" not in type(current_platform).__module__
+assert "TRITON_INTERPRET" not in os.environ
+assert not {"altkv.ops", "altkv.transfer", "altkv.vllm_plugin.connector"} & set(sys.modules)
+print(KVConnectorFactory.get_connector_class_by_name("AltKVConnector").__module__)
+"""
+    env = {key: value for key, value in os.environ.items() if key != "ALTKV_CPU"}
+    output = subprocess.check_output([sys.executable, "-P", "-c", script], env=env, text=True)
+    assert output.splitlines()[-1] == "altkv.vllm_plugin.connector"

@@ -1,0 +1,53 @@
+"""Run one kernel source compiled on CUDA tensors and interpreted on CPU tensors, in one process."""
+
+import functools
+import threading
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.runtime.interpreter import InterpretedFunction
+
+from altkv.errors import AltKVError
+
+# The interpreter patches `triton.language` while it runs, and keeps its state in globals.
+_INTERPRETER = threading.Lock()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+    if device.type == "cpu":
+        with _INTERPRETER, np.errstate(all="ignore"):
+            _interpreted(kernel)[grid](**arguments)
+    elif isinstance(kernel, InterpretedFunction):
+        raise AltKVError(
+            "TRITON_INTERPRET is set, so Triton cannot compile kernels for the GPU: unset it. "
+            "altkv interprets its kernels on CPU tensors without it"
+        )
+    else:
+        with torch.cuda.device(device):
+            kernel[grid](**arguments)
+
+
+@functools.cache
+def _interpreted(kernel: Any) -> Any:
+    """A twin of `kernel` for the interpreter, which calls twins of its helpers.
+
+    Triton chooses between compiling and interpreting when a function is decorated. Twins make
+    that choice per launch, whenever Triton was imported. They cannot reach Triton's own jitted
+    helpers (`tl.sum`, `tl.max`, `tl.zeros`, `tl.cdiv`), so the kernels must use builtins only.
+    """
+    source = kernel.fn
+    scope = dict(source.__globals__)
+    for name in source.__code__.co_names:
+        if isinstance(scope.get(name), triton.JITFunction | InterpretedFunction):
+            scope[name] = _interpreted(scope[name])
+    twin = FunctionType(source.__code__, scope, source.__name__, source.__defaults__)
+    twin.__annotations__ = source.__annotations__
+    return InterpretedFunction(twin)
+
+
+def pointer(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor as a kernel argument. fp8 goes as bytes, since older chips have no such type."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
