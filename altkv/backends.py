@@ -2,15 +2,18 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import torch
 
 from altkv.errors import AltKVError
 from altkv.layout import Region
+from altkv.slots import AnySlots
 
 Regions: TypeAlias = Sequence[Region[torch.Tensor]]  # one for each part of a page
+# Copies the first list of slots to the second. They are valid, equally long, and not empty.
+Move: TypeAlias = Callable[[AnySlots, AnySlots], None]
 
 MODULES = {"torch": "altkv.torch_kernels", "triton": "altkv.triton_kernels"}
 
@@ -34,10 +37,8 @@ class Kernels(Protocol):
         or one for each head) the rows are quantised; without, their bits are copied.
         """
 
-    def reshard(
-        self, src: Regions, src_slots: torch.Tensor, dst: Regions, dst_slots: torch.Tensor
-    ) -> None:
-        """Copy every layer and head of `src_slots[i]` to `dst_slots[i]`. All slots are valid."""
+    def reshard(self, src: Regions, dst: Regions) -> Move:
+        """Prepare to copy every layer and head of `src` to `dst`, which have the same sizes."""
 
 
 def kernels(backend: str | None, device: torch.device) -> Kernels:

@@ -1,20 +1,33 @@
 """`write`, `read` and `reshard`: each checks its arguments once, then calls a backend."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from altkv.backends import Regions, kernels
+from altkv.backends import Kernels, Move, Regions, kernels
 from altkv.cache import PagedCache, dense_regions
 from altkv.errors import AltKVError, check_int, check_type
-from altkv.layout import Axis, Region, Strides
+from altkv.layout import Axis, Region, Slots, Strides
 from altkv.plan import check_compatible
 from altkv.scales import check_same_scales, select_scales
-from altkv.slots import Indices, Slots, host_indices, token_slots, upload
+from altkv.slots import HostSlots, Indices, expand, first_slots, host_indices, token_slots, upload
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 A_CACHE = "a PagedCache (wrap an engine's tensors with PagedCache.adopt)"
+CPU = torch.device("cpu")
+
+
+class _Pair(NamedTuple):
+    move: Move | None  # None if the two caches share nothing
+    same_memory: bool
+
+
+# By source, destination and backend. Preparing at every call would leave a GPU waiting.
+_PAIRS: WeakKeyDictionary[PagedCache, WeakKeyDictionary[PagedCache, dict[Kernels, _Pair]]]
+_PAIRS = WeakKeyDictionary()
 
 
 def write(
@@ -122,12 +135,9 @@ def read(
     if count:
         shape = cache.spec.shape(count)._replace(layers=1, block_size=1)
         present = wanted.clamp(0, cache.num_slots - 1)
-        run.reshard(
-            [region.select([layer], range(heads)) for region in cache.regions],
-            present,
-            dense_regions(out, "LBNHC", shape),
-            torch.arange(count, device=cache.device),
-        )
+        source = [region.select([layer], range(heads)) for region in cache.regions]
+        move = run.reshard(source, dense_regions(out, "LBNHC", shape))
+        move(Slots(present, 1, range(count)), first_slots(count))
         out.view(torch.uint8).masked_fill_((present != wanted)[:, None, None], 0)
 
     parts = out.split_with_sizes(widths, 2)
@@ -154,33 +164,41 @@ def reshard(
     """
     check_type("src", src, PagedCache, A_CACHE)
     check_type("dst", dst, PagedCache, A_CACHE)
+    run = kernels(backend, src.device)
+    prepared = _PAIRS.setdefault(src, WeakKeyDictionary()).setdefault(dst, {})
+    if run not in prepared:
+        prepared[run] = _prepare(src, dst, run)
+    move, same_memory = prepared[run]
+
+    src_slots = cache_slots("src_blocks", src, src_blocks, tokens, distinct=False)
+    dst_slots = cache_slots("dst_blocks", dst, dst_blocks, tokens, distinct=True)
+    if move is None or not tokens:
+        return
+    if same_memory and torch.isin(expand(src_slots, CPU), expand(dst_slots, CPU)).any():
+        raise AltKVError(
+            "src and dst are the same memory and their block tables overlap: copy into other blocks"
+        )
+    move(src_slots, dst_slots)
+
+
+def _prepare(src: PagedCache, dst: PagedCache, run: Kernels) -> _Pair:
     check_compatible(src.spec, dst.spec)
     if src.device != dst.device:
         raise AltKVError(
             f"src is on {src.device} and dst on {dst.device}: reshard works on one device, "
             "so use a Sender and a Receiver"
         )
-    run = kernels(backend, src.device)
-    src_slots = cache_slots("src_blocks", src, src_blocks, tokens, distinct=False)
-    dst_slots = cache_slots("dst_blocks", dst, dst_blocks, tokens, distinct=True)
-    share = dst.holding & src.holding
-    if not share or not tokens:
-        return
-    if src.spec.itemsize == 1:
-        ours, theirs = (select_scales(cache.scales, cache.holding, share) for cache in (src, dst))
-        check_same_scales(ours, theirs, share)
+    if not (share := dst.holding & src.holding):
+        return _Pair(None, same_memory=False)
+    ours, theirs = (select_scales(cache.scales, cache.holding, share) for cache in (src, dst))
+    check_same_scales(ours, theirs, share)
     source, target = src.select(share), dst.select(share)
-    if _origin(source) == _origin(target) and np.isin(src_slots, dst_slots).any():
-        raise AltKVError(
-            "src and dst are the same memory and their block tables overlap: copy into other blocks"
-        )
-    both = upload(np.stack([src_slots, dst_slots]), src.device)
-    run.reshard(source, both[0], target, both[1])
+    return _Pair(run.reshard(source, target), same_memory=_origin(source) == _origin(target))
 
 
-def clear(cache: PagedCache, slots: Slots, *, backend: str | None = None) -> None:
-    """Zero every layer and head of `slots`, by copying one token of zeros into each."""
-    if not len(slots):
+def clear(cache: PagedCache, slots: HostSlots, *, backend: str | None = None) -> None:
+    """Zero every layer and head of `slots`, by copying one row of zeros into each."""
+    if not slots:
         return
     zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
     layers, heads = len(cache.holding.layers), Axis(len(cache.holding.heads), 0)
@@ -188,13 +206,13 @@ def clear(cache: PagedCache, slots: Slots, *, backend: str | None = None) -> Non
         Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
         for width in cache.spec.widths
     ]
-    both = upload(np.stack([np.zeros_like(slots), slots]), cache.device)
-    kernels(backend, cache.device).reshard(source, both[0], cache.regions, both[1])
+    move = kernels(backend, cache.device).reshard(source, cache.regions)
+    move(Slots(np.zeros(len(slots), dtype=np.int64), 1, range(len(slots))), slots)
 
 
 def cache_slots(
     name: str, cache: PagedCache, blocks: Indices, tokens: range, *, distinct: bool
-) -> Slots:
+) -> HostSlots:
     size, count = cache.spec.block_size, cache.num_blocks
     return token_slots(name, blocks, tokens, block_size=size, num_blocks=count, distinct=distinct)
 

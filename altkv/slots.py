@@ -1,4 +1,4 @@
-"""From block tables and token positions to slots, the only addresses that kernels are given."""
+"""Block tables from callers, checked on the host before any kernel sees them."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -8,13 +8,18 @@ import numpy.typing as npt
 import torch
 
 from altkv.errors import AltKVError, check_tokens
+from altkv.layout import Slots
 
 Indices: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
-Slots: TypeAlias = npt.NDArray[np.int64]
+HostIndices: TypeAlias = npt.NDArray[np.int64]
+HostSlots: TypeAlias = Slots[HostIndices]
+AnySlots: TypeAlias = Slots[HostIndices | torch.Tensor]  # a tensor is on the device already
+
+_FIRST_BLOCK = np.zeros(1, dtype=np.int64)
 
 
-def host_indices(name: str, values: Indices) -> Slots:
-    """Read a list of whole numbers. One that is on a GPU is waited for."""
+def host_indices(name: str, values: Indices) -> HostIndices:
+    """Copy a list of whole numbers. One that is on a GPU is waited for."""
     try:
         array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
     except (TypeError, ValueError, RuntimeError):
@@ -29,40 +34,54 @@ def host_indices(name: str, values: Indices) -> Slots:
 
 def token_slots(
     name: str, blocks: Indices, tokens: range, *, block_size: int, num_blocks: int, distinct: bool
-) -> Slots:
-    """The slot of each of `tokens`, under a block table that starts at token 0.
+) -> HostSlots:
+    """The slots of `tokens`, under a block table that starts at token 0.
 
-    Only the blocks that hold those tokens are looked at, so the others may be placeholders.
-    With `distinct`, for a table that will be written, none of them may be in the table twice.
+    Only the blocks that hold those tokens must be real. With `distinct`, for a table that will be
+    written, none of them may also be earlier in the table.
     """
     check_tokens(tokens)
     table = host_indices(name, blocks)
+    slots = Slots(table, block_size, tokens)
     if not tokens:
-        return table[:0]
-    first, stop = tokens.start // block_size, -(-tokens.stop // block_size)
-    if stop > len(table):
+        return slots
+    span = slots.used
+    if span.stop > len(table):
         raise AltKVError(
             f"{name} has {len(table)} blocks of {block_size} tokens, but token {tokens.stop - 1} "
-            f"needs {stop}: a block table starts at token 0"
+            f"needs {span.stop}: a block table starts at token 0"
         )
-    used = table[first:stop]
-    if (outside := used[(used < 0) | (used >= num_blocks)]).size:
+    used = table[span]
+    if (outside := used[used.view(np.uint64) >= num_blocks]).size:  # negative ids too
         raise AltKVError(
             f"{name} names block {outside[0]}, but the cache has blocks 0 to {num_blocks - 1}"
         )
     if distinct:
-        ordered = np.sort(used)
-        earlier = np.intersect1d(used, table[:first]) if first else used[:0]
-        if (twice := np.append(ordered[1:][ordered[1:] == ordered[:-1]], earlier)).size:
-            raise AltKVError(
-                f"{name} names block {twice[0]} twice, so tokens would overwrite each other"
-            )
-    slots = (used[:, None] * block_size + np.arange(block_size)).ravel()
-    skipped = tokens.start - first * block_size
-    return slots[skipped : skipped + len(tokens)]
+        seen = set(table[: span.start].tolist())
+        for block in used.tolist():
+            if block in seen:
+                raise AltKVError(
+                    f"{name} names block {block} twice, so tokens would overwrite each other"
+                )
+            seen.add(block)
+    return slots
 
 
-def upload(slots: Slots, device: torch.device) -> torch.Tensor:
-    """Put slots on a device, in order on its current stream, without waiting for it."""
-    tensor = torch.from_numpy(slots)
+def first_slots(count: int) -> HostSlots:
+    """Slots 0 to `count - 1`, as one block that is longer than any request."""
+    return Slots(_FIRST_BLOCK, 1 << 40, range(count))
+
+
+def expand(slots: AnySlots, device: torch.device) -> torch.Tensor:
+    """Every slot, written out."""
+    blocks, size = upload(slots.blocks[slots.used], device), slots.block_size
+    positions = torch.arange(slots.skipped, slots.skipped + len(slots), device=device)
+    return blocks[positions // size] * size + positions % size
+
+
+def upload(indices: HostIndices | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Put indices on a device, in order on its current stream, without waiting for it."""
+    if isinstance(indices, torch.Tensor):
+        return indices
+    tensor = torch.from_numpy(indices)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

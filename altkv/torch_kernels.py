@@ -1,10 +1,11 @@
 """The plain torch backend. It is the specification that the other backends must match."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from altkv.layout import Axis, Region
+from altkv.slots import AnySlots, expand
 
 # Values move as integers of their own size, which keeps every bit pattern.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -36,18 +37,21 @@ def write(
         view[index] = torch.where(real.any(), bits, view[index])
 
 
-@torch.inference_mode()
 def reshard(
-    src: Sequence[Region[torch.Tensor]],
-    src_slots: torch.Tensor,
-    dst: Sequence[Region[torch.Tensor]],
-    dst_slots: torch.Tensor,
-) -> None:
-    for source, target in zip(src, dst, strict=True):
-        src_index, dst_index = _index(source, src_slots), _index(target, dst_slots)
-        for layer in range(len(source.memories)):
-            view = _view(target, layer)
-            view[dst_index] = _view(source, layer)[src_index].reshape(-1, *view.shape[3:])
+    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+) -> Callable[[AnySlots, AnySlots], None]:
+    device = src[0].memories[0].device
+
+    @torch.inference_mode()
+    def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
+        sources, targets = expand(src_slots, device), expand(dst_slots, device)
+        for source, target in zip(src, dst, strict=True):
+            src_index, dst_index = _index(source, sources), _index(target, targets)
+            for layer in range(len(source.memories)):
+                view = _view(target, layer)
+                view[dst_index] = _view(source, layer)[src_index].reshape(-1, *view.shape[3:])
+
+    return move
 
 
 def quantise(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 
 import altkv
 import oracle
+from altkv.layout import Slots
 from altkv.ops import clear
 
 LAYERS, BLOCKS, SIZE, HEADS, WIDTH = 2, 5, 4, 3, 8
@@ -113,7 +114,7 @@ def test_one_layer_of_a_block_outermost_slab(target):
     expected[4, 2] = rows.transpose(0, 1)
     assert torch.equal(slab, expected)
 
-    clear(cache, np.arange(17, 20), backend=target.backend)
+    clear(cache, Slots(np.array([4]), SIZE, range(1, 4)), backend=target.backend)
     expected[4, 2, :, 1:] = 0
     assert torch.equal(slab, expected)
 

@@ -11,14 +11,19 @@ from altkv.cache import TORCH_DTYPES
 FORMATS = ["fp8_e4m3", "fp8_e5m2"]
 
 
+def ties(dtype):
+    """The midpoints between the format's positive values."""
+    table = torch.arange(128, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).float()
+    table = table[table.isfinite()]
+    return (table[:-1] + table[1:]) / 2
+
+
 def nearest(values, scale, dtype):
     """The expected codes, by searching the format's table of values. NaN is given as -1."""
-    table = torch.arange(128, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).double().numpy()
-    table = table[np.isfinite(table)]
     with np.errstate(all="ignore"):
         quotient = values.float().numpy() / np.asarray(scale, dtype=np.float32)
         size = np.abs(quotient).astype(np.float64)
-    midpoints = (table[:-1] + table[1:]) / 2
+    midpoints = ties(dtype).double().numpy()
     down, up = (np.searchsorted(midpoints, size, side=side) for side in ("left", "right"))
     codes = np.where(down % 2 == 0, down, up) + 128 * np.signbit(quotient)
     return torch.from_numpy(np.where(np.isnan(quotient), -1, codes))
@@ -40,7 +45,7 @@ def quantised(target, rows, dtype, **scales):
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scale", [1.0, 7.0, 0.013])
+@pytest.mark.parametrize("scale", [1.0, 7.0, 0.013, 1e-41, 3e-20, 1e35])
 def test_every_16_bit_value(target, source, dtype, scale):
     rows = torch.arange(1 << 16).to(torch.int16).view(source).view(128, 4, 128)
     key, value = quantised(target, rows, dtype, k_scale=scale, v_scale=3 * scale)
@@ -50,12 +55,23 @@ def test_every_16_bit_value(target, source, dtype, scale):
 
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_float32_on_either_side_of_every_tie(target, dtype):
-    table = torch.arange(128, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).float()
-    ties = ((table[:-1] + table[1:]) / 2).view(torch.int32)
-    rows = torch.stack([ties - 1, ties, ties + 1]).view(torch.float32)[:, None]
+    bits = ties(dtype).view(torch.int32)
+    rows = torch.stack([bits - 1, bits, bits + 1]).view(torch.float32)[:, None]
     key, value = quantised(target, rows, dtype)
     assert torch.equal(codes(key), nearest(rows, 1, dtype))
     assert torch.equal(codes(value), nearest(-rows, 1, dtype))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_quotients_within_a_few_places_of_every_tie(target, dtype):
+    """Only a correctly rounded division puts all of these on the right side."""
+    generator = torch.Generator().manual_seed(0)
+    scales = torch.exp2(torch.rand(512, 1, generator=generator) * 200 - 100)
+    scales[:2, 0] = torch.tensor([2 - 2**-23, 1 + 2**-23])
+    products = (ties(dtype) * scales).view(torch.int32)
+    rows = torch.stack([products + step for step in range(-2, 3)]).view(torch.float32)
+    key, _ = quantised(target, rows, dtype, k_scale=scales.T)
+    assert torch.equal(codes(key), nearest(rows, scales, dtype))
 
 
 def test_overflow_saturates_and_nan_stays(target):

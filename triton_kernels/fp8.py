@@ -33,16 +33,39 @@ def quantise(
         value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         value = bits.to(SOURCE, bitcast=True).to(tl.float32)
-    value = tl.div_rn(value, tl.broadcast_to(scale, value.shape))  # `/` only approximates
 
     # The chip's cast rounds to nearest even, saturates and keeps NaN, which is the whole rule.
     if not FP8.native:
-        code = encode(value, FP8)
+        code = encode(tl.div_rn(value, tl.broadcast_to(scale, value.shape)), FP8)
     elif FP8.mantissa_bits == 3:
-        code = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        code = divide(value, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        code = value.to(tl.float8e5).to(tl.uint8, bitcast=True)
+        code = divide(value, scale).to(tl.float8e5).to(tl.uint8, bitcast=True)
     return code
+
+
+@triton.jit
+def divide(value: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The correctly rounded quotient, wherever fp8 could tell the difference.
+
+    Triton's `/` only approximates, and `tl.div_rn` branches for every value, slowly for a zero.
+    This multiplies by the rounded reciprocal and corrects the result by its exact remainder: the
+    first correction brings it within one place, and from there the second rounds correctly
+    (Markstein's theorem). It needs a true fused multiply-add, which the interpreter lacks.
+    """
+    # Keep every step clear of overflow and underflow. Both formats saturate below 65536.
+    shift = tl.where(scale < 2.0**-60, 2.0**64, tl.where(scale > 2.0**60, 2.0**-64, 1.0))
+    scale *= shift
+    bound = tl.broadcast_to(scale * 65536.0, value.shape)
+    value = tl.clamp(value * shift, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+
+    # The signs are arranged so that a negative zero stays negative.
+    reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    quotient = value * reciprocal
+    for _ in tl.static_range(2):
+        excess = tl.fma(quotient, scale, value * -1.0)
+        quotient = tl.fma(excess, reciprocal * -1.0, quotient)
+    return quotient
 
 
 @triton.jit

@@ -7,15 +7,14 @@ import torch
 
 MAX_CHANNELS = 512
 
-# Bytes of one part that a program reads, tuned on an H100.
-SMALL_WRITE_BYTES = 1024
-WRITE_BYTES = 4096
+# What a program takes of each part, tuned on an H100. A write is fastest at every size with eight
+# values to a thread: more would lengthen the short writes, which wait on one thread's arithmetic.
+WRITE_VALUES = 1024
 RESHARD_BYTES = 8192
-# Writes of fewer bytes than this are bound by latency, and want many small programs.
-SMALL_WRITE = 1 << 19
+WARPS = 4
 
 # The interpreter spends milliseconds on each program, whatever its size.
-INTERPRETER_BYTES = 1 << 18
+INTERPRETER_VALUES = 1 << 17
 
 
 class Tile(NamedTuple):
@@ -27,23 +26,19 @@ class Tile(NamedTuple):
         return -(-rows // self.rows), -(-width // self.channels)
 
 
-def write_tile(rows: int, width: int, itemsize: int, device: torch.device) -> Tile:
-    small = rows * width * itemsize < SMALL_WRITE
-    return _tile(rows, width, itemsize, device, SMALL_WRITE_BYTES if small else WRITE_BYTES)
+def write_tile(rows: int, width: int, device: torch.device) -> Tile:
+    return _tile(rows, width, device, WRITE_VALUES)
 
 
 def reshard_tile(rows: int, width: int, itemsize: int, device: torch.device) -> Tile:
-    return _tile(rows, width, itemsize, device, RESHARD_BYTES)
+    return _tile(rows, width, device, RESHARD_BYTES // itemsize)
 
 
-def _tile(rows: int, width: int, itemsize: int, device: torch.device, size: int) -> Tile:
+def _tile(rows: int, width: int, device: torch.device, values: int) -> Tile:
     channels = min(_power_of_two(width), MAX_CHANNELS)
     if device.type == "cpu":
-        return Tile(
-            min(_power_of_two(rows), INTERPRETER_BYTES // channels // itemsize), channels, 1
-        )
-    # The token count plays no further part here, so it never causes a compile.
-    return Tile(max(1, size // channels // itemsize), channels, min(4, size // 512))
+        return Tile(min(_power_of_two(rows), INTERPRETER_VALUES // channels), channels, 1)
+    return Tile(values // channels, channels, WARPS)
 
 
 def _power_of_two(n: int) -> int:

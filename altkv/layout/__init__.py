@@ -2,7 +2,7 @@
 
 from altkv.layout.orders import VLLM_LAYOUTS, Layout, Shape
 from altkv.layout.stride_order import layout_from_stride_order, stride_order_of
-from altkv.layout.strides import Axis, Part, Region, Strides
+from altkv.layout.strides import Axis, Part, Region, Slots, Strides
 
 __all__ = [
     "VLLM_LAYOUTS",
@@ -11,6 +11,7 @@ __all__ = [
     "Part",
     "Region",
     "Shape",
+    "Slots",
     "Strides",
     "layout_from_stride_order",
     "stride_order_of",

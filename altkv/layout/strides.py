@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 Memory = TypeVar("Memory")
+Table = TypeVar("Table", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,31 @@ class Region(NamedTuple, Generic[Memory]):
             tuple([self.offsets[layer] + shift for layer in layers]),
             replace(self.strides, head=Axis(len(heads), head.stride)),
         )
+
+
+@dataclass(frozen=True)
+class Slots(Generic[Table]):
+    """A list of slots: token `t` of `tokens` is in `blocks[t // block_size]`, at `t % block_size`.
+
+    The block size need not be the cache's. With 1, `blocks` lists any slots at all.
+    """
+
+    blocks: Table
+    block_size: int
+    tokens: range
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, part: slice) -> "Slots[Table]":
+        return Slots(self.blocks, self.block_size, self.tokens[part])
+
+    @property
+    def used(self) -> slice:
+        """The entries of `blocks` that the tokens fall in."""
+        return slice(self.tokens.start // self.block_size, -(-self.tokens.stop // self.block_size))
+
+    @property
+    def skipped(self) -> int:
+        """The tokens of the first used block that come before `tokens`."""
+        return self.tokens.start % self.block_size

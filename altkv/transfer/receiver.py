@@ -129,7 +129,7 @@ class Receiver(Endpoint):
     def _advance(self, now: float) -> bool:
         while self._state.written:
             grant = self._state.written.popleft()
-            fence = self._staging.unpack(grant.wire, grant.slot, grant.slots, then_clear=grant.tail)
+            fence = self._staging.unpack(grant.wire, grant.slot, grant.slots, tail=grant.tail)
             self._unpacking.append((fence, grant))
         while self._unpacking and self._unpacking[0][0].passed():
             self._state.unpacked(self._unpacking.popleft()[1], now)

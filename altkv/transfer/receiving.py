@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from altkv.errors import AltKVError, TransferError
-from altkv.slots import Slots
+from altkv.slots import HostSlots
 from altkv.transfer.handshake import Wire, negotiate
 from altkv.transfer.messages import (
     Failed,
@@ -40,7 +40,7 @@ class Request:
     ticket: str
     digest: str
     tokens: range
-    slots: Slots  # of `tokens`, and then of the rest of their last block
+    slots: HostSlots  # of `tokens`, and then of the rest of their last block
     future: Future[int]
     number: int = -1
     peers: Sequence[Peer] = ()
@@ -62,8 +62,8 @@ class Grant:
     request: Request
     peer: Peer
     wire: Wire
-    slots: Slots
-    tail: Slots  # to clear once the chunk is unpacked
+    slots: HostSlots
+    tail: HostSlots  # to clear once the chunk is unpacked
     written: bool = False
     free_at: float | None = None  # set when its sender is gone
 

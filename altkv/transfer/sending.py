@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from altkv.errors import AltKVError, TransferError
-from altkv.slots import Slots
+from altkv.slots import HostSlots
 from altkv.transfer.handshake import Wire
 from altkv.transfer.messages import Failed, Message, Open, Pull, Ready, Release, Side
 
@@ -17,7 +17,7 @@ REMEMBERED_TICKETS = 4096
 
 
 class Offer(NamedTuple):
-    slots: Slots  # of each token, from token 0
+    slots: HostSlots  # of each token, from token 0
     digest: str
     future: Future[None]  # ends when the blocks may be reused
 
@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
     pull: Pull
     wire: Wire
     lease: Lease
-    slots: Slots
+    slots: HostSlots
 
 
 class Sending:

@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
-from altkv.backends import Regions, kernels
+from altkv.backends import Move, kernels
 from altkv.cache import PagedCache, allocate_bytes, dense_regions
 from altkv.errors import check_int
 from altkv.ops import clear
-from altkv.slots import Slots, upload
+from altkv.slots import HostSlots, first_slots
 from altkv.transfer.handshake import Wire
 
 # Enough to pack, write and unpack at once. On an H100 a chunk has a fixed cost of a few tenths of
@@ -66,7 +65,7 @@ class Staging:
         self.slots = memory.view(NUM_SLOTS, -1).unbind()
         self.slot_bytes = len(self.slots[0])
         self.gpu: int | None = cache.device.index if memory.is_cuda else None
-        self._regions: dict[tuple[Wire, int], tuple[Regions, Regions]] = {}
+        self._moves: dict[tuple[Wire, int, bool], Move] = {}
         if memory.is_cuda:
             torch.cuda.current_stream(cache.device).synchronize()  # zeroed before a peer writes
 
@@ -84,22 +83,19 @@ class Staging:
         finally:
             stream.synchronize()
 
-    def pack(self, wire: Wire, slot: int, cache_slots: Slots) -> Fence:
-        (cache, chunk), index = self._sides(wire, slot), self._index(cache_slots)
-        self._kernels.reshard(cache, index[0], chunk, index[1])
+    def pack(self, wire: Wire, slot: int, cache_slots: HostSlots) -> Fence:
+        self._move(wire, slot, packing=True)(cache_slots, first_slots(len(cache_slots)))
         return Fence(self._cache.device)
 
-    def unpack(self, wire: Wire, slot: int, cache_slots: Slots, *, then_clear: Slots) -> Fence:
-        (cache, chunk), index = self._sides(wire, slot), self._index(cache_slots)
-        self._kernels.reshard(chunk, index[1], cache, index[0])
-        clear(self._cache, then_clear, backend=self._backend)
+    def unpack(self, wire: Wire, slot: int, cache_slots: HostSlots, *, tail: HostSlots) -> Fence:
+        self._move(wire, slot, packing=False)(first_slots(len(cache_slots)), cache_slots)
+        clear(self._cache, tail, backend=self._backend)
         return Fence(self._cache.device)
 
-    def _sides(self, wire: Wire, slot: int) -> tuple[Regions, Regions]:
-        if (sides := self._regions.get((wire, slot))) is None:
+    def _move(self, wire: Wire, slot: int, *, packing: bool) -> Move:
+        if (move := self._moves.get((wire, slot, packing))) is None:
+            cache = self._cache.select(wire.share)
             chunk = dense_regions(self.slots[slot].view(self._cache.dtype), wire.layout, wire.shape)
-            sides = self._regions[wire, slot] = self._cache.select(wire.share), chunk
-        return sides
-
-    def _index(self, cache_slots: Slots) -> torch.Tensor:
-        return upload(np.stack([cache_slots, np.arange(len(cache_slots))]), self._cache.device)
+            src, dst = (cache, chunk) if packing else (chunk, cache)
+            move = self._moves[wire, slot, packing] = self._kernels.reshard(src, dst)
+        return move
