@@ -7,11 +7,14 @@ import torch
 
 MAX_CHANNELS = 512
 
-# What a program takes of each part, tuned on an H100. A write is fastest at every size with eight
-# values to a thread: more would lengthen the short writes, which wait on one thread's arithmetic.
+# What a program takes of each part, tuned on an H100.
 WRITE_VALUES = 1024
 RESHARD_BYTES = 8192
 WARPS = 4
+
+# A short write to fp8 waits on one thread's arithmetic, so each thread gets less of it.
+SHORT_WRITE = 1 << 15
+SHORT_WRITE_VALUES = 256
 
 # The interpreter spends milliseconds on each program, whatever its size.
 INTERPRETER_VALUES = 1 << 17
@@ -26,8 +29,9 @@ class Tile(NamedTuple):
         return -(-rows // self.rows), -(-width // self.channels)
 
 
-def write_tile(rows: int, width: int, device: torch.device) -> Tile:
-    return _tile(rows, width, device, WRITE_VALUES)
+def write_tile(rows: int, width: int, quantising: bool, device: torch.device) -> Tile:
+    short = quantising and rows * width <= SHORT_WRITE
+    return _tile(rows, width, device, SHORT_WRITE_VALUES if short else WRITE_VALUES)
 
 
 def reshard_tile(rows: int, width: int, itemsize: int, device: torch.device) -> Tile:
@@ -38,7 +42,7 @@ def _tile(rows: int, width: int, device: torch.device, values: int) -> Tile:
     channels = min(_power_of_two(width), MAX_CHANNELS)
     if device.type == "cpu":
         return Tile(min(_power_of_two(rows), INTERPRETER_VALUES // channels), channels, 1)
-    return Tile(values // channels, channels, WARPS)
+    return Tile(max(1, values // channels), channels, WARPS)
 
 
 def _power_of_two(n: int) -> int:

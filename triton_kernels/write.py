@@ -81,7 +81,7 @@ def write(
     k_memory, v_memory = k.memories[layer], v.memories[layer]
     num_rows = slots.shape[0] * k.strides.head.size
     width = max(k.strides.channel.size, v.strides.channel.size)
-    tile = write_tile(num_rows, width, device)
+    tile = write_tile(num_rows, width, scales is not None, device)
     scale_strides = [s.stride(-1) if s.numel() > 1 else 0 for s in scales] if scales else [0, 0]
     launch(
         write_kernel,

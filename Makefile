@@ -1,0 +1,32 @@
+# Each target first makes .venv, at the versions in constraints.txt. PYTHON picks the interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
+
+# Without this, Python run from here would import triton_kernels/ as a top-level package.
+export PYTHONSAFEPATH := 1
+
+.PHONY: run test test-fast lint install
+
+run: install
+	$(BIN)/altkv transfer
+
+test: install
+	$(BIN)/pytest
+
+test-fast: install
+	$(BIN)/pytest -m fast
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
+	$(INSTALL) --editable '.[dev,jax,plots,vllm]'
+	touch $@
