@@ -1,6 +1,7 @@
 # Each target first makes .venv, at the versions in constraints.txt. PYTHON picks the interpreter.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 
 # Without this, Python run from here would import triton_kernels/ as a top-level package.
@@ -12,10 +13,10 @@ run: install
 	$(BIN)/altkv transfer
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-fast: install
-	$(BIN)/pytest -m fast
+	$(PYTEST) -m fast
 
 lint: install
 	$(BIN)/ruff check

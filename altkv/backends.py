@@ -2,6 +2,9 @@
 
 import functools
 import importlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -15,7 +18,11 @@ Regions: TypeAlias = Sequence[Region[torch.Tensor]]  # one for each part of a pa
 # Copies the first list of slots to the second. They are valid, equally long, and not empty.
 Move: TypeAlias = Callable[[AnySlots, AnySlots], None]
 
-MODULES = {"torch": "altkv.torch_kernels", "triton": "altkv.triton_kernels"}
+MODULES = {
+    "torch": "altkv.torch_kernels",
+    "triton": "altkv.triton_kernels",
+    "pallas": "altkv.pallas_backend",
+}
 
 
 class Kernels(Protocol):
@@ -50,10 +57,27 @@ def kernels(backend: str | None, device: torch.device) -> Kernels:
 
 def check_backend(backend: str) -> str:
     if not isinstance(backend, str) or backend not in MODULES:
-        raise AltKVError(f"unknown backend {backend!r}: use {' or '.join(MODULES)}")
+        raise AltKVError(f"unknown backend {backend!r}: use one of {', '.join(MODULES)}")
     return backend
+
+
+def check_jax_backend(backend: str | None) -> None:
+    if backend is not None and check_backend(backend) != "pallas":
+        raise AltKVError(f"the {backend} backend cannot run on a JaxCache: use pallas")
+
+
+def require_jax() -> None:
+    """Call this before importing a module that needs JAX."""
+    if sys.modules.get("jax"):
+        return
+    if importlib.util.find_spec("jax") is None:
+        raise AltKVError("Pallas needs JAX: in altkv's checkout, run: pip install '.[jax]'")
+    # JAX is a guest in this process. By default it would take three quarters of the GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @functools.cache
 def _load(backend: str) -> Kernels:
+    if backend == "pallas":
+        require_jax()
     return importlib.import_module(MODULES[backend])

@@ -1,5 +1,7 @@
 """One rank's paged KV cache: a spec bound to memory."""
 
+from typing import Generic, TypeVar
+
 import torch
 
 from altkv.bridge import EngineTensors, view_regions
@@ -17,9 +19,56 @@ TORCH_DTYPES = {
 }
 MAX_BLOCKS = 1 << 40
 
+Memory = TypeVar("Memory")
 
-class PagedCache:
-    """One rank's cache. Make one with `allocate` or `adopt`.
+
+class Cache(Generic[Memory]):
+    """What a cache is, whichever framework holds its memory."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        rank: int,
+        num_blocks: int,
+        regions: tuple[Region[Memory], ...],
+        scales: Scales,
+    ) -> None:
+        self.spec = spec
+        self.rank = rank
+        self.num_blocks = num_blocks
+        self.holding = spec.holding(rank)
+        self.regions = regions
+        self.scales = scales
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_blocks * self.spec.block_size
+
+    def select(self, share: Holding) -> list[Region[Memory]]:
+        """The regions of some of the layers and heads that this cache holds."""
+        layers, heads = self.holding.locate(share)
+        return [region.select(layers, heads) for region in self.regions]
+
+
+class PlacedCache(Cache[Memory]):
+    """A cache on a device that torch can reach, so that tensors can be made beside it."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        rank: int,
+        num_blocks: int,
+        regions: tuple[Region[Memory], ...],
+        scales: Scales,
+        device: torch.device,
+    ) -> None:
+        super().__init__(spec, rank, num_blocks, regions, scales)
+        self.device = check_device(device)
+        self.dtype = TORCH_DTYPES[spec.dtype]
+
+
+class PagedCache(PlacedCache[torch.Tensor]):
+    """One rank's cache in torch tensors. Make one with `allocate` or `adopt`.
 
     Attributes:
         spec: The cache of the whole engine.
@@ -37,18 +86,11 @@ class PagedCache:
         regions: tuple[Region[torch.Tensor], ...],
         scales: Scales,
     ) -> None:
-        self.spec = spec
-        self.rank = rank
-        self.num_blocks = num_blocks
-        self.device = check_device(regions[0].memories[0].device)
-        self.dtype = TORCH_DTYPES[spec.dtype]
-        self.holding = spec.holding(rank)
-        self.regions = regions
-        self.scales = scales
+        super().__init__(spec, rank, num_blocks, regions, scales, regions[0].memories[0].device)
         # K's and V's scales for each layer, on the device, so that a write never uploads them.
         self.device_scales: list[tuple[torch.Tensor, ...]] | None = None
         if spec.itemsize == 1:
-            table = torch.from_numpy(scales).to(self.device)
+            table = torch.tensor(scales, device=self.device)
             self.device_scales = [layer.unbind() for layer in table.unbind(1)]
 
     @classmethod
@@ -117,15 +159,6 @@ class PagedCache:
             )
         return torch.empty(0, dtype=torch.uint8, device=self.device).set_(first)
 
-    @property
-    def num_slots(self) -> int:
-        return self.num_blocks * self.spec.block_size
-
-    def select(self, share: Holding) -> list[Region[torch.Tensor]]:
-        """The regions of some of the layers and heads that this cache holds."""
-        layers, heads = self.holding.locate(share)
-        return [region.select(layers, heads) for region in self.regions]
-
     def __repr__(self) -> str:
         return (
             f"PagedCache({self.spec}, rank={self.rank}, num_blocks={self.num_blocks}, "
@@ -133,9 +166,7 @@ class PagedCache:
         )
 
 
-def dense_regions(
-    memory: torch.Tensor, layout: str, shape: Shape
-) -> tuple[Region[torch.Tensor], ...]:
+def dense_regions(memory: Memory, layout: str, shape: Shape) -> tuple[Region[Memory], ...]:
     """Lay a dense cache over the start of `memory`."""
     memories = (memory,) * shape.layers
     return tuple(Region(memories, *part) for part in Layout.parse(layout).dense(shape))

@@ -1,23 +1,35 @@
 """`write`, `read` and `reshard`: each checks its arguments once, then calls a backend."""
 
+from __future__ import annotations
+
+import importlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from altkv.backends import Kernels, Move, Regions, kernels
-from altkv.cache import PagedCache, dense_regions
-from altkv.errors import AltKVError, check_int, check_type
+from altkv.arguments import (
+    cache_slots,
+    check_cache,
+    check_layer,
+    check_not_past_end,
+    check_rows,
+    common_share,
+)
+from altkv.backends import Kernels, Move, Regions, check_jax_backend, kernels
+from altkv.cache import PagedCache, PlacedCache, dense_regions
+from altkv.errors import AltKVError, check_type
 from altkv.layout import Axis, Region, Slots, Strides
-from altkv.plan import check_compatible
-from altkv.scales import check_same_scales, select_scales
-from altkv.slots import HostSlots, Indices, expand, first_slots, host_indices, token_slots, upload
+from altkv.slots import CPU, HostSlots, Indices, expand, first_slots, host_indices, upload
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from altkv.jax_cache import JaxCache
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-A_CACHE = "a PagedCache (wrap an engine's tensors with PagedCache.adopt)"
-CPU = torch.device("cpu")
 
 
 class _Pair(NamedTuple):
@@ -30,6 +42,7 @@ _PAIRS: WeakKeyDictionary[PagedCache, WeakKeyDictionary[PagedCache, dict[Kernels
 _PAIRS = WeakKeyDictionary()
 
 
+@overload
 def write(
     cache: PagedCache,
     layer: int,
@@ -38,8 +51,23 @@ def write(
     slots: Indices,
     *,
     backend: str | None = None,
-) -> None:
-    """Store new tokens in place. With `slots` on the device, a CUDA graph can capture it.
+) -> None: ...
+@overload
+def write(
+    cache: JaxCache,
+    layer: int,
+    key: Array,
+    value: Array,
+    slots: Indices | Array,
+    *,
+    backend: str | None = None,
+) -> JaxCache: ...
+def write(
+    cache: Any, layer: int, key: Any, value: Any, slots: Any, *, backend: str | None = None
+) -> Any:
+    """Store new tokens: in place in a `PagedCache`, or in the new `JaxCache` that is returned.
+
+    With `slots` on the device, a CUDA graph can capture the torch and Triton backends.
 
     Args:
         key, value: `[tokens, this rank's heads, channels]`, whatever the cache's layout, with any
@@ -47,9 +75,12 @@ def write(
             then divided by its scales, clamped and rounded.
         slots: `block * block_size + offset` for each token, all different. A slot that is
             negative or past the end is skipped, as are rows after the last slot.
-        backend: `"torch"` or `"triton"`. The default is Triton on a GPU and torch on the CPU.
+        backend: `"torch"`, `"triton"` or `"pallas"`. The default is Triton on a GPU and torch on
+            the CPU. A `JaxCache` has only Pallas.
     """
-    layer = _check_layer(cache, layer)
+    layer = check_layer(cache, layer)
+    if not isinstance(cache, PagedCache):
+        return _jax_ops(backend).write(cache, layer, key, value, slots)
     write_regions(
         cache.regions,
         (key, value),
@@ -59,6 +90,7 @@ def write(
         scales=cache.device_scales[layer] if cache.device_scales else None,
         backend=backend,
     )
+    return None
 
 
 def write_regions(
@@ -74,35 +106,18 @@ def write_regions(
     """`write`, for a caller that keeps the memory and the scales itself."""
     memory = regions[0].memories[layer]
     dtype, device = memory.dtype, memory.device
-    for name, tensor, region in zip(("key", "value"), rows, regions, strict=True):
+    for name, tensor in zip(("key", "value"), rows, strict=True):
         check_type(name, tensor, torch.Tensor, "a torch tensor of new tokens")
-        row = (region.strides.head.size, region.strides.channel.size)
-        if tensor.shape[1:] != row:
-            raise AltKVError(
-                f"{name} has shape {tuple(tensor.shape)}, but this rank needs [tokens, {row[0]} "
-                f"heads, {row[1]} channels]: new tokens are token-major whatever the cache's layout"
-            )
-        if tensor.dtype != dtype and not (scales and tensor.dtype in FLOATS):
-            raise AltKVError(f"{name} is {tensor.dtype} and the cache is {dtype}: convert it first")
         if tensor.device != device:
             raise AltKVError(f"{name} is on {tensor.device} and the cache on {device}: move it")
-    key, value = rows
-    if key.dtype != value.dtype or key.shape[0] != value.shape[0]:
-        raise AltKVError(
-            f"key has {key.shape[0]} tokens of {key.dtype} and value has {value.shape[0]} of "
-            f"{value.dtype}: they must agree"
-        )
-    if slots.shape[0] > key.shape[0]:
-        raise AltKVError(
-            f"there are {slots.shape[0]} slots for {key.shape[0]} tokens: "
-            "give at most one slot for each"
-        )
+    check_rows(regions, rows, slots.shape[0], dtype=dtype, convertible=FLOATS if scales else ())
     run = kernels(backend, device)
     if slots.shape[0]:
-        scales = None if key.dtype == dtype else scales
+        scales = None if rows[0].dtype == dtype else scales
         run.write(regions, rows, slots, layer=layer, num_slots=num_slots, scales=scales)
 
 
+@overload
 def read(
     cache: PagedCache,
     layer: int,
@@ -110,32 +125,44 @@ def read(
     *,
     dtype: torch.dtype | None = None,
     backend: str | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+@overload
+def read(
+    cache: JaxCache,
+    layer: int,
+    slots: Indices | Array,
+    *,
+    dtype: Any = None,
+    backend: str | None = None,
+) -> tuple[Array, Array]: ...
+def read(
+    cache: Any, layer: int, slots: Any, *, dtype: Any = None, backend: str | None = None
+) -> Any:
     """Return copies of the keys and values in `slots`, each `[tokens, heads, channels]`.
 
-    A negative slot reads as zeros. One past the end is refused, unless `slots` is on a GPU: then
-    it also reads as zeros, since finding it would mean waiting for the device.
+    A negative slot reads as zeros. One past the end is refused, unless `slots` is a tensor on a
+    GPU or is traced by `jit`: then it also reads as zeros, since the host cannot see it.
 
     Args:
         dtype: Return real values in this dtype, with an fp8 cache's scales applied. Left out,
             the stored values are returned bit for bit, and `write` accepts them back.
     """
-    layer = _check_layer(cache, layer)
+    layer = check_layer(cache, layer)
+    if not isinstance(cache, PagedCache):
+        return _jax_ops(backend).read(cache, layer, slots, dtype)
     if dtype is not None and dtype not in FLOATS:
         raise AltKVError(f"cannot read as {dtype!r}: use one of {FLOATS}, or leave dtype out")
     run = kernels(backend, cache.device)
     wanted = _device_slots(slots, cache.device).long()
     if not (isinstance(slots, torch.Tensor) and slots.is_cuda):
-        last = host_indices("slots", slots).max(initial=-1)
-        if last >= cache.num_slots:
-            raise AltKVError(f"slot {last} is past the cache's last, {cache.num_slots - 1}")
+        check_not_past_end(cache, slots)
 
     count, heads, widths = len(wanted), len(cache.holding.heads), cache.spec.widths
     out = torch.empty(count, heads, sum(widths), dtype=cache.dtype, device=cache.device)
     if count:
         shape = cache.spec.shape(count)._replace(layers=1, block_size=1)
         present = wanted.clamp(0, cache.num_slots - 1)
-        source = [region.select([layer], range(heads)) for region in cache.regions]
+        source = [region.layer(layer) for region in cache.regions]
         move = run.reshard(source, dense_regions(out, "LBNHC", shape))
         move(Slots(present, 1, range(count)), first_slots(count))
         out.view(torch.uint8).masked_fill_((present != wanted)[:, None, None], 0)
@@ -148,6 +175,7 @@ def read(
     return key, value
 
 
+@overload
 def reshard(
     src: PagedCache,
     src_blocks: Indices,
@@ -156,14 +184,44 @@ def reshard(
     tokens: range,
     *,
     backend: str | None = None,
-) -> None:
+) -> None: ...
+@overload
+def reshard(
+    src: JaxCache,
+    src_blocks: Indices | Array,
+    dst: JaxCache,
+    dst_blocks: Indices | Array,
+    tokens: range,
+    *,
+    backend: str | None = None,
+) -> JaxCache: ...
+def reshard(
+    src: Any,
+    src_blocks: Any,
+    dst: Any,
+    dst_blocks: Any,
+    tokens: range,
+    *,
+    backend: str | None = None,
+) -> Any:
     """Copy `tokens` of the layers and heads that both caches hold. No other byte changes.
 
+    A `PagedCache` is changed in place. For a `JaxCache`, the new `dst` is returned.
+
     Both block tables start at token 0. They are checked on the host, so pass lists or CPU
-    tensors to avoid waiting for the GPU.
+    tensors to avoid waiting for the GPU. A table that `jit` traces cannot be checked: tokens in
+    blocks that do not exist are then skipped.
     """
-    check_type("src", src, PagedCache, A_CACHE)
-    check_type("dst", dst, PagedCache, A_CACHE)
+    check_cache("src", src)
+    check_cache("dst", dst)
+    if isinstance(src, PagedCache) != isinstance(dst, PagedCache):
+        raise AltKVError(
+            f"src is a {type(src).__name__} and dst a {type(dst).__name__}: bring src to dst's "
+            "framework first, with JaxCache.from_torch or JaxCache.to_torch; neither copies"
+        )
+    if not isinstance(dst, PagedCache):
+        return _jax_ops(backend).reshard(src, src_blocks, dst, dst_blocks, tokens)
+
     run = kernels(backend, src.device)
     prepared = _PAIRS.setdefault(src, WeakKeyDictionary()).setdefault(dst, {})
     if run not in prepared:
@@ -173,30 +231,34 @@ def reshard(
     src_slots = cache_slots("src_blocks", src, src_blocks, tokens, distinct=False)
     dst_slots = cache_slots("dst_blocks", dst, dst_blocks, tokens, distinct=True)
     if move is None or not tokens:
-        return
+        return None
     if same_memory and torch.isin(expand(src_slots, CPU), expand(dst_slots, CPU)).any():
         raise AltKVError(
             "src and dst are the same memory and their block tables overlap: copy into other blocks"
         )
     move(src_slots, dst_slots)
+    return None
 
 
 def _prepare(src: PagedCache, dst: PagedCache, run: Kernels) -> _Pair:
-    check_compatible(src.spec, dst.spec)
+    share = common_share(src, dst)
     if src.device != dst.device:
         raise AltKVError(
             f"src is on {src.device} and dst on {dst.device}: reshard works on one device, "
             "so use a Sender and a Receiver"
         )
-    if not (share := dst.holding & src.holding):
+    if not share:
         return _Pair(None, same_memory=False)
-    ours, theirs = (select_scales(cache.scales, cache.holding, share) for cache in (src, dst))
-    check_same_scales(ours, theirs, share)
     source, target = src.select(share), dst.select(share)
     return _Pair(run.reshard(source, target), same_memory=_origin(source) == _origin(target))
 
 
-def clear(cache: PagedCache, slots: HostSlots, *, backend: str | None = None) -> None:
+def _jax_ops(backend: str | None) -> Any:
+    check_jax_backend(backend)
+    return importlib.import_module("altkv.jax_ops")
+
+
+def clear(cache: PlacedCache[Any], slots: HostSlots, *, backend: str | None = None) -> None:
     """Zero every layer and head of `slots`, by copying one row of zeros into each."""
     if not slots:
         return
@@ -210,21 +272,9 @@ def clear(cache: PagedCache, slots: HostSlots, *, backend: str | None = None) ->
     move(Slots(np.zeros(len(slots), dtype=np.int64), 1, range(len(slots))), slots)
 
 
-def cache_slots(
-    name: str, cache: PagedCache, blocks: Indices, tokens: range, *, distinct: bool
-) -> HostSlots:
-    size, count = cache.spec.block_size, cache.num_blocks
-    return token_slots(name, blocks, tokens, block_size=size, num_blocks=count, distinct=distinct)
-
-
 def _origin(regions: Regions) -> int:
     memory = regions[0].memories[0]
     return memory.data_ptr() + regions[0].offsets[0] * memory.element_size()
-
-
-def _check_layer(cache: PagedCache, layer: int) -> int:
-    check_type("cache", cache, PagedCache, A_CACHE)
-    return check_int("layer", layer, 0, len(cache.holding.layers) - 1)
 
 
 def _device_slots(slots: Indices, device: torch.device) -> torch.Tensor:

@@ -15,6 +15,7 @@ HostIndices: TypeAlias = npt.NDArray[np.int64]
 HostSlots: TypeAlias = Slots[HostIndices]
 AnySlots: TypeAlias = Slots[HostIndices | torch.Tensor]  # a tensor is on the device already
 
+CPU = torch.device("cpu")
 _FIRST_BLOCK = np.zeros(1, dtype=np.int64)
 
 
@@ -29,6 +30,8 @@ def host_indices(name: str, values: Indices) -> HostIndices:
             f"{name} must be a flat list of whole numbers, "
             f"not {array.dtype} values of shape {array.shape}"
         )
+    if array.dtype == np.uint64:  # the largest would come out negative
+        array = array.clip(max=np.iinfo(np.int64).max)
     return array.astype(np.int64)
 
 
@@ -45,12 +48,8 @@ def token_slots(
     slots = Slots(table, block_size, tokens)
     if not tokens:
         return slots
+    check_table_length(name, slots)
     span = slots.used
-    if span.stop > len(table):
-        raise AltKVError(
-            f"{name} has {len(table)} blocks of {block_size} tokens, but token {tokens.stop - 1} "
-            f"needs {span.stop}: a block table starts at token 0"
-        )
     used = table[span]
     if (outside := used[used.view(np.uint64) >= num_blocks]).size:  # negative ids too
         raise AltKVError(
@@ -65,6 +64,14 @@ def token_slots(
                 )
             seen.add(block)
     return slots
+
+
+def check_table_length(name: str, slots: Slots[Any]) -> None:
+    if slots.tokens and slots.used.stop > len(slots.blocks):
+        raise AltKVError(
+            f"{name} has {len(slots.blocks)} blocks of {slots.block_size} tokens, but token "
+            f"{slots.tokens[-1]} needs {slots.used.stop}: a block table starts at token 0"
+        )
 
 
 def first_slots(count: int) -> HostSlots:

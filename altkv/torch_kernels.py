@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from altkv.layout import Axis, Region
+from altkv.bridge.pages import page_view
+from altkv.layout import Region
 from altkv.slots import AnySlots, expand
-
-# Values move as integers of their own size, which keeps every bit pattern.
-BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 @torch.inference_mode()
@@ -32,7 +30,7 @@ def write(
         values = rows[part]
         if scales is not None:
             values = quantise(values, scales[part], region.memories[layer].dtype)
-        view, index = _view(region, layer), _index(region, targets)
+        view, index = page_view(region, layer), _index(region, targets)
         bits = values.view(view.dtype)[chosen].reshape(-1, *view.shape[3:])
         view[index] = torch.where(real.any(), bits, view[index])
 
@@ -48,8 +46,8 @@ def reshard(
         for source, target in zip(src, dst, strict=True):
             src_index, dst_index = _index(source, sources), _index(target, targets)
             for layer in range(len(source.memories)):
-                view = _view(target, layer)
-                view[dst_index] = _view(source, layer)[src_index].reshape(-1, *view.shape[3:])
+                view = page_view(target, layer)
+                view[dst_index] = page_view(source, layer)[src_index].reshape(-1, *view.shape[3:])
 
     return move
 
@@ -58,28 +56,6 @@ def quantise(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> t
     """Divide in float32, clamp to the finite range and round to nearest even. NaN stays NaN."""
     limit = torch.finfo(dtype).max
     return (values.float() / scale.reshape(1, -1, 1)).clamp(-limit, limit).to(dtype)
-
-
-def _view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
-    """One layer's bits, as `[block, token run, token, head, channel run, channel]`."""
-    strides, memory = region.strides, region.memories[layer]
-    memory = memory.view(BITS[memory.element_size()])
-    start = int(memory.storage_offset()) + region.offsets[layer]
-    dims = [*_halves(strides.token), (strides.head.size, strides.head.stride)]
-    dims += _halves(strides.channel)
-
-    # A region does not count its blocks, so the view takes as many as the storage has room for.
-    last = start + sum((size - 1) * stride for size, stride in dims)
-    room = memory.untyped_storage().nbytes() // memory.element_size() - 1 - last
-    dims.insert(0, (room // strides.block + 1 if strides.block else 1, strides.block))
-    sizes, steps = zip(*dims, strict=True)
-    return memory.as_strided(sizes, steps, start)
-
-
-def _halves(axis: Axis) -> list[tuple[int, int]]:
-    """The size and stride of an axis's runs, then of the indices within a run."""
-    run = axis.run or axis.size
-    return [(axis.size // run, axis.run_stride), (run, axis.stride)]
 
 
 def _index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -1,4 +1,6 @@
-"""Time `write` beside vLLM's writers, and `reshard` beside a plain copy. Needs a GPU and vLLM.
+"""Time `write` beside vLLM's writers, `reshard` beside a plain copy, and Pallas beside Triton.
+
+It needs a GPU, vLLM, and JAX with CUDA:
 
     python -P benchmarks/kernels.py
 
@@ -9,6 +11,7 @@ import random
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -21,6 +24,7 @@ import altkv
 HEAD_DIM, BLOCK = 128, 16
 ROTATION_BYTES = 1 << 28  # several times an H100's L2
 ROUNDS = 15
+PROFILED_ROUNDS = 5
 
 Call = Callable[[], object]
 
@@ -48,7 +52,8 @@ def captured(calls: Sequence[Call]) -> Call:
     return graph.replay
 
 
-def time_write(heads: int, tokens: int, dtype: str, layout: str) -> dict[str, float]:
+def write_inputs(heads: int, tokens: int, dtype: str, layout: str) -> Any:
+    """A cache with enough layers to rotate through, their keys and values, and the slots."""
     layers = min(256, max(4, ROTATION_BYTES // (tokens * heads * HEAD_DIM * 4)))
     spec = altkv.CacheSpec(
         layers=layers, kv_heads=heads, head_dim=HEAD_DIM, dtype=dtype, layout=layout
@@ -61,6 +66,12 @@ def time_write(heads: int, tokens: int, dtype: str, layout: str) -> dict[str, fl
     # K and V are slices of a fused QKV tensor with four query heads to each, as in Llama 3.
     qkv = torch.randn(layers, tokens, 6 * heads, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
     _, keys, values = qkv.split([4 * heads, heads, heads], dim=2)
+    return cache, keys, values, slots
+
+
+def time_write(heads: int, tokens: int, dtype: str, layout: str) -> dict[str, float]:
+    cache, keys, values, slots = write_inputs(heads, tokens, dtype, layout)
+    layers, blocks = cache.spec.layers, cache.num_blocks
     pages = cache.buffer.view(torch.uint8 if dtype == "fp8" else cache.dtype)
     if layout == "HND":
         pages = pages.view(layers, blocks, heads, BLOCK, -1).transpose(2, 3)
@@ -94,8 +105,8 @@ def time_write(heads: int, tokens: int, dtype: str, layout: str) -> dict[str, fl
     return time_in_turns(graphs, layers)
 
 
-def time_reshard(src_layout: str, dst_layout: str, tp: int) -> dict[str, float]:
-    """TB/s, read plus written, for 8,192 tokens of Llama-3-8B from block 16 to block 64."""
+def checked_reshard(src_layout: str, dst_layout: str, tp: int, backend: str) -> Any:
+    """A reshard of 8,192 tokens of Llama-3-8B from block 16 to block 64, and a copy as large."""
     tokens, model = 8192, {"layers": 32, "kv_heads": 8, "head_dim": HEAD_DIM}
     sides = []
     for layout, size, ranks in ((src_layout, BLOCK, 1), (dst_layout, 64, tp)):
@@ -110,15 +121,74 @@ def time_reshard(src_layout: str, dst_layout: str, tp: int) -> dict[str, float]:
     reshard(backend="torch")
     expected = dst.buffer.clone()
     dst.buffer.zero_()
-    reshard(backend="triton")
+    reshard(backend=backend)
     if not torch.equal(dst.buffer, expected):
         raise SystemExit("reshard moved the wrong bytes")
 
-    size, calls = len(expected) // 2, 10
-    copy = partial(expected[:size].copy_, src.buffer[:size])
+    size = len(expected) // 2
+    return (
+        partial(reshard, backend=backend),
+        partial(expected[:size].copy_, src.buffer[:size]),
+        size,
+    )
+
+
+def time_reshard(src_layout: str, dst_layout: str, tp: int) -> dict[str, float]:
+    """TB/s, read plus written."""
+    calls = 10
+    reshard, copy, size = checked_reshard(src_layout, dst_layout, tp, "triton")
     moves: dict[str, Call] = {"altkv": reshard, "plain copy": copy}
     runs = {name: lambda move=move: [move() for _ in range(calls)] for name, move in moves.items()}
     return {name: 2 * size / micros / 1e6 for name, micros in time_in_turns(runs, calls).items()}
+
+
+def device_time(calls: Sequence[Call]) -> float:
+    """The median microseconds that the GPU works for one call, its copies from the host included.
+
+    A CUDA graph cannot capture JAX, and events would time the host, so this asks the profiler.
+    """
+    samples = []
+    for _ in range(PROFILED_ROUNDS):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for call in calls:
+                call()
+            torch.cuda.synchronize()
+        on_gpu = [e for e in profile.events() if e.device_type == torch.profiler.DeviceType.CUDA]
+        if len(on_gpu) < len(calls):
+            raise SystemExit("the profiler missed some kernels")
+        samples.append(sum(event.device_time for event in on_gpu) / len(calls))
+    return statistics.median(samples)
+
+
+def write_device_time(dtype: str, layout: str, backend: str) -> float:
+    """For 8,192 tokens of one layer of Llama-3-8B."""
+    cache, keys, values, slots = write_inputs(8, 8192, dtype, layout)
+    writes = [
+        partial(altkv.write, cache, layer, keys[layer], values[layer], slots, backend=backend)
+        for layer in range(cache.spec.layers)
+    ]
+    results = []
+    for name in ("torch", backend):
+        cache.buffer.zero_()
+        for write in writes:
+            write(backend=name)
+        results.append(cache.buffer.clone())
+    if not torch.equal(*results):
+        raise SystemExit(f"{backend} wrote the wrong bytes")
+    return device_time(writes)
+
+
+def compare_pallas() -> None:
+    print("\nPallas beside Triton, µs on the device for 8,192 tokens of Llama-3-8B")
+    row("operation", "Triton", "Pallas", "ratio")
+    with altkv.watch_pallas(allow_copies=False):
+        for dtype, layout in (("bf16", "HND"), ("bf16", "NHD"), ("fp8", "HND")):
+            times = [write_device_time(dtype, layout, name) for name in ("triton", "pallas")]
+            row(f"write one layer, {dtype}, {layout}", *times, times[1] / times[0])
+        for src, dst, tp in (("HND", "NHD", 1), ("NHD", "HND", 1), ("HND", "NHD", 2)):
+            moves = (checked_reshard(src, dst, tp, name)[0] for name in ("triton", "pallas"))
+            times = [device_time([move] * 4) for move in moves]
+            row(f"reshard {src} to {dst}, {8 // tp} of 8 heads", *times, times[1] / times[0])
 
 
 def row(*cells: object) -> None:
@@ -143,6 +213,7 @@ def main() -> None:
     for layouts in (("HND", "NHD"), ("NHD", "HND")):
         for tp in (1, 2):
             row(*layouts, f"{8 // tp} of 8", *time_reshard(*layouts, tp).values())
+    compare_pallas()
 
 
 if __name__ == "__main__":

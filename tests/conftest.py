@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from oracle import Target
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+torch.set_num_threads(1)  # tests run side by side, and idle OpenMP threads would spin
 
 settings.register_profile(
     "seeded",
@@ -33,8 +35,10 @@ def pytest_collection_modifyitems(items):
     params=[
         pytest.param(Target("torch", "cpu"), id="torch-cpu"),
         pytest.param(Target("triton", "cpu"), id="triton-interpreted"),
+        pytest.param(Target("pallas", "cpu"), id="pallas-interpreted", marks=pytest.mark.slow),
         pytest.param(Target("torch", "cuda"), id="torch-gpu", marks=pytest.mark.gpu),
         pytest.param(Target("triton", "cuda"), id="triton-compiled", marks=pytest.mark.gpu),
+        pytest.param(Target("pallas", "cuda"), id="pallas-compiled", marks=pytest.mark.gpu),
     ],
 )
 def target(request):

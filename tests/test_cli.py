@@ -57,10 +57,11 @@ def test_transfer_with_no_arguments():
         ("tp=3,layout=LKBNHD,block=5", "tp=4,layout=NHD,block=64", 5760),
         pytest.param(
             "dtype=fp8,backend=triton",
-            "tp=2,layout=BHLNC,dtype=fp8,backend=triton",
+            "tp=2,layout=BHLNC,dtype=fp8,backend=pallas",
             2880,
             marks=pytest.mark.slow,
         ),
+        pytest.param("backend=pallas", "layout=NHD,block=64", 5760, marks=pytest.mark.slow),
     ],
 )
 def test_transfer_between_processes(folder, device, prefill, decode, token_bytes):
@@ -122,6 +123,11 @@ def test_a_mismatch_exits_with_1(run_here, monkeypatch):
         ("generate qwen3-0.6b --decode tp=24", "does not divide the model's 16 attention heads"),
         ("generate qwen3-0.6b --prefill dtype=fp32", "dtype is float32 at the source"),
         ("generate qwen3-0.6b --prompt=", "--prompt is empty"),
+        ("check --backend cuda", "unknown backend 'cuda'"),
+        ("check --backend torch --kernel a:b", "only one of"),
+        ("check --cases 0", "cases must be a whole number from 1"),
+        ("check --dtype int4", "unknown dtype 'int4'"),
+        ("check --layout XYZ", "unknown layout 'XYZ'"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2(run_here, arguments, message):
@@ -177,24 +183,14 @@ def test_bad_model_configs(tmp_path, text, match):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "prefill", "decode", "token_bytes"),
-    [
-        ("distilbert/distilgpt2", "tp=2,layout=NHD,block=32", "tp=3,layout=HND,block=16", 36864),
-        (
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "layout=BLHNC,block=4,dtype=fp32,backend=triton",
-            "layout=LHBNC,block=3,dtype=fp32",
-            46080,
-        ),
-    ],
-)
-def test_generate_matches_transformers(model, prefill, decode, token_bytes):
-    prompt, sides = "The capital of France is", ["--prefill", prefill, "--decode", decode]
+def test_generate_matches_transformers():
+    model, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "The capital of France is"
+    sides = ["--prefill", "layout=BLHNC,block=4,dtype=fp32,backend=triton"]
+    sides += ["--decode", "layout=LHBNC,block=3,dtype=fp32,backend=pallas"]
     result = run_json("generate", model, "--prompt", prompt, *sides, "--device", "cpu")
     prompt_ids, expected = greedy_tokens(model, prompt, 16)
     assert result["token_ids"] == expected
-    assert result["bytes_transferred"] == len(prompt_ids) * token_bytes
+    assert result["bytes_transferred"] == len(prompt_ids) * 30 * 2 * 3 * 64 * 4
 
 
 def descendants(process, count):

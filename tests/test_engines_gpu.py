@@ -1,4 +1,4 @@
-"""Real vLLM engines on one GPU, with CUDA graphs, against the same model run alone."""
+"""Real vLLM engines on one GPU, against the same model run alone."""
 
 import json
 import random
@@ -12,6 +12,7 @@ import torch
 
 from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over
+from altkv.layout import VLLM_LAYOUTS
 from models import save_small_llama
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -40,18 +41,25 @@ ENGINES = {
     "alone-flash": ("FLASH_ATTN", "flash", "NHD", 16, "auto"),
     "alone-triton": ("TRITON_ATTN", "triton", "NHD", 16, "auto"),
 }
+EAGER_ENGINES = {"alone-triton": ENGINES["alone-triton"]} | {
+    f"pallas-{layout}": ("CUSTOM", "triton", layout, 16 << n % 3, "auto")
+    for n, layout in enumerate(VLLM_LAYOUTS)
+}
 SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilization", "0.01"]
 
 
-def start(model, logs, name, backend, kernel, layout, block, dtype, *, memory, connector):
-    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    arguments = ["--attention-backend", backend, "--block-size", str(block), *memory]
+GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
+BOTH_ROLES = {"kv_role": "kv_both", "kv_connector_extra_config": {"staging_bytes": 1 << 21}}
+
+
+def start(model, logs, name, backend, kernel, layout, block, dtype, *, flags, connector):
+    arguments = ["--attention-backend", backend, "--block-size", str(block), *flags]
     arguments += ["--kv-cache-dtype", dtype, "--max-num-seqs", "4"]
-    arguments += ["--compilation-config", json.dumps(graphs)]
     if connector:
         config = {"kv_connector": "AltKVConnector"} | connector
         arguments += ["--kv-transfer-config", json.dumps(config)]
     env = {"VLLM_KV_CACHE_LAYOUT": layout, "ALTKV_ATTENTION": kernel, "OMP_NUM_THREADS": "1"}
+    env["ALTKV_BACKEND"] = "pallas" if name.startswith("pallas") else ""
     return Engine(name, model, arguments, env, logs / f"{name}.log")
 
 
@@ -62,14 +70,21 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engines(model, tmp_path_factory):
-    logs, running = tmp_path_factory.mktemp("logs"), {}
-    both = {"kv_role": "kv_both", "kv_connector_extra_config": {"staging_bytes": 1 << 21}}
+    yield from run_all(ENGINES, model, tmp_path_factory.mktemp("logs"), SMALL_MEMORY + GRAPHS)
+
+
+@pytest.fixture(scope="module")
+def eager_engines(model, tmp_path_factory):
+    flags = [*SMALL_MEMORY, "--enforce-eager"]
+    yield from run_all(EAGER_ENGINES, model, tmp_path_factory.mktemp("logs"), flags)
+
+
+def run_all(shapes, model, logs, flags):
+    running = {}
     try:
-        for name, shape in ENGINES.items():
-            connector = None if name.startswith("alone") else both
-            running[name] = start(
-                model, logs, name, *shape, memory=SMALL_MEMORY, connector=connector
-            )
+        for name, shape in shapes.items():
+            connector = None if name.startswith("alone") else BOTH_ROLES
+            running[name] = start(model, logs, name, *shape, flags=flags, connector=connector)
         wait_until_ready(list(running.values()), lambda message: None)
         yield running
     finally:
@@ -98,7 +113,6 @@ def assert_matches(prefill, decode, reference):
     print(f"{prefill.name} to {decode.name}: off by at most {(logprobs - expected).abs().max()}")
     assert tokens == expected_tokens
     torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
-    assert "Graph capturing finished" in decode.log.read_text()
 
 
 @pytest.mark.parametrize(
@@ -123,6 +137,16 @@ def assert_matches(prefill, decode, reference):
 )
 def test_pair_matches_the_model_run_alone(engines, prefill, decode, reference):
     assert_matches(engines[prefill], engines[decode], engines[reference])
+    assert "Graph capturing finished" in engines[decode].log.read_text()
+
+
+@pytest.mark.parametrize("n", range(6), ids=VLLM_LAYOUTS)
+def test_pallas_writes_an_engines_own_cache_in_place(eager_engines, n):
+    """vLLM's attention reads the cache through torch, so it shows what torch sees."""
+    prefill, decode = (eager_engines[f"pallas-{VLLM_LAYOUTS[i]}"] for i in (n - 1, n))
+    assert_matches(prefill, decode, eager_engines["alone-triton"])
+    reports = re.findall("altkv's Pallas kernel (.*)", decode.log.read_text())
+    assert reports == ["(mosaic_gpu) writes the cache in place"]
 
 
 def test_one_wrong_cached_token_would_show(engines):
@@ -139,7 +163,7 @@ def test_unequal_dtypes_fail_the_request(engines):
 def test_default_memory_settings(engines, model, tmp_path):
     """This engine takes all the memory that the others have left, so it starts after them."""
     shape, connector = ("CUSTOM", "", "NHD", 64, "auto"), {"kv_role": "kv_consumer"}
-    engine = start(model, tmp_path, "default-memory", *shape, memory=[], connector=connector)
+    engine = start(model, tmp_path, "default-memory", *shape, flags=GRAPHS, connector=connector)
     try:
         wait_until_ready([engine], lambda message: None)
         assert_matches(engines["ours-LBHNC"], engine, engines["alone-flash"])

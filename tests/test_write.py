@@ -173,7 +173,7 @@ def test_bad_input_is_refused_before_any_byte_changes(target):
         ({"slots": torch.zeros(3, dtype=torch.int64, device="meta")}, "slots is on meta"),
         ({"layer": 2}, "layer must be a whole number from 0 to 1, not 2"),
         ({"layer": -1}, "from 0 to 1"),
-        ({"backend": "cuda"}, "unknown backend 'cuda': use torch or triton"),
+        ({"backend": "cuda"}, "unknown backend 'cuda': use one of torch, triton, pallas"),
     ]:
         with pytest.raises(altkv.AltKVError, match=match):
             altkv.write(**good | {"backend": target.backend} | change)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from altkv.bridge.pages import BITS
 from altkv.cache import PagedCache
-from altkv.torch_kernels import BITS
 
 SENTINEL = 0xA5
 

@@ -1,9 +1,6 @@
 """One rank of `altkv transfer`, in a process of its own. It reports to its parent at each stage."""
 
-import multiprocessing
-import os
 import random
-import signal
 import threading
 import time
 from dataclasses import dataclass
@@ -12,11 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from altkv.cache import PagedCache
-from altkv.cli.pattern import SENTINEL, layer_values, wrong_bytes
+from altkv.cli.holders import JaxHolder, TorchHolder
+from altkv.cli.pattern import layer_values, wrong_bytes
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError
-from altkv.ops import write
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 
@@ -32,6 +28,7 @@ class Job:
     threads: int
     num_tokens: int
     num_blocks: int
+    warm_up: int  # tokens
 
 
 class Arrival(NamedTuple):
@@ -41,67 +38,54 @@ class Arrival(NamedTuple):
     staging_bytes: int
 
 
-def run_rank(job: Job, parent: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C by ending its ranks
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.dup2(2, 1)  # libraries log to standard output, which belongs to the result
+def run_rank(parent: Connection, job: Job) -> None:
     torch.set_num_threads(job.threads)
     try:
         if job.device != "cpu":
             torch.cuda.set_device(job.device)
-        spec = job.side.spec
-        cache = PagedCache.allocate(spec, job.rank, num_blocks=job.num_blocks, device=job.device)
-        cache.buffer.fill_(SENTINEL)
-        needed = -(-job.num_tokens // spec.block_size)
+        holder = (JaxHolder if job.side.backend == "pallas" else TorchHolder)(
+            job.side, job.rank, job.num_blocks, torch.device(job.device)
+        )
+        needed = -(-job.num_tokens // job.side.spec.block_size)
         blocks = random.Random(job.side.role).sample(range(job.num_blocks), needed)
-        (_send if job.side.role == "prefill" else _receive)(job, cache, blocks, parent)
+        (_send if job.side.role == "prefill" else _receive)(job, holder, blocks, parent)
     except AltKVError as error:
         parent.send(error)
     except torch.OutOfMemoryError:
         parent.send(AltKVError(f"{job.device} ran out of memory: use fewer --tokens"))
-    except (EOFError, BrokenPipeError):
-        return
     threading.Event().wait()  # until the parent ends every rank
 
 
-def _send(job: Job, cache: PagedCache, blocks: list[int], parent: Connection) -> None:
-    size, backend = cache.spec.block_size, job.side.backend
+def _send(job: Job, holder: TorchHolder, blocks: list[int], parent: Connection) -> None:
+    size, backend = job.side.spec.block_size, job.side.backend
     positions = torch.arange(job.num_tokens)
-    slots = (torch.tensor(blocks)[positions // size] * size + positions % size).to(cache.device)
-    for layer in range(cache.spec.layers):
-        key, value = layer_values(cache, layer, job.num_tokens)
-        write(cache, layer, key, value, slots, backend=backend)
+    slots = (torch.tensor(blocks)[positions // size] * size + positions % size).to(holder.device)
+    for layer in range(job.side.spec.layers):
+        holder.write(layer, layer_values(holder.as_torch(), layer, job.num_tokens), slots)
 
-    with Sender(cache, model=MODEL, lease_seconds=PATIENCE_SECONDS, backend=backend) as sender:
+    lease = PATIENCE_SECONDS
+    with Sender(holder.cache, model=MODEL, lease_seconds=lease, backend=backend) as sender:
         leases = [sender.offer(ticket, blocks, job.num_tokens) for ticket in ("warm-up", "timed")]
         parent.send(sender.address)
-        for lease in leases:
-            lease.result()
+        for future in leases:
+            holder.wait(sender, future)
 
 
-def _receive(job: Job, cache: PagedCache, blocks: list[int], parent: Connection) -> None:
+def _receive(job: Job, holder: TorchHolder, blocks: list[int], parent: Connection) -> None:
     backend, tokens = job.side.backend, range(job.num_tokens)
     with Receiver(
-        cache, model=MODEL, timeout_seconds=PATIENCE_SECONDS, backend=backend
+        holder.cache, model=MODEL, timeout_seconds=PATIENCE_SECONDS, backend=backend
     ) as receiver:
         senders = parent.recv()
         # Connect and compile, then wipe what that moved so that it cannot hide a fault.
-        receiver.receive("warm-up", senders, blocks, tokens[-1:]).result()
-        cache.buffer.fill_(SENTINEL)
-        if cache.device.type == "cuda":
-            torch.cuda.synchronize()
+        holder.wait(receiver, receiver.receive("warm-up", senders, blocks, tokens[-job.warm_up :]))
+        holder.wipe()
         parent.send(None)
 
         parent.recv()
         started = time.monotonic()
-        nbytes = receiver.receive("timed", senders, blocks, tokens).result()
+        nbytes = holder.wait(receiver, receiver.receive("timed", senders, blocks, tokens))
         parent.send(Arrival(started, time.monotonic(), nbytes, receiver.staging_bytes))
 
         parent.recv()  # checking would slow the ranks that are still receiving
-        parent.send(wrong_bytes(cache, blocks, job.num_tokens))
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+        parent.send(wrong_bytes(holder.as_torch(), blocks, job.num_tokens))

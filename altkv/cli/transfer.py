@@ -1,7 +1,6 @@
 """`altkv transfer`: start a process for each rank, move a cache between them, and check it."""
 
 import contextlib
-import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from altkv.cli.rank import Job, run_rank
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
 from altkv.plan import plan_transfer
+from altkv.processes import Child
 
 MAX_RANKS = 64
 SPARE_BLOCKS = {"prefill": 3, "decode": 8}  # left out of the request, and so never to change
@@ -69,6 +69,8 @@ def _jobs(prefill: Side, decode: Side, num_tokens: int, device: str) -> list[Job
     if len(places) > MAX_RANKS:
         raise AltKVError(f"that is {len(places)} processes, and the limit is {MAX_RANKS}: lower tp")
     threads = max(1, len(os.sched_getaffinity(0)) // len(places))
+    # Pallas compiles for each length of chunk, and Triton once for all.
+    warm_up = num_tokens if "pallas" in (prefill.backend, decode.backend) else 1
     jobs = [
         Job(
             side,
@@ -77,6 +79,7 @@ def _jobs(prefill: Side, decode: Side, num_tokens: int, device: str) -> list[Job
             threads=threads,
             num_tokens=num_tokens,
             num_blocks=-(-num_tokens // side.spec.block_size) + SPARE_BLOCKS[side.role],
+            warm_up=warm_up,
         )
         for index, (side, rank) in enumerate(places)
     ]
@@ -93,24 +96,15 @@ def _jobs(prefill: Side, decode: Side, num_tokens: int, device: str) -> list[Job
 
 @contextlib.contextmanager
 def _ranks(jobs: Sequence[Job]) -> Iterator[dict[Connection, Job]]:
-    # The ranks fork from one clean process that has imported torch but not touched a GPU.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([run_rank.__module__])
-    ranks, processes = {}, []
+    children: list[Child] = []
     try:
-        for job in jobs:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=run_rank, args=(job, theirs), daemon=True)
-            process.start()
-            processes.append(process)
-            theirs.close()
-            ranks[ours] = job
-        yield ranks
+        children.extend(Child(run_rank, job) for job in jobs)
+        yield {child.connection: job for child, job in zip(children, jobs, strict=True)}
     finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
+        for child in children:
+            child.kill()
+        for child in children:
+            child.stop()
 
 
 def _gather(wanted: Sequence[Connection], ranks: dict[Connection, Job]) -> list[Any]:

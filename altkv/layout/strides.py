@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 Memory = TypeVar("Memory")
+Other = TypeVar("Other")
 Table = TypeVar("Table", covariant=True)
 
 
@@ -75,6 +76,13 @@ class Region(NamedTuple, Generic[Memory]):
             tuple([self.offsets[layer] + shift for layer in layers]),
             replace(self.strides, head=Axis(len(heads), head.stride)),
         )
+
+    def layer(self, layer: int) -> "Region[Memory]":
+        return Region((self.memories[layer],), (self.offsets[layer],), self.strides)
+
+    def bound_to(self: "Region[int]", memories: Sequence[Other]) -> "Region[Other]":
+        """Where the memories are only numbers so far, put the real ones in their place."""
+        return Region(tuple([memories[m] for m in self.memories]), self.offsets, self.strides)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from altkv.cache import PagedCache
+from altkv.arguments import check_cache
+from altkv.cache import Cache, PagedCache
 from altkv.errors import AltKVError, TransferError, check_type
-from altkv.ops import A_CACHE
 from altkv.transfer.agent import Agent
 from altkv.transfer.handshake import SCALE_DTYPE
 from altkv.transfer.messages import Message, Side
@@ -25,20 +25,23 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
 BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
 
+Held = TypeVar("Held", bound=Cache[Any])
+
 
 class Endpoint(ABC):
     def __init__(
         self,
-        cache: PagedCache,
+        cache: Cache[Any],
         *,
         model: str,
         staging_bytes: int | None,
         backend: str | None,
+        patience: float,
     ) -> None:
-        check_type("cache", cache, PagedCache, A_CACHE)
+        check_cache("cache", cache)
         check_type("model", model, str, "a string that names the weights")
-        self._cache = cache
-        self._staging = Staging(cache, staging_bytes, backend)
+        self._staging = _staging_for(cache, staging_bytes, backend, patience)
+        self._cache = self._staging.cache
         scales = cache.scales.astype(SCALE_DTYPE).tobytes()
         self._side = Side(model, cache.spec, cache.rank, scales, self._staging.slot_bytes)
         self._network = Network()
@@ -51,6 +54,18 @@ class Endpoint(ABC):
     def staging_bytes(self) -> int:
         """The size of this rank's staging pool. It does not depend on any request."""
         return len(self._staging.memory)
+
+    def serve(self, cache: Held, until: Future[Any] | None = None) -> Held:
+        """For a `JaxCache`: run the kernels that are due, on this thread, and return the cache.
+
+        Pass the cache as it now is, and go on with the result: a receiver consumes the old one.
+        Call this from one thread, at every step of an engine or with a future to wait for. That
+        future's error is not raised here, so the cache always comes back.
+        """
+        if until is not None:
+            check_type("until", until, Future, "a future from offer or receive")
+        served: Held = self._staging.serve(cache, until)
+        return served
 
     def close(self) -> None:
         """Stop, and fail what is unfinished. Afterwards nothing touches the cache."""
@@ -107,6 +122,7 @@ class Endpoint(ABC):
     def _stop(self, reason: AltKVError) -> None:
         with self._lock:
             self._stopped = self._stopped or reason
+        self._staging.close()
 
     def _run(self, started: Future[None], loopback_only: bool) -> None:
         try:
@@ -146,6 +162,14 @@ class Endpoint(ABC):
                 self._tick(now)
                 next_tick = now + TICK_SECONDS
             busy = self._advance(now) or bool(self._submitted)
+
+
+def _staging_for(cache: Any, size: int | None, backend: str | None, patience: float) -> Staging:
+    if isinstance(cache, PagedCache):
+        return Staging(cache, size, backend)
+    from altkv.transfer.jax_staging import JaxStaging
+
+    return JaxStaging(cache, size, backend, patience)
 
 
 def check_seconds(name: str, value: float) -> float:

@@ -3,17 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
-from altkv.cache import PagedCache
+from altkv.arguments import cache_slots
+from altkv.cache import Cache
 from altkv.errors import AltKVError, check_tokens
-from altkv.ops import cache_slots
 from altkv.slots import Indices
 from altkv.spec import LIMITS
 from altkv.transfer.endpoint import Endpoint, check_seconds
 from altkv.transfer.messages import Hello, Message, check_name
 from altkv.transfer.network import Closed, is_loopback, split_address
 from altkv.transfer.receiving import Grant, Peer, Receiving, Request
-from altkv.transfer.staging import NUM_SLOTS, Fence
+from altkv.transfer.staging import NUM_SLOTS, Pending
 
 TIMEOUT_SECONDS = 30.0
 
@@ -25,6 +26,7 @@ class Receiver(Endpoint):
     """Fills one rank's cache from the ranks of any sending engine.
 
     Args:
+        cache: A `PagedCache`, or a `JaxCache`, which moves only during calls to `serve`.
         model: Names the weights. A sender that gives another name refuses this receiver.
         allow_remote: Whether senders may be on other hosts. If not, NIXL uses loopback only.
         staging_bytes: The size of the staging pool: by default 512 MiB on a GPU, 32 on the CPU.
@@ -34,7 +36,7 @@ class Receiver(Endpoint):
 
     def __init__(
         self,
-        cache: PagedCache,
+        cache: Cache[Any],
         *,
         model: str,
         allow_remote: bool = False,
@@ -43,12 +45,18 @@ class Receiver(Endpoint):
         backend: str | None = None,
     ) -> None:
         check_seconds("timeout_seconds", timeout_seconds)
-        super().__init__(cache, model=model, staging_bytes=staging_bytes, backend=backend)
+        super().__init__(
+            cache,
+            model=model,
+            staging_bytes=staging_bytes,
+            backend=backend,
+            patience=timeout_seconds,
+        )
         self._allow_remote = allow_remote
         self._state = Receiving(self._side, self._network.send, NUM_SLOTS, timeout_seconds)
         self._peers: dict[int, Peer] = {}
         self._by_address: dict[str, Peer] = {}
-        self._unpacking: deque[tuple[Fence, Grant]] = deque()
+        self._unpacking: deque[tuple[Pending, Grant]] = deque()
         self._start(loopback_only=not allow_remote)
 
     def receive(

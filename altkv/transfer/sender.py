@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from altkv.cache import PagedCache
+from altkv.arguments import cache_slots
+from altkv.cache import Cache
 from altkv.errors import AltKVError, TransferError, check_int
-from altkv.ops import cache_slots
 from altkv.slots import Indices
 from altkv.transfer.endpoint import BUSY_SECONDS, Endpoint, check_seconds
 from altkv.transfer.handshake import negotiate
@@ -23,7 +23,7 @@ from altkv.transfer.messages import (
 )
 from altkv.transfer.network import Closed, is_loopback, split_address
 from altkv.transfer.sending import Chunk, Offer, Sending
-from altkv.transfer.staging import NUM_SLOTS, Fence
+from altkv.transfer.staging import NUM_SLOTS, Pending
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Job:
     """A chunk in a staging slot: first being packed, then being written."""
 
     chunk: Chunk
-    packed: Fence
+    packed: Pending
     handle: Any = None
     deadline: float = 0.0
 
@@ -51,6 +51,7 @@ class Sender(Endpoint):
     """Serves one rank's cache to the ranks of any receiving engine.
 
     Args:
+        cache: A `PagedCache`, or a `JaxCache`, which moves only during calls to `serve`.
         model: Names the weights. A receiver that gives another name is refused.
         host, port: Where to listen. Port 0 takes a free one.
         staging_bytes: The size of the staging pool: by default 512 MiB on a GPU, 32 on the CPU.
@@ -63,7 +64,7 @@ class Sender(Endpoint):
 
     def __init__(
         self,
-        cache: PagedCache,
+        cache: Cache[Any],
         *,
         model: str,
         host: str = "127.0.0.1",
@@ -73,7 +74,9 @@ class Sender(Endpoint):
         backend: str | None = None,
     ) -> None:
         check_seconds("lease_seconds", lease_seconds)
-        super().__init__(cache, model=model, staging_bytes=staging_bytes, backend=backend)
+        super().__init__(
+            cache, model=model, staging_bytes=staging_bytes, backend=backend, patience=lease_seconds
+        )
         self._state = Sending(self._network.send, lease_seconds)
         self._remotes: dict[int, Remote] = {}
         self._jobs: dict[int, Job] = {}  # by staging slot

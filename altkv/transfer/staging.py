@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any, Protocol
 
 import torch
 
 from altkv.backends import Move, kernels
-from altkv.cache import PagedCache, allocate_bytes, dense_regions
-from altkv.errors import check_int
+from altkv.cache import PlacedCache, allocate_bytes, dense_regions
+from altkv.errors import AltKVError, check_int
 from altkv.ops import clear
 from altkv.slots import HostSlots, first_slots
 from altkv.transfer.handshake import Wire
@@ -17,6 +19,11 @@ from altkv.transfer.handshake import Wire
 NUM_SLOTS = 4
 DEFAULT_BYTES = {"cuda": 512 << 20, "cpu": 32 << 20}
 SLOT_ALIGNMENT = 256
+
+
+class Pending(Protocol):
+    def passed(self) -> bool:
+        """Whether the work is done. It never waits."""
 
 
 class Fence:
@@ -58,8 +65,8 @@ def _take(device: torch.device, size: int) -> torch.Tensor:
 
 
 class Staging:
-    def __init__(self, cache: PagedCache, size: int | None, backend: str | None) -> None:
-        self._cache, self._backend = cache, backend
+    def __init__(self, cache: PlacedCache[Any], size: int | None, backend: str | None) -> None:
+        self.cache, self._backend = cache, backend
         self._kernels = kernels(backend, cache.device)
         self.memory = memory = _take(cache.device, _pool_bytes(cache.device, size))
         self.slots = memory.view(NUM_SLOTS, -1).unbind()
@@ -83,19 +90,25 @@ class Staging:
         finally:
             stream.synchronize()
 
-    def pack(self, wire: Wire, slot: int, cache_slots: HostSlots) -> Fence:
+    def pack(self, wire: Wire, slot: int, cache_slots: HostSlots) -> Pending:
         self._move(wire, slot, packing=True)(cache_slots, first_slots(len(cache_slots)))
-        return Fence(self._cache.device)
+        return Fence(self.cache.device)
 
-    def unpack(self, wire: Wire, slot: int, cache_slots: HostSlots, *, tail: HostSlots) -> Fence:
+    def unpack(self, wire: Wire, slot: int, cache_slots: HostSlots, *, tail: HostSlots) -> Pending:
         self._move(wire, slot, packing=False)(first_slots(len(cache_slots)), cache_slots)
-        clear(self._cache, tail, backend=self._backend)
-        return Fence(self._cache.device)
+        clear(self.cache, tail, backend=self._backend)
+        return Fence(self.cache.device)
+
+    def serve(self, cache: Any, until: Future[Any] | None) -> Any:
+        raise AltKVError("serve() is for a JaxCache: a PagedCache moves in the background")
+
+    def close(self) -> None:
+        """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
 
     def _move(self, wire: Wire, slot: int, *, packing: bool) -> Move:
         if (move := self._moves.get((wire, slot, packing))) is None:
-            cache = self._cache.select(wire.share)
-            chunk = dense_regions(self.slots[slot].view(self._cache.dtype), wire.layout, wire.shape)
+            cache = self.cache.select(wire.share)
+            chunk = dense_regions(self.slots[slot].view(self.cache.dtype), wire.layout, wire.shape)
             src, dst = (cache, chunk) if packing else (chunk, cache)
             move = self._moves[wire, slot, packing] = self._kernels.reshard(src, dst)
         return move

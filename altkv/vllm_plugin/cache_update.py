@@ -4,17 +4,25 @@ import os
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
-from altkv.backends import check_backend
+from altkv.backends import check_backend, require_jax
 from altkv.cache import TORCH_DTYPES
+from altkv.errors import AltKVError
 from altkv.ops import write_regions
+from altkv.pallas_runs import watch_pallas
 from altkv.vllm_plugin.pages import cache_dtype, layer_regions
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 def kernel_backend() -> str | None:
     """The kernels that `ALTKV_BACKEND` names, for the cache update and the connector."""
     name = os.environ.get("ALTKV_BACKEND")
+    if name == "pallas":
+        require_jax()
     return check_backend(name) if name else None
 
 
@@ -27,6 +35,11 @@ class CacheUpdate:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.backend = kernel_backend()
+        model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+        if self.backend == "pallas" and model and not model.enforce_eager:
+            raise AltKVError(
+                "a CUDA graph cannot capture ALTKV_BACKEND=pallas: pass --enforce-eager"
+            )
         self.fp8: torch.dtype | None = None
         if self.kv_cache_dtype.startswith("fp8"):
             self.fp8 = TORCH_DTYPES[cache_dtype(self.kv_cache_dtype, torch.float32)]
@@ -41,6 +54,23 @@ class CacheUpdate:
     ) -> None:
         if self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
             return  # these layers have no cache
+        if self.backend != "pallas":
+            self._write(layer, key, value, kv_cache, slot_mapping)
+            return
+        with watch_pallas() as runs:
+            self._write(layer, key, value, kv_cache, slot_mapping)
+        for run in runs:
+            how = "by copying pages" if run.copied_bytes else "in place"
+            logger.info_once("altkv's Pallas kernel (%s) writes the cache %s", run.lowering, how)
+
+    def _write(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
         memory = kv_cache.view(self.fp8) if self.fp8 else kv_cache
         write_regions(
             layer_regions(memory, (key.shape[-1], value.shape[-1])),

@@ -1,0 +1,131 @@
+"""Likely causes. Each known fault is simulated, to see whether it leaves the same bytes."""
+
+import os
+
+import torch
+
+from altkv.cache import TORCH_DTYPES
+from altkv.check.cases import Case
+from altkv.check.numbers import nearest_codes
+from altkv.check.scene import Scene
+
+INTERPRETER_NOTE = (
+    " (Triton's interpreter casts to fp8 wrongly by itself, so check fp8 on a GPU, "
+    "and here pass --dtype bf16)"
+)
+
+
+def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
+    """For values in the wrong places, given the flat image."""
+    case, before = scene.case, scene.target.before.flatten()
+    if torch.equal(actual, before):
+        return "nothing was written, or a copy of the cache was"
+    if case.source or not len(scene.moved):
+        return None
+
+    index, (size, heads, width) = scene.target.index, scene.target.index.shape[3:]
+    layer, part, row, head, channel = scene.moved.unbind(1)
+    slot = torch.tensor(case.slots)[row]
+    block, token, layout = slot // size, slot % size, case.cache.layout
+    as_nhd, as_hnd = (token * heads + head) * width, (head * size + token) * width
+    spread = 2 if layout.endswith("C") else 1  # K and V of a head lie side by side
+    page_start = index[layer, part, block, 0, 0, channel]
+    dense_start = index[layer, part, 0, 0, 0, channel] + block * size * heads * width
+    dense_blocks = "blocks are taken to follow one another: use the cache's block stride"
+    flat = "written as {}, though the cache is " + layout + ": index it by its own strides"
+    faults = [
+        ("K and V are swapped", index[layer, 1 - part, block, token, head, channel]),
+        (dense_blocks, dense_start + scene.places - page_start),
+        (flat.format("NHD"), page_start + as_nhd),
+        (flat.format("NHD"), page_start + as_nhd * spread),
+        (flat.format("NHD"), dense_start + as_nhd),
+        (flat.format("NHD"), index[layer, part, block, token, 0, channel] + head * width),
+        (flat.format("HND"), page_start + as_hnd),
+        (flat.format("HND"), page_start + as_hnd * spread),
+        (flat.format("HND"), dense_start + as_hnd),
+        ("tokens are stored by row number, not by slot", _by_row(scene)),
+    ]
+    for cause, places in faults:
+        if not torch.equal(places, scene.places) and _explains(scene, places, actual):
+            return cause
+
+    missed = actual[scene.places] != scene.bits
+    if (actual != before).index_fill(0, scene.places, False).any():
+        return None
+    if (actual == before)[scene.places][missed].all():
+        for name, axis in (("V", part), ("head", head), ("channel", channel), ("token", row)):
+            first = int(axis[missed].min())
+            if first and (actual == before)[scene.places][axis >= first].all():
+                return "V is never written" if name == "V" else f"it stops before {name} {first}"
+    elif not missed[part == 0].any() and torch.equal(*actual[scene.places].view(2, -1)):
+        return "K is stored in place of V"
+    return None
+
+
+def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
+    """For fp8 values that are in the right places, given what is stored in each."""
+    case, wrong = scene.case, stored != scene.bits
+    layer, part, row, head, channel = scene.moved.unbind(1)
+    values = scene.rows[part, row, head, channel].float()
+    scale, others = scene.scales[part, layer, head], scene.scales[1 - part, layer, head]
+    interpreted = INTERPRETER_NOTE if os.environ.get("TRITON_INTERPRET") == "1" else ""
+
+    # Rounding could blur any of these, so they are tried only on ordinary values, within a step.
+    ordinary = (values / scale).abs().log2().abs() < 7
+    other_format = "fp8_e5m2" if case.dtype == "fp8_e4m3" else "fp8_e4m3"
+    if ((stored.int() - scene.bits).abs() > 1)[ordinary].float().mean() > 0.25:
+        for cause, divisor, dtype in [
+            (f"stored as {other_format}, though the cache is {case.dtype}", scale, other_format),
+            ("the scale is not applied", torch.ones_like(scale), case.dtype),
+            ("multiplied by the scale instead of divided", 1 / scale, case.dtype),
+            ("K's scale is used for V too", scene.scales[0, layer, head], case.dtype),
+            ("V's scale is used for K too", scene.scales[1, layer, head], case.dtype),
+            ("the K and V scales are swapped", others, case.dtype),
+        ]:
+            near = (stored.int() - nearest_codes(values, divisor, dtype)).abs() <= 1
+            if near[ordinary].float().mean() > 0.9:
+                return cause
+        return None
+
+    overflows = (values / scale).abs() > torch.finfo(TORCH_DTYPES[case.dtype]).max
+    if (wrong & overflows).any():
+        return "no clamp: what overflows must become the largest finite value" + interpreted
+    if (wrong & values.isnan()).any():
+        return "NaN does not stay NaN" + interpreted
+    if interpreted or ((stored.int() - scene.bits).abs() <= 1).all():
+        return "rounding: divide exactly in float32, then round to nearest even" + interpreted
+    return None
+
+
+def needed_feature(case: Case) -> str | None:
+    """What a shrunk case could not do without, if that alone names the fault."""
+    end = case.cache.num_slots
+    if any(pool.far for pool in case.pools):
+        return "32-bit offsets: it fails only where a block lies 2^31 bytes or more from the start"
+    if case.source:
+        return "the range of tokens is taken to start at 0" if case.tokens[0] else None
+    for present, cause in [
+        (min(case.slots, default=0) < 0, "a negative slot, such as -1, is padding: skip its row"),
+        (max(case.slots, default=0) >= end, "a slot past the end of the cache is not skipped"),
+        (case.spare_rows, "there may be more rows than slots: count the tokens by the slots"),
+        (case.rows != "dense", "key and value are taken to be contiguous: use their strides"),
+    ]:
+        if present:
+            return cause
+    return None
+
+
+def _by_row(scene: Scene) -> torch.Tensor:
+    layer, part, row, head, channel = scene.moved.unbind(1)
+    slots = scene.target.index.flatten(2, 3)
+    return slots[layer, part, row % slots.shape[2], head, channel]
+
+
+def _explains(scene: Scene, places: torch.Tensor, actual: torch.Tensor) -> bool:
+    """Whether storing each value at `places`, in some order, gives `actual`."""
+    inside = (places >= 0) & (places < len(actual))
+    places, bits = places[inside], scene.bits[inside]
+    stored = torch.zeros(len(actual), dtype=torch.bool).index_fill(0, places, True)
+    matched = torch.zeros_like(stored).index_fill(0, places[actual[places] == bits], True)
+    unchanged = actual == scene.target.before.flatten()
+    return bool(torch.where(stored, matched, unchanged).all())

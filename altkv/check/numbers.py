@@ -1,0 +1,69 @@
+"""The values that cases carry, and what they must become in fp8. No kernel's cast is used."""
+
+import functools
+
+import numpy as np
+import torch
+
+from altkv.bridge.pages import BITS
+from altkv.cache import TORCH_DTYPES
+
+
+def distinct_bits(
+    shape: tuple[int, ...], dtype: str, generator: torch.Generator, *, extreme: bool
+) -> torch.Tensor:
+    """Values that repeat as seldom as the dtype allows: normal numbers, or with `extreme`, any."""
+    kind, count = TORCH_DTYPES[dtype], torch.Size(shape).numel()
+    if kind.itemsize == 4:
+        # An odd multiplier permutes the integers below any power of two.
+        bits = (torch.randperm(count, generator=generator) + 1) * 0x9E3779B1
+        return (bits if extreme else bits % (1 << 27) + 0x3C000000).int().view(shape)
+    table = torch.arange(1 << 8 * kind.itemsize).to(BITS[kind.itemsize])
+    if not extreme:
+        size = table.view(kind).float().abs()
+        table = table[size.isfinite() & (size >= torch.finfo(kind).smallest_normal)]
+    # A prime period, so that no stride of a cache is likely to be a multiple of it.
+    period = next(n for n in range(len(table), 1, -1) if all(n % d for d in range(2, min(n, 257))))
+    table = table[torch.randperm(len(table), generator=generator)[:period]]
+    return table[torch.arange(count) % period].view(shape)
+
+
+def quotients(
+    shape: tuple[int, ...], dtype: str, generator: torch.Generator, *, extreme: bool
+) -> torch.Tensor:
+    """Numbers to be rounded to `dtype`: well inside its range or, with `extreme`, at its edges."""
+    signs = torch.randint(2, shape, generator=generator) * 2.0 - 1
+    values = torch.exp2(torch.rand(shape, generator=generator) * 11 - 4) * signs
+    if not extreme:
+        return values
+    ties, limit = _ties(dtype), torch.finfo(TORCH_DTYPES[dtype]).max
+    on_a_tie = ties[torch.randint(len(ties), shape, generator=generator)] * signs
+    values = torch.where(torch.rand(shape, generator=generator) < 0.5, on_a_tie, values)
+    large = [limit * factor for factor in (2.5, -2.5, 1, 1.03, 1.04, 1.08)]
+    edges = torch.tensor([*large, torch.inf, -torch.inf, torch.nan, 0.0, -0.0, 1e-7])
+    values[..., : len(edges)] = edges[: shape[-1]]
+    return values
+
+
+def nearest_codes(values: torch.Tensor, scales: torch.Tensor, dtype: str) -> torch.Tensor:
+    """`values / scales` in float32, then the nearest finite value in the format's own table."""
+    with np.errstate(all="ignore"):
+        quotient = values.float().numpy() / scales.float().numpy()
+        size = np.abs(quotient).astype(np.float64)
+    ties = _ties(dtype).double().numpy()
+    down, up = np.searchsorted(ties, size, side="left"), np.searchsorted(ties, size, side="right")
+    codes = np.where(down % 2 == 0, down, up) + 128 * np.signbit(quotient)
+    return torch.from_numpy(np.where(np.isnan(quotient), 0x7F, codes).astype(np.uint8))
+
+
+def one_nan(codes: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Give every NaN the code that `nearest_codes` does: converted NaNs are all alike."""
+    return torch.where(codes.view(TORCH_DTYPES[dtype]).float().isnan(), 0x7F, codes)
+
+
+@functools.cache
+def _ties(dtype: str) -> torch.Tensor:
+    """The midpoints between the format's positive values."""
+    table = torch.arange(128, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).float()
+    table = table[table.isfinite()]
+    return (table[:-1] + table[1:]) / 2

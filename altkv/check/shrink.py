@@ -1,0 +1,112 @@
+"""From a failing case to a small one that fails in the same way."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from altkv.check.cases import Case, Pool, Scope, check_case
+from altkv.errors import AltKVError
+
+SECONDS = 20.0  # for one failure; after that it is reported as far as it has shrunk
+PLAINEST_LAYOUTS = ("LKBNHD", "LKBHND", "LBNHC", "LBHNC")
+PLAIN = Case()
+
+
+def shrink(case: Case, scope: Scope, fails: Callable[[Case], bool]) -> tuple[Case, bool]:
+    """Return the smallest case found, and whether every simpler one was tried."""
+    deadline, tried = time.monotonic() + SECONDS, {case}
+    while True:
+        for candidate in _simpler(case, scope):
+            if candidate in tried or not _is_valid(candidate, scope):
+                continue
+            if time.monotonic() > deadline:
+                return case, False
+            tried.add(candidate)
+            if fails(candidate):
+                case = candidate
+                break
+        else:
+            return case, True
+
+
+def _is_valid(case: Case, scope: Scope) -> bool:
+    try:
+        check_case(case, scope)
+    except AltKVError:
+        return False
+    return True
+
+
+def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
+    """First without each special feature, then with a plainer layout, and then smaller."""
+    sides = {"cache": case.cache} | ({"source": case.source} if case.source else {})
+
+    def with_pool(side: str, **fields: Any) -> Case:
+        return _moved(case, side, replace(sides[side], **fields))
+
+    for side in sides:
+        yield with_pool(side, far=False)
+    yield replace(case, slots=tuple(s for s in case.slots if 0 <= s < case.cache.num_slots))
+    yield replace(case, tokens=(0, case.tokens[1] - case.tokens[0]))
+    unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False)
+    if PLAIN.dtype in scope.dtypes:
+        plain = replace(unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from)
+        yield replace(plain, extreme=case.extreme and not scope.vllm_writer)
+    yield unscaled
+    for field in ("spare_rows", "rows", "extreme", "jax", "head_scales", "v_head_size"):
+        yield replace(case, **{field: getattr(PLAIN, field)})
+    for field in ("slot_dtype", "k_scale", "v_scale", "seed"):
+        yield replace(case, **{field: getattr(PLAIN, field)})
+    if PLAIN.quantise_from in scope.row_dtypes:
+        yield replace(case, quantise_from=PLAIN.quantise_from)
+    yield replace(case, layers=1, layer=0)
+
+    for side, pool in sides.items():
+        yield with_pool(side, offset=0)
+        yield with_pool(side, padding=0)
+        yield with_pool(side, tp=1, rank=0)
+        for layout in PLAINEST_LAYOUTS:
+            if layout == pool.layout:
+                break
+            if layout in scope.layouts:
+                yield with_pool(side, layout=layout)
+
+    count = len(case.slots)
+    if count > 1:
+        yield from (replace(case, slots=case.slots[cut]) for cut in _cuts(count))
+    start, stop = case.tokens
+    if stop - start > 1:
+        middle = (start + stop) // 2
+        yield from (replace(case, tokens=half) for half in ((start, middle), (middle, stop)))
+    yield from (replace(case, heads=n) for n in range(1, min(case.heads, 5)))
+    sizes = {size for size in scope.head_sizes if PLAIN.head_size <= size < case.head_size}
+    yield from (replace(case, head_size=size) for size in sorted(sizes))
+    for side, pool in sides.items():
+        sizes = {size for size in scope.block_sizes if size < pool.block_size}
+        yield from (with_pool(side, block_size=size) for size in sorted(sizes))
+        yield from (with_pool(side, blocks=n) for n in range(1, min(pool.blocks, 7)))
+    if count == 1:
+        yield from (replace(case, slots=(n,)) for n in range(min(case.slots[0], 2)))
+
+
+def _cuts(count: int) -> list[slice]:
+    return [slice(count // 2), slice(count // 2, None), slice(count - 1), slice(1, None)]
+
+
+def _moved(case: Case, side: str, pool: Pool) -> Case:
+    """The case in another pool, with each slot at a like place in it."""
+    old = case.cache
+
+    def fitted(slot: int) -> int:
+        if slot < 0:
+            return slot
+        if slot >= old.num_slots:
+            return pool.num_slots if slot == old.num_slots else slot
+        block, token = divmod(slot, old.block_size)
+        return min(block, pool.blocks - 1) * pool.block_size + min(token, pool.block_size - 1)
+
+    if side == "source":
+        return replace(case, source=pool)
+    return replace(case, cache=pool, slots=tuple(map(fitted, case.slots)))

@@ -1,0 +1,191 @@
+"""The code under test: altkv's backends, and anyone's writer with vLLM's signature."""
+
+import contextlib
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from altkv.backends import kernels
+from altkv.cache import PagedCache
+from altkv.check.arena import Arena, Placed
+from altkv.check.cases import WRITER_SCOPE, Scope
+from altkv.check.scene import Scene
+from altkv.errors import AltKVError
+from altkv.ops import reshard, write
+
+SIGNATURE = "key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale"
+KV_CACHE_DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
+
+
+class Inputs:
+    """A scene on a device. Whatever runs on it leaves its result in `target`."""
+
+    def __init__(self, scene: Scene, device: torch.device) -> None:
+        self.target = scene.target.place(device)
+        self.source = scene.source.place(device) if scene.source else None
+        self.key, self.value = (torch.empty(0),) * 2 if self.source else scene.key_and_value(device)
+        self.slots = scene.slots(device)
+        self._originals = {name: tensor.clone() for name, tensor in self._read_only().items()}
+
+    def changed(self) -> list[str]:
+        """The names of the inputs that were only to be read, and have been written."""
+        return [
+            name
+            for name, tensor in self._read_only().items()
+            if not torch.equal(_bytes(tensor), _bytes(self._originals[name]))
+        ]
+
+    def _read_only(self) -> dict[str, torch.Tensor]:
+        if self.source:
+            return {"the source cache": self.source.image}
+        return {"key": self.key, "value": self.value, "slot_mapping": self.slots}
+
+
+class Subject(Protocol):
+    scope: Scope
+
+    def run(self, scene: Scene, inputs: Inputs) -> None: ...
+
+
+class Backend:
+    scope = Scope()
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        kernels(name, device)
+        if name == "pallas":
+            from altkv.bridge.dlpack import jax_device
+
+            jax_device(device)
+        self._name = name
+
+    def run(self, scene: Scene, inputs: Inputs) -> None:
+        case, cache = scene.case, _cache(scene, scene.target, inputs.target)
+        in_jax = case.jax and self._name == "pallas"
+        if scene.source and inputs.source:
+            source, (src_blocks, dst_blocks) = (
+                _cache(scene, scene.source, inputs.source),
+                scene.blocks,
+            )
+            given: Any = (source, src_blocks, cache, dst_blocks, range(*case.tokens))
+            operation: Any = reshard
+        else:
+            operation, given = write, (cache, case.layer, inputs.key, inputs.value, inputs.slots)
+
+        if in_jax:
+            cache.buffer.copy_(_bytes(_run_in_jax(operation, given)))
+        else:
+            operation(*given, backend=self._name)
+        if _is_dense(scene, scene.target):
+            pages = scene.target.pages(inputs.target.image)
+            pages.copy_(cache.buffer.view(pages.dtype).view_as(pages))
+
+
+class Writer:
+    """A function like vLLM's `reshape_and_cache_flash`."""
+
+    scope = WRITER_SCOPE
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        if not callable(function):
+            raise AltKVError(f"a kernel is a function of ({SIGNATURE}), not {function!r:.80}")
+        try:
+            with contextlib.suppress(ValueError):  # a built-in need not have a signature
+                inspect.signature(function).bind(*SIGNATURE.split())
+        except TypeError as error:
+            raise AltKVError(f"a kernel must take ({SIGNATURE}), but this one: {error}") from None
+        self._function = function
+
+    def run(self, scene: Scene, inputs: Inputs) -> None:
+        case = scene.case
+        self._function(
+            inputs.key,
+            inputs.value,
+            *engine_view(scene, inputs.target),
+            inputs.slots,
+            KV_CACHE_DTYPES.get(case.dtype, "auto"),
+            *(torch.tensor(s, device=inputs.slots.device) for s in (case.k_scale, case.v_scale)),
+        )
+
+
+def engine_view(scene: Scene, placed: Placed) -> torch.Tensor:
+    """The written layer, `[K/V, block, token, head, channel]`. vLLM holds fp8 as bytes."""
+    layer = placed.values[scene.case.layer]
+    return layer.view(torch.uint8) if scene.case.quantises else layer
+
+
+def load_object(name: str) -> Any:
+    """Import `module:attribute`. The module may also be a file, or be in the current folder."""
+    module, _, attributes = name.rpartition(":")
+    if not (module and attributes):
+        raise AltKVError(f"cannot read {name!r}: write module:function, or file.py:function")
+    if module.endswith(".py"):
+        if not (file := Path(module)).is_file():
+            raise AltKVError(f"there is no file {module!r}")
+        sys.path.insert(0, str(file.resolve().parent))
+        module = file.stem
+    elif Path(top := module.partition(".")[0]).is_dir() or Path(f"{top}.py").is_file():
+        sys.path.append(os.getcwd())
+    try:
+        found = importlib.import_module(module)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:  # importing runs the user's code
+        raise AltKVError(f"cannot load {name!r}: {type(error).__name__}: {error}") from error
+    return found
+
+
+def name_of(function: object) -> str:
+    """What `load_object` would find `function` by, or else a place for the user to say."""
+    module = getattr(function, "__module__", "")
+    scope = vars(sys.modules[module]) if module in sys.modules else {}
+    for name, found in scope.items():
+        if found is function:
+            return f"{scope.get('__file__', module) if module == '__main__' else module}:{name}"
+    return "MODULE:FUNCTION"
+
+
+def _is_dense(scene: Scene, arena: Arena) -> bool:
+    pool = arena.pool
+    return not (pool.padding or pool.offset or pool.far or scene.case.v_head_size)
+
+
+def _cache(scene: Scene, arena: Arena, placed: Placed) -> PagedCache:
+    """Allocated by altkv where the pool is dense, so that both ways to make one are checked."""
+    case, pool = scene.case, arena.pool
+    scales: Any = {}
+    if case.quantises:
+        scales = {"k_scale": scene.scales[0], "v_scale": scene.scales[1]}
+    if _is_dense(scene, arena):
+        device = placed.image.device
+        cache = PagedCache.allocate(
+            case.spec(pool), pool.rank, num_blocks=pool.blocks, device=device, **scales
+        )
+        cache.buffer.copy_(_bytes(arena.pages(placed.image)))
+        return cache
+    key, value = (placed.values[:, p, ..., :width] for p, width in enumerate(case.widths))
+    return PagedCache.adopt(case.spec(pool), [(key, value)], axes="LBNHD", rank=pool.rank, **scales)
+
+
+def _run_in_jax(operation: Any, arguments: tuple[Any, ...]) -> torch.Tensor:
+    """Run on JAX's views of the same caches, and return the memory of the new one."""
+    from altkv.bridge import dlpack
+    from altkv.jax_cache import JaxCache
+
+    def converted(argument: Any) -> Any:
+        if isinstance(argument, PagedCache):
+            return JaxCache.from_torch(argument)
+        if isinstance(argument, torch.Tensor):
+            return dlpack.array_of(argument) if argument.is_floating_point() else argument.cpu()
+        return argument
+
+    return dlpack.to_torch(operation(*map(converted, arguments)).arrays[0])
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -1,0 +1,110 @@
+"""One case on one subject, in this process."""
+
+import os
+import sys
+import traceback
+from typing import Literal, NamedTuple
+
+import torch
+
+from altkv.check.arena import NotRun
+from altkv.check.cases import Case, Scope
+from altkv.check.judge import Verdict, judge
+from altkv.check.scene import Scene
+from altkv.check.subjects import Backend, Inputs, Subject, Writer, load_object
+from altkv.pallas_runs import watch_pallas
+
+TRIALS_BETWEEN_CLEARS = 200  # JAX keeps every kernel that it has compiled
+
+
+class Target(NamedTuple):
+    """Names the code under test as the command's options do, so another process can load it."""
+
+    option: Literal["backend", "kernel", "vllm-backend"]
+    name: str
+    loaded: Subject | None = None  # a caller's own function, which stays in its process
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict | None = None
+    not_run: str | None = None  # the reason
+    lowerings: tuple[str, ...] = ()
+    fatal: bool = False  # whether the process can run no more
+
+
+class Trials:
+    def __init__(self, device: str) -> None:
+        self._device, self._count = torch.device(device), 0
+        self._subjects: dict[Target, Subject] = {}
+        self._scene: Scene | None = None
+
+    def scope(self, target: Target) -> Scope:
+        return self._subject(target).scope
+
+    def run(self, target: Target, case: Case) -> Outcome:
+        subject = self._subject(target)
+        if self._scene is None or self._scene.case != case:
+            self._scene = Scene(case)
+        try:
+            return self._attempt(subject, self._scene)
+        finally:
+            self._tidy(case)
+
+    def _attempt(self, subject: Subject, scene: Scene) -> Outcome:
+        try:
+            inputs = Inputs(scene, self._device)
+            with watch_pallas() as runs:
+                subject.run(scene, inputs)
+            self._synchronize()
+        except NotRun as reason:
+            return Outcome(not_run=str(reason))
+        except (Exception, SystemExit) as error:
+            return Outcome(_raised(error), fatal=not self._is_usable())
+        verdict = judge(scene, inputs.target.image)
+        if verdict is None and (changed := inputs.changed()):
+            verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
+        return Outcome(verdict, lowerings=tuple(run.lowering for run in runs))
+
+    def _subject(self, target: Target) -> Subject:
+        if target not in self._subjects:
+            self._subjects[target] = target.loaded or self._load(target)
+        return self._subjects[target]
+
+    def _load(self, target: Target) -> Subject:
+        if target.option == "backend":
+            return Backend(target.name, self._device)
+        if target.option == "vllm-backend":
+            from altkv.check.vllm_backend import VllmBackend
+
+            return VllmBackend(target.name, self._device)
+        if self._device.type == "cpu":  # so that a Triton kernel can be checked with no GPU
+            os.environ.setdefault("TRITON_INTERPRET", "1")
+        return Writer(load_object(target.name))
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _is_usable(self) -> bool:
+        """After an illegal address, a process has lost its GPU for good."""
+        try:
+            self._synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+    def _tidy(self, case: Case) -> None:
+        self._count += 1
+        ours = any(target.option == "backend" for target in self._subjects)
+        if ours and "jax" in sys.modules and self._count % TRIALS_BETWEEN_CLEARS == 0:
+            sys.modules["jax"].clear_caches()
+        far = any(pool.far for pool in case.pools)
+        if far and self._device.type == "cuda" and self._is_usable():
+            torch.cuda.empty_cache()
+
+
+def _raised(error: BaseException) -> Verdict:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = "\n".join(str(error).strip().splitlines()[:6])[:600]
+    detail = f"{type(error).__name__}: {message}\nraised at {frame.filename}, line {frame.lineno}"
+    return Verdict(f"raised {type(error).__name__}", detail)

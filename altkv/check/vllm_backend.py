@@ -1,0 +1,108 @@
+"""A vLLM attention backend under test: its own cache update, in each layout that it declares."""
+
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from altkv.cache import TORCH_DTYPES
+from altkv.check.arena import NotRun
+from altkv.check.cases import FLOATS, WRITER_SCOPE, Scope
+from altkv.check.scene import Scene
+from altkv.check.subjects import KV_CACHE_DTYPES, Inputs, engine_view, load_object
+from altkv.errors import AltKVError
+from altkv.layout import VLLM_LAYOUTS
+from altkv.vllm_plugin.version import check_version
+
+BLOCK_SIZES = (16, 32, 48, 64, 128)
+
+
+class VllmBackend:
+    def __init__(self, name: str, device: torch.device) -> None:
+        check_version()
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        os.environ["ALTKV_CPU"] = str(int(device.type == "cpu"))
+        from vllm.config import VllmConfig, set_current_vllm_config
+
+        self._backend = backend = _find(name, device)
+        # A backend reads the engine's configuration, though no engine runs here.
+        self._config, self._configured = VllmConfig(), set_current_vllm_config
+        if backend.forward_includes_kv_cache_update or backend.is_mla():
+            raise AltKVError(f"{name} has no cache update for keys and values that can run alone")
+
+        with self._configured(self._config):
+            declared = backend.supported_kv_cache_layouts()
+            floats = tuple(d for d in FLOATS if backend.supports_dtype(TORCH_DTYPES[d]))
+            fp8 = [d for d, n in KV_CACHE_DTYPES.items() if backend.supports_kv_cache_dtype(n)]
+            self.scope = Scope(
+                layouts=tuple(layout.name for layout in declared) if declared else VLLM_LAYOUTS,
+                dtypes=(*floats, *fp8),
+                row_dtypes=floats,
+                head_sizes=tuple(filter(backend.supports_head_size, WRITER_SCOPE.head_sizes)),
+                block_sizes=tuple(filter(backend.supports_block_size, BLOCK_SIZES)),
+                vllm_writer=True,
+            )
+            if not (floats and self.scope.head_sizes and self.scope.block_sizes):
+                raise AltKVError(f"{name} takes none of the dtypes or sizes that altkv can try")
+            self._check_page_format(name)
+
+    def run(self, scene: Scene, inputs: Inputs) -> None:
+        case = scene.case
+        if "C" not in case.cache.layout:
+            raise NotRun(f"vLLM has no layout {case.cache.layout}")
+        layer = SimpleNamespace(_k_scale_float=case.k_scale, _v_scale_float=case.v_scale)
+        layer._k_scale, layer._v_scale = (
+            torch.tensor(s, device=inputs.slots.device) for s in (case.k_scale, case.v_scale)
+        )
+        # vLLM's view of a layer: [block, head, token, K then V channels].
+        pages = engine_view(scene, inputs.target).permute(1, 3, 2, 0, 4)
+        pages = pages.view(*pages.shape[:3], -1)
+        with self._configured(self._config):
+            try:
+                attention = self._backend.get_impl_cls()(
+                    *(case.heads, case.head_size, 1.0, case.heads),
+                    *(None, None, KV_CACHE_DTYPES.get(case.dtype, "auto")),
+                )
+            except (NotImplementedError, ValueError) as error:
+                raise NotRun(f"the backend refuses it: {error}") from None
+            attention.do_kv_cache_update(layer, inputs.key, inputs.value, pages, inputs.slots)
+
+    def _check_page_format(self, name: str) -> None:
+        from vllm.v1.kv_cache_interface import AttentionSpec
+
+        plain = AttentionSpec(
+            block_size=self.scope.block_sizes[0],
+            num_kv_heads=2,
+            head_size=self.scope.head_sizes[0],
+            dtype=TORCH_DTYPES[self.scope.row_dtypes[0]],
+        )
+        spec = self._backend.customize_spec(plain)
+        if (spec.num_heads, spec.state_content_size_bytes) != (2, plain.state_content_size_bytes):
+            raise AltKVError(
+                f"{name} packs its pages in a way of its own, which altkv cannot check"
+            )
+
+
+def _find(name: str, device: torch.device) -> Any:
+    from vllm.plugins import load_general_plugins
+    from vllm.v1.attention.backend import AttentionBackend
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    load_general_plugins()
+    if ":" in name:
+        found = load_object(name)
+        if not (isinstance(found, type) and issubclass(found, AttentionBackend)):
+            raise AltKVError(f"{name} is not a subclass of vLLM's AttentionBackend")
+        return found
+    if (member := AttentionBackendEnum.__members__.get(name.upper())) is None:
+        raise AltKVError(
+            f"vLLM has no attention backend {name!r}: use a name such as FLASH_ATTN, TRITON_ATTN "
+            "or CUSTOM, or module:Class"
+        )
+    if device.type == "cpu":
+        if member.name != "CUSTOM":
+            raise AltKVError(f"{member.name} needs a GPU: on the CPU, use CUSTOM or module:Class")
+        if member.get_path().startswith("altkv."):
+            return load_object("altkv.vllm_plugin.torch_attention:TorchBackend")
+    return load_object(":".join(member.get_path().rsplit(".", 1)))

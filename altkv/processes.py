@@ -1,0 +1,60 @@
+"""Child processes that answer over a pipe, and that never outlive their parent."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+EXIT_SECONDS = 5  # for a child that has closed its pipe
+
+
+class Child:
+    """Runs `function(connection to the parent, *arguments)` in a new process."""
+
+    def __init__(self, function: Callable[..., None], *arguments: object) -> None:
+        # Children fork from one clean process that has imported torch but not touched a GPU.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([function.__module__])
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_main, args=(function, theirs, arguments, dict(os.environ)), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+
+    def wait(self) -> int:
+        """The exit status of a child that is ending: negative for a signal."""
+        self._process.join(EXIT_SECONDS)
+        self.stop()
+        return self._process.exitcode or 0
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
+        self._process.join()
+
+
+def _main(
+    function: Callable[..., None],
+    parent: Connection,
+    arguments: tuple[object, ...],
+    environment: dict[str, str],
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C by ending its children
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.dup2(2, 1)  # libraries log to standard output, which belongs to the result
+    os.environ.clear()
+    os.environ.update(environment)  # the fork server's is as it was for the first child
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        function(parent, *arguments)
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,91 @@
+"""A region's pages as torch views, and a small copy of some for when JAX cannot use the pool."""
+
+from collections.abc import Sequence
+
+import torch
+
+from altkv.layout import Axis, Region, Strides
+
+# Values move as integers of their own size, which keeps every bit pattern.
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def page_view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
+    """One layer's bits, as `[block, token run, token, head, channel run, channel]`."""
+    strides, memory = region.strides, region.memories[layer]
+    memory = memory.view(BITS[memory.element_size()])
+    start = int(memory.storage_offset()) + region.offsets[layer]
+    dims = [*_halves(strides.token), (strides.head.size, strides.head.stride)]
+    dims += _halves(strides.channel)
+
+    # A region does not count its blocks, so the view takes as many as the storage has room for.
+    last = start + sum((size - 1) * stride for size, stride in dims)
+    room = memory.untyped_storage().nbytes() // memory.element_size() - 1 - last
+    dims.insert(0, (room // strides.block + 1 if strides.block else 1, strides.block))
+    sizes, steps = zip(*dims, strict=True)
+    return memory.as_strided(sizes, steps, start)
+
+
+def _halves(axis: Axis) -> list[tuple[int, int]]:
+    """The size and stride of an axis's runs, then of the indices within a run."""
+    run = axis.run or axis.size
+    return [(axis.size // run, axis.run_stride), (run, axis.stride)]
+
+
+class PageCopy:
+    """The pages that some slots fall in, as a cache of their own with its axes in the same order.
+
+    Attributes:
+        regions: The copy.
+        slots: The same slots within the copy. A negative one stays negative.
+        nbytes: The size of the pages.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, regions: Sequence[Region[torch.Tensor]], slots: torch.Tensor) -> None:
+        size = regions[0].strides.token.size
+        self._blocks = (slots[slots >= 0] // size).unique()
+        moved = torch.searchsorted(self._blocks, slots // size) * size + slots % size
+        self.slots = torch.where(slots >= 0, moved, slots)
+        self._views = [[page_view(r, layer) for layer in range(len(r.memories))] for r in regions]
+        self._copies = [self._gather(views) for views in self._views]
+        self.regions = [_describe(*pair) for pair in zip(self._copies, regions, strict=True)]
+        self.nbytes = sum(copy[:, : len(self._blocks)].nbytes for copy in self._copies)
+
+    @torch.inference_mode()
+    def put_back(self, changed: Sequence[torch.Tensor]) -> None:
+        """Store the pages in the pool, from each region's memory as it now is, flat."""
+        for views, copy, flat in zip(self._views, self._copies, changed, strict=True):
+            pages = flat.as_strided(copy.shape, copy.stride())[:, : len(self._blocks)]
+            for view, layer in zip(views, pages, strict=True):
+                view[self._blocks] = layer
+
+    def _gather(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+        first, count = views[0], len(self._blocks)
+        outermost_first = sorted(range(first.dim()), key=first.stride, reverse=True)
+        copy = torch.empty_permuted(
+            # JAX compiles for each size, so there are few.
+            (len(views), 1 << max(count - 1, 1).bit_length(), *first.shape[1:]),
+            (0, *(dim + 1 for dim in outermost_first)),
+            dtype=first.dtype,
+            device=first.device,
+        )
+        for view, layer in zip(views, copy, strict=True):
+            layer[:count] = view[self._blocks]
+        return copy
+
+
+def _describe(copy: torch.Tensor, original: Region[torch.Tensor]) -> Region[torch.Tensor]:
+    layer, block, token_run, token, head, channel_run, channel = copy.stride()
+
+    def restrided(axis: Axis, stride: int, run_stride: int) -> Axis:
+        return Axis(axis.size, stride, axis.run, run_stride if axis.run else 0)
+
+    old = original.strides
+    strides = Strides(
+        block,
+        restrided(old.token, token, token_run),
+        restrided(old.head, head, 0),
+        restrided(old.channel, channel, channel_run),
+    )
+    return Region((copy,) * len(copy), tuple(range(0, len(copy) * layer, layer)), strides)

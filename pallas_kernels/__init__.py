@@ -1,0 +1,10 @@
+"""The Pallas backend: interpreted on the CPU, compiled on a GPU, and a form for TPUs.
+
+It reads the same layout values as the Triton backend, and shares none of its arithmetic.
+"""
+
+from altkv.pallas_kernels.fp8 import Cast
+from altkv.pallas_kernels.launch import Buffer, check_slot, reshard, write
+from altkv.pallas_kernels.moves import BITS, Chip, chip_of
+
+__all__ = ["BITS", "Buffer", "Cast", "Chip", "check_slot", "chip_of", "reshard", "write"]

@@ -1,0 +1,171 @@
+"""`write` and `reshard` on JAX arrays: one launch for each array that changes."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from altkv.errors import AltKVError
+from altkv.layout import Region
+from altkv.pallas_kernels import tiled
+from altkv.pallas_kernels.fp8 import Cast
+from altkv.pallas_kernels.moves import BITS, INDEX_LIMIT, Chip, End, Job, Kernel, Operands
+
+SHORTEST_RESHARD = 16
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A memory: an array of any shape, read in row-major order. A kernel replaces `array`."""
+
+    array: Any
+    chip: Chip
+    donated: bool = False  # whether the old array may be consumed
+
+
+Regions: TypeAlias = Sequence[Region[Buffer]]
+
+
+def write(
+    cache: Regions,
+    rows: Regions,
+    slots: jax.Array,
+    *,
+    num_slots: int,
+    cast: Cast | None = None,
+    scales: Sequence[jax.Array] = (),
+) -> set[str]:
+    """Store token `i` of `rows` in `slots[i]` of a one-layer cache. Return the lowerings used.
+
+    Args:
+        slots: int32 `[tokens]`, or int64 as int32 `[tokens, 2]`, low word first. One outside
+            `range(num_slots)` is skipped.
+        scales: With `cast`, for K and for V: float32 `[]` or `[heads]`.
+    """
+    check_slot(num_slots - 1)
+    return _launch_all("write", rows, None, cache, slots, num_slots, cast, scales)
+
+
+def reshard(src: Regions, src_slots: Any, dst: Regions, dst_slots: Any) -> set[str]:
+    """Copy every layer and head between two lists of slots. Return the lowerings used.
+
+    Each list is a NumPy array, or an int32 JAX one. A token with a negative slot is skipped.
+    """
+    sources, targets = _padded(src_slots), _padded(dst_slots)
+    return _launch_all("reshard", src, sources, dst, targets, INDEX_LIMIT - 1, None, ())
+
+
+def check_slot(slot: int) -> None:
+    if slot >= INDEX_LIMIT - 1:
+        raise AltKVError(
+            f"slot {slot:,} is beyond the 32-bit indices of Pallas: use the triton backend"
+        )
+
+
+def _padded(slots: Any) -> Any:
+    """Lengthen to a power of two, so that few lengths are ever compiled for."""
+    extra = max(SHORTEST_RESHARD, 1 << (len(slots) - 1).bit_length()) - len(slots)
+    if not isinstance(slots, np.ndarray):
+        return jnp.pad(slots, (0, extra), constant_values=-1)
+    check_slot(int(slots.max()))
+    return np.concatenate([slots, np.full(extra, -1)], dtype=np.int32)
+
+
+def _launch_all(
+    name: str,
+    src: Regions,
+    src_slots: Any,
+    dst: Regions,
+    dst_slots: Any,
+    num_slots: int,
+    cast: Cast | None,
+    scales: Sequence[jax.Array],
+) -> set[str]:
+    # Plan them all first, so that a refusal comes before any byte has changed.
+    launches = []
+    for buffer, layers, parts in _groups(src, dst):
+        job = Job(name, len(dst_slots), len(parts), len(layers), num_slots, cast)
+        ends = (_end(regions, parts, layers) for regions in (src, dst))
+        launches.append((buffer, layers, parts, *_plan(job, *ends, buffer.chip)))
+
+    for buffer, layers, parts, kernel, starts in launches:
+        sources = tuple(src[part].memories[layers[0]].array for part in parts)
+        chosen = [scales[part] for part in parts] if cast else None
+        operands = Operands(_table(starts, buffer.array), src_slots, dst_slots, chosen, sources)
+        run = _run_donating if buffer.donated else _run_keeping
+        buffer.array = run(kernel, dst[0].strides.head.size, operands, buffer.array)
+    return {kernel.lowering for *_, kernel, _ in launches}
+
+
+def _groups(src: Regions, dst: Regions) -> list[tuple[Buffer, tuple[int, ...], list[int]]]:
+    """The layers and parts that can share a launch, with the buffer that it changes."""
+    groups = defaultdict(list)
+    for part, (source, target) in enumerate(zip(src, dst, strict=True)):
+        layers = defaultdict(list)
+        for layer, pair in enumerate(zip(source.memories, target.memories, strict=True)):
+            layers[pair].append(layer)
+        for (origin, buffer), chosen in layers.items():
+            alike = (source.strides, origin.array.size, target.strides)
+            groups[buffer, tuple(chosen), alike].append(part)
+    return [(buffer, layers, parts) for (buffer, layers, _), parts in groups.items()]
+
+
+def _end(regions: Regions, parts: Sequence[int], layers: Sequence[int]) -> End:
+    first = regions[parts[0]]
+    array = first.memories[layers[0]].array
+    starts = tuple(tuple([regions[part].offsets[layer] for layer in layers]) for part in parts)
+    return End(array.size, array.dtype.itemsize, first.strides, starts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(job: Job, src: End, dst: End, chip: Chip) -> tuple[Kernel, tuple[int, ...]]:
+    kernel: Kernel
+    if chip.startswith("tpu"):
+        from altkv.pallas_kernels import tpu
+
+        kernel, starts = tpu.plan(job, src, dst, chip)
+    else:
+        kernel, starts = tiled.plan(job, src, dst, chip)
+    return kernel, tuple(starts)
+
+
+def _table(starts: tuple[int, ...], beside: Any) -> Any:
+    """Starts are data and not constants, so that one compiled kernel serves every layer."""
+    if isinstance(beside, jax.core.Tracer):
+        return np.array(starts, dtype=np.int32)
+    return _uploaded(starts, beside.sharding)
+
+
+@functools.lru_cache(maxsize=4096)
+def _uploaded(starts: tuple[int, ...], sharding: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.array(starts, dtype=np.int32), sharding)
+
+
+def _run(kernel: Kernel, heads: int, operands: Operands, memory: jax.Array) -> jax.Array:
+    """On a GPU, none of these reshapes and casts of a memory moves a byte."""
+    scales = operands.scales
+    if scales is not None:
+        scales = _bits(jnp.stack([jnp.broadcast_to(scale, (heads,)) for scale in scales]))
+    operands = operands._replace(
+        dst_slots=operands.dst_slots.reshape(-1),
+        scales=scales,
+        sources=tuple(map(_bits, operands.sources)),
+    )
+    return lax.bitcast_convert_type(
+        kernel(operands, _bits(memory)).reshape(memory.shape), memory.dtype
+    )
+
+
+def _bits(array: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(array, BITS[array.dtype.itemsize])
+
+
+_run_keeping = jax.jit(_run, static_argnums=(0, 1))
+_run_donating = jax.jit(_run, static_argnums=(0, 1), donate_argnums=3)

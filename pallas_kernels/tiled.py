@@ -1,0 +1,186 @@
+"""The kernel for GPUs and the interpreter: a program moves one tile of a few tokens, K and V."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from altkv.errors import AltKVError
+from altkv.pallas_kernels.fp8 import quantise
+from altkv.pallas_kernels.moves import INDEX_LIMIT, Chip, End, Job, Operands, Ref, split
+from altkv.pallas_kernels.sheets import Sheet, Tile, largest_tile
+
+WARPGROUP = 128  # threads. Mosaic GPU gives each the same share of a tile, and has no masks.
+VECTOR_BYTES = 16
+# What a program takes of each part, tuned on an H100.
+PROGRAM_BYTES = 4096
+MAX_TOKENS = 4
+
+
+def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["TiledKernel", list[int]]:
+    """Choose a kernel, and give it its table of starts."""
+    tile = largest_tile(src, dst)
+    tokens = max(1, min(MAX_TOKENS, PROGRAM_BYTES // (tile.size * src.itemsize)))
+    lowering: Literal["interpreter", "mosaic_gpu", "triton"]
+    if chip == "cpu":
+        lowering, tokens = "interpreter", 1  # more would only take longer to compile
+    elif chip == "gpu" and tile.size % WARPGROUP == 0:
+        lowering = "mosaic_gpu"
+    elif not any(map(_overflows_triton, (src, dst))):
+        lowering = "triton"
+    elif chip == "gpu":
+        lowering, tile = "mosaic_gpu", Tile(1, 1)  # slow, but it takes any shape
+    else:
+        raise AltKVError(
+            "on this GPU, Pallas cannot address an fp8 cache of 2 to 4 GiB: use the triton backend"
+        )
+    source, target = Sheet.fold(src, tile), Sheet.fold(dst, tile)
+    starts = [
+        digit
+        for sheet, end in ((source, src), (target, dst))
+        for part in end.starts
+        for start in part
+        for digit in sheet.place(start)
+    ]
+    return TiledKernel(job, source, target, tokens, lowering), starts
+
+
+def _overflows_triton(end: End) -> bool:
+    """That lowering keeps signed 32-bit offsets for any array of up to 4 GiB."""
+    return end.size > INDEX_LIMIT and end.size * end.itemsize <= 1 << 32
+
+
+@dataclass(frozen=True)
+class TiledKernel:
+    job: Job
+    src: Sheet
+    dst: Sheet
+    tokens: int  # in a program
+    lowering: str
+
+    @property
+    def cells(self) -> int:
+        return self.dst.strides.channel.size // self.dst.tile.channels
+
+    @property
+    def tiles(self) -> int:
+        """In one part of one token."""
+        return self.dst.strides.head.size // self.dst.tile.heads * self.cells
+
+    def __call__(self, operands: Operands, memory: jax.Array) -> Any:
+        grid = (self.job.layers, -(-self.job.count // self.tokens) * self.tiles)
+        if grid[1] >= INDEX_LIMIT:
+            raise AltKVError(f"Pallas cannot move {self.job.count:,} tokens at once: use fewer")
+        scales = operands.scales
+        if scales is not None:  # Mosaic GPU cannot broadcast along a row
+            scales = jnp.broadcast_to(scales[..., None], (*scales.shape, self.dst.tile.channels))
+        sources = tuple(source.reshape(self.src.shape) for source in operands.sources)
+        run = self._run_mosaic if self.lowering == "mosaic_gpu" else self._run_pallas_call
+        operands = operands._replace(scales=scales, sources=sources)
+        return run(grid, operands, memory.reshape(self.dst.shape))
+
+    def _program(
+        self,
+        layer: jax.Array,
+        program: jax.Array,
+        refs: Operands,
+        memory: Ref,
+        spread: Callable[[jax.Array], jax.Array] = lambda values: values,
+    ) -> None:
+        job, tile = self.job, self.dst.tile
+        group, position = split(program, self.tiles)
+        head, cell = split(position, self.cells)
+        head *= tile.heads
+
+        def start(end: int, part: int) -> tuple[jax.Array, jax.Array]:
+            entry = 2 * ((end * job.parts + part) * job.layers + layer)
+            return refs.starts[entry], refs.starts[entry + 1]
+
+        def load(part: int, slot: jax.Array) -> Any:
+            values = spread(refs.sources[part][self.src.index(start(0, part), slot, head, cell)])
+            if job.cast is None or refs.scales is None:
+                return values
+            rows = (head, 0) if tile.size == 1 else (pl.ds(head, tile.heads),)
+            return quantise(values, spread(refs.scales[part, *rows]), job.cast)
+
+        def store(stores: list[tuple[Any, jax.Array]]) -> None:
+            for index, values in stores:
+                memory[index] = values
+
+        # The last program repeats the last token, which stores the same bytes again.
+        first, last = group * self.tokens, job.count - 1
+        moves = [job.slots(refs, lax.min(first + t, np.int32(last))) for t in range(self.tokens)]
+
+        def move_all() -> None:
+            # Every load is issued before the first store, so that they wait for memory together.
+            loaded = [[load(part, slot) for part in range(job.parts)] for slot, _, _ in moves]
+            for (_, slot, real), parts in zip(moves, loaded, strict=True):
+                places = [self.dst.index(start(1, p), slot, head, cell) for p in range(job.parts)]
+                self._when(real, functools.partial(store, list(zip(places, parts, strict=True))))
+
+        if self.tokens == 1:
+            move_all()
+        else:
+            self._when(functools.reduce(operator.or_, [real for _, _, real in moves]), move_all)
+
+    def _when(self, condition: jax.Array, body: Callable[[], None]) -> None:
+        if self.lowering == "interpreter":
+            # XLA copies the whole memory into a conditional, but updates it in place in a loop.
+            lax.fori_loop(np.int32(0), condition.astype(jnp.int32), lambda *_: body(), None)
+        else:
+            pl.when(condition)(body)
+
+    def _run_mosaic(self, grid: tuple[int, int], operands: Operands, memory: jax.Array) -> Any:
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        tile = self.dst.tile
+        widest = 4 if self.job.cast else memory.dtype.itemsize
+        vector = min(tile.channels, tile.size // WARPGROUP, VECTOR_BYTES // widest)
+
+        def spread(values: jax.Array) -> Any:
+            """Share a tile among the threads, in the same way whatever its dtype."""
+            if tile.size == 1:
+                return values
+            return plgpu.layout_cast(values, plgpu.Layout.WG_STRIDED(tile, vec_size=vector))
+
+        def body(refs: Operands, memory: Ref) -> None:
+            self._program(lax.axis_index("layer"), lax.axis_index("program"), refs, memory, spread)
+
+        ref = jax.new_ref(memory)
+        pl.kernel(
+            body,
+            out_type=(),
+            mesh=plgpu.Mesh(grid=grid, grid_names=("layer", "program")),
+            # No thread reads what another has written, so none needs to wait.
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+            ),
+            name=f"altkv_{self.job.name}",
+        )(operands, ref)
+        return jax.freeze(ref)
+
+    def _run_pallas_call(self, grid: tuple[int, int], operands: Operands, memory: jax.Array) -> Any:
+        options: dict[str, Any] = {"interpret": True}
+        if self.lowering == "triton":
+            from jax.experimental.pallas import triton as pltriton
+
+            options = {"compiler_params": pltriton.CompilerParams(num_warps=1)}
+
+        def body(_: Ref, refs: Operands, memory: Ref) -> None:
+            self._program(pl.program_id(0), pl.program_id(1), refs, memory)
+
+        return pl.pallas_call(
+            body,
+            out_shape=jax.ShapeDtypeStruct(memory.shape, memory.dtype),
+            grid=grid,
+            input_output_aliases={0: 0},
+            name=f"altkv_{self.job.name}",
+            **options,
+        )(memory, operands)
