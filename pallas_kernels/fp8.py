@@ -1,7 +1,7 @@
 """Quantising to fp8 in integer arithmetic.
 
-Floats would not give one answer everywhere: XLA flushes subnormals on the CPU, and may divide only
-approximately on any chip. Here a float division is a first guess that integers then settle.
+Floats would not give one answer everywhere: XLA flushes subnormals on the CPU, and both GPU
+lowerings only approximate a division. Here that division is a first guess, which integers settle.
 """
 
 import functools

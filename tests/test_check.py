@@ -28,7 +28,7 @@ def command(*arguments, cwd=TESTS):
         text=True,
         cwd=cwd,
     )
-    assert "Traceback" not in done.stderr
+    assert "altkv/cli/main.py" not in done.stderr  # a traceback of ours, where vLLM may log its own
     return done.returncode, done.stdout
 
 
