@@ -37,10 +37,9 @@ def judge(scene: Scene, image: torch.Tensor) -> Verdict | None:
         place = int(stray[0])
         held = _number(scene, actual[place])
         lines.append(f"{scene.target.describe(place)} must not change, but now holds {held}")
-    lines.append(
-        f"{len(missed):,} of {len(scene.places):,} values are wrong, "
-        f"and {len(stray):,} others changed"
-    )
+    counts = [f"{len(missed):,} of {len(scene.places):,} values wrong"] * bool(len(missed))
+    counts += [f"{len(stray):,} values changed that must not"] * bool(len(stray))
+    lines.append(f"in all: {', '.join(counts)}")
     return Verdict(symptom, "\n".join(lines), cause)
 
 

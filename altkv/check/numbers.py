@@ -21,7 +21,9 @@ def distinct_bits(
     table = torch.arange(1 << 8 * kind.itemsize).to(BITS[kind.itemsize])
     if not extreme:
         size = table.view(kind).float().abs()
-        table = table[size.isfinite() & (size >= torch.finfo(kind).smallest_normal)]
+        normal = size.isfinite() & (size >= torch.finfo(kind).smallest_normal)
+        nearest_to_1 = size[normal].log2().abs().argsort(stable=True)  # these read best
+        table = table[normal][nearest_to_1[: 2 * count + 2]]
     # A prime period, so that no stride of a cache is likely to be a multiple of it.
     period = next(n for n in range(len(table), 1, -1) if all(n % d for d in range(2, min(n, 257))))
     table = table[torch.randperm(len(table), generator=generator)[:period]]

@@ -122,7 +122,7 @@ def generate(
 def check(
     backend: Annotated[
         list[str] | None,
-        typer.Option(help="Only this one of torch, triton and pallas. Repeatable."),
+        typer.Option(metavar="NAME", help="Only this one of torch, triton and pallas. Repeatable."),
     ] = None,
     kernel: Annotated[
         str | None,
@@ -141,8 +141,12 @@ def check(
         int | None, typer.Option(help="How many. The default is 50, or 300 for other code.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same cases.")] = 0,
-    dtype: Annotated[list[str] | None, typer.Option(help="Only this dtype. Repeatable.")] = None,
-    layout: Annotated[list[str] | None, typer.Option(help="Only this layout. Repeatable.")] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this dtype. Repeatable.")
+    ] = None,
+    layout: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this layout. Repeatable.")
+    ] = None,
     case: Annotated[
         str | None, typer.Option(metavar="JSON", help="Replay one case from a report.")
     ] = None,
