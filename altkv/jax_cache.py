@@ -32,6 +32,7 @@ class _Static:
     num_blocks: int
     regions: tuple[Region[int], ...]  # a memory is a position among the arrays
     scales: bytes
+    kinds: tuple[tuple[tuple[int, ...], str], ...]  # each array's shape and dtype
     chip: Chip
 
 
@@ -102,7 +103,7 @@ class JaxCache(Cache[int]):
         scales = scale_table(spec, rank, k_scale, v_scale)
         leaves, structure = jax.tree.flatten(arrays)
         for leaf in leaves:
-            check_type("each entry of arrays", leaf, jax.Array, "a JAX array")
+            check_array("each entry of arrays", leaf)
         if len(set(map(id, leaves))) < len(leaves):
             raise AltKVError("two layers or parts are the same array: pass each one once")
 
@@ -143,8 +144,13 @@ class JaxCache(Cache[int]):
     @property
     def leaves(self) -> list[Any]:
         leaves: list[Any] = jax.tree.leaves(self.arrays)
-        if any(not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted() for leaf in leaves):
-            raise AltKVError("this cache was donated: use the one that the operation returned")
+        for leaf in leaves:
+            check_array("each of a cache's arrays", leaf)
+        if (kinds := _kinds(leaves)) != self._static.kinds:
+            raise AltKVError(
+                f"this cache's arrays were {self._static.kinds} and are now {kinds}: "
+                "keep a cache out of any tree map that casts or reshapes"
+            )
         return leaves
 
     def buffers(self, *, donated: bool = False) -> list[Buffer]:
@@ -173,11 +179,22 @@ class JaxCache(Cache[int]):
         scales: Scales,
         arrays: Any,
     ) -> "JaxCache":
-        chip = chip_of(device_of(jax.tree.leaves(arrays)))
-        return cls(_Static(spec, rank, num_blocks, regions, scales.tobytes(), chip), arrays)
+        leaves = jax.tree.leaves(arrays)
+        kinds, chip = _kinds(leaves), chip_of(device_of(leaves))
+        return cls(_Static(spec, rank, num_blocks, regions, scales.tobytes(), kinds, chip), arrays)
 
     def __repr__(self) -> str:
         return f"JaxCache({self.spec}, rank={self.rank}, num_blocks={self.num_blocks})"
+
+
+def check_array(name: str, array: Any) -> None:
+    check_type(name, array, jax.Array, "a JAX array")
+    if not isinstance(array, jax.core.Tracer) and array.is_deleted():
+        raise AltKVError(f"{name} was donated, and is gone: use what the operation returned")
+
+
+def _kinds(arrays: Sequence[Any]) -> tuple[tuple[tuple[int, ...], str], ...]:
+    return tuple([(array.shape, array.dtype.name) for array in arrays])
 
 
 def device_of(arrays: Sequence[Any]) -> Any:

@@ -12,8 +12,8 @@ from altkv import pallas_kernels
 from altkv.arguments import cache_slots, check_not_past_end, check_rows, common_share
 from altkv.bridge.views import strides_of
 from altkv.cache import dense_regions
-from altkv.errors import AltKVError, check_tokens, check_type
-from altkv.jax_cache import JAX_DTYPES, JaxCache, device_of
+from altkv.errors import AltKVError, check_tokens
+from altkv.jax_cache import JAX_DTYPES, JaxCache, check_array, device_of
 from altkv.layout import Region, Slots
 from altkv.pallas_kernels import BITS, Buffer, Cast
 from altkv.pallas_runs import check_copy_allowed, record
@@ -25,7 +25,7 @@ FLOATS = tuple(JAX_DTYPES[name] for name in ("float32", "float16", "bfloat16"))
 
 def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxCache:
     for name, rows in (("key", key), ("value", value)):
-        check_type(name, rows, jax.Array, "a JAX array of new tokens, as the cache is a JaxCache")
+        check_array(name, rows)
     slots, dtype = _slots(slots, cache), JAX_DTYPES[cache.spec.dtype]
     convertible = FLOATS if dtype.itemsize == 1 else ()
     check_rows(cache.regions, (key, value), len(slots), dtype=dtype, convertible=convertible)
@@ -98,13 +98,13 @@ def _tokens_as_blocks(rows: Buffer) -> Region[Buffer]:
     return Region((rows,), (0,), strides)
 
 
-def _copied_bytes(regions: Sequence[Region[Buffer]]) -> int:
+def _copied_bytes(regions: Sequence[Region[Buffer]]) -> int | None:
     """Outside `jit` the old cache stays valid, so every array that changes is copied whole."""
     arrays = [buffer.array for buffer in {m for region in regions for m in region.memories}]
-    copied = sum(array.nbytes for array in arrays if not isinstance(array, jax.core.Tracer))
-    if copied:
-        check_copy_allowed("a JaxCache is only changed in place under jit: donate it there")
-    return copied
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return None
+    check_copy_allowed("a JaxCache is only changed in place under jit: donate it there")
+    return sum(array.nbytes for array in arrays)
 
 
 def _slots(slots: Any, cache: JaxCache) -> Any:

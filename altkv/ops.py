@@ -74,7 +74,8 @@ def write(
             strides. They have the cache's dtype, or any float dtype if the cache is fp8: they are
             then divided by its scales, clamped and rounded.
         slots: `block * block_size + offset` for each token, all different. A slot that is
-            negative or past the end is skipped, as are rows after the last slot.
+            negative or past the end is skipped, as are rows after the last slot. `jit` itself
+            cuts an int64 argument to 32 bits unless x64 is on, so pass it int32.
         backend: `"torch"`, `"triton"` or `"pallas"`. The default is Triton on a GPU and torch on
             the CPU. A `JaxCache` has only Pallas.
     """

@@ -91,7 +91,7 @@ def write(
     source = Loan([_tokens_as_blocks(tensor) for tensor in rows], slots, writing=False)
 
     # JAX would cut int64 to int32 without a word, so the kernel is given both halves.
-    words = target.slots.view(torch.int32).view(len(slots), -1)
+    words = target.slots.as_strided(slots.shape, (1,)).view(torch.int32).view(len(slots), -1)
     dtypes = rows[0].dtype, cache[0].memories[layer].dtype
     lowerings = pallas_kernels.write(
         target.regions,

@@ -16,12 +16,13 @@ class PallasRun:
         operation: `"write"` or `"reshard"`. `read` is a reshard.
         lowering: `"mosaic_gpu"`, `"triton"`, `"interpreter"` or `"tpu"`. If K and V took different
             ones, both, joined by `+`.
-        copied_bytes: What was copied because JAX could not use it in place, or 0.
+        copied_bytes: What was copied because JAX could not use it in place, or 0. It is None
+            under `jit`, where the caller's donation decides.
     """
 
     operation: str
     lowering: str
-    copied_bytes: int
+    copied_bytes: int | None
 
 
 _watchers: ContextVar[tuple[tuple[list[PallasRun], bool], ...]] = ContextVar("watchers", default=())
@@ -31,7 +32,8 @@ _watchers: ContextVar[tuple[tuple[list[PallasRun], bool], ...]] = ContextVar("wa
 def watch_pallas(*, allow_copies: bool = True) -> Iterator[list[PallasRun]]:
     """Give a list that collects each Pallas run that this thread makes or traces.
 
-    With `allow_copies=False`, an operation that cannot work in place is refused instead.
+    With `allow_copies=False`, an operation that cannot work in place is refused instead. Under
+    `jit` that cannot be known: there a cache stays in place only if it is donated.
     """
     runs: list[PallasRun] = []
     token = _watchers.set((*_watchers.get(), (runs, allow_copies)))
@@ -46,6 +48,6 @@ def check_copy_allowed(reason: str) -> None:
         raise AltKVError(f"copies are forbidden, but {reason}")
 
 
-def record(operation: str, lowerings: set[str], copied_bytes: int) -> None:
+def record(operation: str, lowerings: set[str], copied_bytes: int | None) -> None:
     for runs, _ in _watchers.get():
         runs.append(PallasRun(operation, "+".join(sorted(lowerings)), copied_bytes))

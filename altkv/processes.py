@@ -4,9 +4,13 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from types import ModuleType
+
+import psutil
 
 EXIT_SECONDS = 5  # for a child that has closed its pipe
 
@@ -22,7 +26,8 @@ class Child:
         self._process = context.Process(
             target=_main, args=(function, theirs, arguments, dict(os.environ)), daemon=True
         )
-        self._process.start()
+        with _main_hidden():
+            self._process.start()
         theirs.close()
 
     def wait(self) -> int:
@@ -32,11 +37,35 @@ class Child:
         return self._process.exitcode or 0
 
     def kill(self) -> None:
-        self._process.kill()
+        if self._process.is_alive():
+            _kill_descendants(self._process.pid)
+            self._process.kill()
 
     def stop(self) -> None:
         self.kill()
         self._process.join()
+
+
+_STARTING = threading.Lock()
+
+
+@contextlib.contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A child needs nothing from the user's script, which multiprocessing would run again."""
+    with _STARTING:
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
+
+
+def _kill_descendants(pid: int | None) -> None:
+    """Such as a compiler that someone's kernel has started."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _main(
@@ -57,4 +86,5 @@ def _main(
 def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
+        _kill_descendants(os.getpid())
         os._exit(1)

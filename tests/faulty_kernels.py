@@ -99,6 +99,25 @@ always_e4m3 = writer(formats=dict.fromkeys(FP8, torch.float8_e4m3fn))
 contiguous_rows = writer(rows=_as_if_contiguous)
 counts_rows = writer(rows=lambda tensor, count: tensor)
 power_of_two = writer(rows=lambda t, count: t[:count, :, : 1 << t.shape[2].bit_length() - 1])
+first_1024_values = writer(rows=lambda t, count: t[:count, : 1024 // t.shape[2]])
+cleans_values = writer(rows=lambda tensor, count: tensor[:count] + 0.0)
+
+
+def value_by_keys_strides(key, value, *rest):
+    correct(key, value.as_strided(value.shape, key.stride()), *rest)
+
+
+def first_128_tokens(key, value, key_cache, value_cache, slots, *rest):
+    correct(key, value, key_cache, value_cache, slots[:128], *rest)
+
+
+def slots_16_bit(key, value, key_cache, value_cache, slots, *rest):
+    correct(key, value, key_cache, value_cache, slots.where(slots < 0, slots & 0xFFFF), *rest)
+
+
+def inverts_scales(*arguments):
+    correct(*arguments)
+    arguments[-1].reciprocal_()
 
 
 def writes_a_copy(key, value, key_cache, value_cache, *rest):

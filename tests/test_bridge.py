@@ -1,8 +1,11 @@
 """Pallas on torch's memory: in place where JAX can, and otherwise a page at a time."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import altkv
 import oracle
@@ -66,6 +69,24 @@ def test_memory_that_jax_cannot_share_is_copied_and_says_so(device):
     assert pages.sum() == pages[1, 1, :, 2].sum() == 256
     with pytest.raises(altkv.AltKVError, match="cannot share an allocation"):
         altkv.JaxCache.from_torch(cache)
+
+
+def test_one_slot_may_have_any_stride(target):
+    cache = altkv.PagedCache.allocate(SPEC, num_blocks=2, device=target.device)
+    rows, table = torch.ones(1, 4, 32), torch.tensor([[3, 9]], device=target.device)
+    rows = rows.to(target.device)
+    altkv.write(cache, 0, rows, rows, table[:, 0], backend=target.backend)
+    assert oracle.contents(cache)[0].count_nonzero(dim=(0, 2, 3)).nonzero().tolist() == [[3]]
+
+
+def test_jax_gives_back_what_it_was_lent(device):
+    cache = oracle.blank(SPEC, device=device)
+    write_ones(cache, [0])
+    altkv.read(cache, 0, [0], backend="pallas")
+    storage = StorageWeakRef(cache.buffer.untyped_storage())
+    del cache
+    gc.collect()
+    assert storage.expired()
 
 
 def test_int64_is_never_cut(target):

@@ -1,11 +1,14 @@
 """`altkv check`: it passes what is right, and catches, shrinks and explains what is not."""
 
+import contextlib
 import json
+import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -13,7 +16,8 @@ import altkv
 import faulty_kernels
 from altkv import torch_kernels
 from altkv.check import worker
-from altkv.check.cases import WRITER_SCOPE, Scope, check_case, draw_case, parse_case
+from altkv.check.cases import WRITER_SCOPE, Scope, check_case, parse_case
+from altkv.check.draw import draw_case
 from altkv.check.run import run_check
 from altkv.check.trial import Target, Trials
 from altkv.layout import VLLM_LAYOUTS, Slots
@@ -44,7 +48,7 @@ def test_the_three_backends_agree(device):
     report = json.loads(out)
     assert (status, report["ok"], report["failures"]) == (0, True, [])
     assert {r["name"]: r["passed"] for r in report["results"]} == dict.fromkeys(
-        ["torch", "triton", "pallas"], 50
+        ["torch", "triton", "pallas"], 40
     )
     ran = {name for names in report["lowerings"] for name in names.split("+")}
     assert ran == {"cpu": {"interpreter"}, "cuda": {"mosaic_gpu", "triton"}}[device]
@@ -52,7 +56,7 @@ def test_the_three_backends_agree(device):
 
 def test_a_correct_kernel_passes(device):
     (tally,) = altkv.check_kernel(faulty_kernels.correct, device=device).results
-    assert (tally.passed, tally.failed, tally.not_run) == (300, 0, 0)
+    assert (tally.passed, tally.failed, tally.not_run) == (200, 0, 0)
 
 
 @pytest.mark.slow
@@ -79,6 +83,9 @@ def test_a_correct_kernel_passes(device):
         ("power_of_two", "stops before channel 64"),
         ("writes_a_copy", "nothing was written"),
         ("scales_in_place", "writes to its inputs"),
+        ("inverts_scales", "writes to its inputs"),
+        ("cleans_values", "copied bit for bit"),
+        ("value_by_keys_strides", "need not have the same strides"),
     ],
 )
 def test_planted_faults_are_caught_with_the_defaults(name, cause):
@@ -86,6 +93,51 @@ def test_planted_faults_are_caught_with_the_defaults(name, cause):
     assert cause in first.cause
     small = parse_case(first.case, WRITER_SCOPE)
     assert (small.layers, small.heads <= 2, len(small.slots) <= 2) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "detail"),
+    [
+        ("first_1024_values", "but nothing was written there"),
+        ("first_128_tokens", "token 128"),
+        ("slots_16_bit", "it went to"),
+    ],
+)
+def test_faults_that_only_size_reveals(name, detail):
+    assert detail in failures(getattr(faulty_kernels, name), cases=30)[0].detail
+
+
+def test_a_suites_own_torch_defaults_change_nothing():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            assert altkv.check_kernel(faulty_kernels.correct, cases=10).ok
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.slow
+def test_a_correct_triton_kernel_passes_fp8_too(device):
+    assert altkv.check_kernel("triton_writer:write", device=device, cases=20).ok
+
+
+@pytest.mark.slow
+def test_a_script_checks_the_file_beside_it_and_leaves_no_process(tmp_path):
+    """The script has no main guard, and a correct module of the same name is installed."""
+    start = (
+        "import subprocess; print(subprocess.Popen(['sleep', '600']).pid, file=open('pid', 'w'))"
+    )
+    (tmp_path / "faulty_kernels.py").write_text(f"{start}\ndef correct(*arguments): pass")
+    (tmp_path / "script.py").write_text(
+        "import altkv; altkv.check_kernel('faulty_kernels:correct', cases=3)"
+    )
+    env = os.environ | {"PYTHONPATH": str(TESTS), "PYTHONSAFEPATH": "1"}
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, env=env, capture_output=True, timeout=300
+    )
+    assert b"likely  nothing was written" in done.stderr
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_failure_is_told_in_the_caches_own_terms():

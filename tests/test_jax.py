@@ -1,5 +1,6 @@
 """A cache that JAX holds: eagerly, under `jit`, and at either end of a transfer."""
 
+import itertools
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import torch
 import altkv
 import oracle
 from altkv.bridge.dlpack import array_of, jax_device
+from altkv.transfer.staging import Staging
 
 WAIT = 120
 
@@ -44,10 +46,11 @@ def test_write_and_read_under_jit_with_donation(device, layout):
         return cache, altkv.read(cache, 1, slots)
 
     slots = jnp.array([9, -1, 32, 31])
-    with altkv.watch_pallas(allow_copies=False):
+    with altkv.watch_pallas() as runs:
         new, read = jax.jit(step, donate_argnums=0)(
             cache, *jax_rows(spec, values, 1, device), slots
         )
+    assert runs[0].copied_bytes is None
     assert new.arrays[0].unsafe_buffer_pointer() == address
     oracle.assert_holds(new.to_torch(), expected)
     values[1][:, 1:3] = 0
@@ -121,6 +124,9 @@ def test_bad_input(device):
         (lambda: altkv.write(cache, 0, rows, rows, jnp.zeros(1)), "int32 or int64"),
         (lambda: altkv.write(cache, 0, rows, rows, [0, 1]), "2 slots for 1 tokens"),
         (lambda: altkv.read(cache, 0, jnp.array([8])), "past the cache's last"),
+        (lambda: altkv.read(jax.tree.map(jnp.float16, cache), 0, [0]), "casts or reshapes"),
+        (lambda: altkv.read(jax.tree.map(lambda a: a[:64], cache), 0, [0]), "casts or reshapes"),
+        (lambda: altkv.read(jax.device_get(cache), 0, [0]), "must be a JAX array"),
         (lambda: altkv.reshard(cache, [2], cache, [0], range(4)), "names block 2"),
         (lambda: altkv.reshard(held, [0], cache, [0], range(4)), "JaxCache.from_torch"),
         (lambda: altkv.JaxCache.adopt(spec, [pages, pages], axes="BHNC"), "the same array"),
@@ -170,6 +176,26 @@ def test_jax_sender_that_keeps_donating_and_torch_receiver(device):
             sender.serve(in_jax(dst))
     received.result(0)
     oracle.assert_holds(dst, expected)
+
+
+def test_an_interrupted_receiver_keeps_its_cache(device, monkeypatch):
+    src, src_blocks, dst, dst_blocks, expected = ends(device, 101)
+    cache, unpack, calls = in_jax(dst), Staging.unpack, itertools.count()
+
+    def interrupt_the_second(*args, **kwargs):
+        if next(calls):
+            raise KeyboardInterrupt
+        return unpack(*args, **kwargs)
+
+    monkeypatch.setattr(Staging, "unpack", interrupt_the_second)
+    with altkv.Sender(src, **SMALL) as sender, altkv.Receiver(cache, **SMALL) as receiver:
+        sender.offer("t", src_blocks, 101)
+        received = receiver.receive("t", [sender.address], dst_blocks, range(101))
+        with pytest.raises(KeyboardInterrupt):
+            receiver.serve(cache, until=received)
+        assert "KeyboardInterrupt" in str(received.exception(WAIT))
+    held = oracle.contents(cache.to_torch())
+    assert ((held == expected) | (held == oracle.contents(dst))).all()
 
 
 def test_a_jax_receiver_that_is_never_served_fails_and_says_why(device):

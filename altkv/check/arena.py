@@ -12,9 +12,10 @@ from altkv.check.cases import Case, Pool
 from altkv.errors import AltKVError
 
 LOGICAL = "LKBNHD"
-SENTINEL = 0xA5
+SENTINEL = 0x5A  # a large number in every dtype, so that adding to it shows
 GUARD_VALUES = 4096
 FAR_BYTES = 1 << 30
+FAR_VALUES = 1 << 29
 MAP_NORESERVE = 0x4000
 
 
@@ -30,8 +31,8 @@ class Placed(NamedTuple):
 class Arena:
     """An image has a row for each step of the block axis, between rows that guard the cache.
 
-    A far pool's rows lie a GiB apart, and only their starts are watched. It has enough guards
-    that an offset which wraps round at 32 bits lands on the start of one.
+    A far pool's rows lie a GiB or two apart, and only their starts are watched. It has enough
+    guards that an offset which wraps round at 32 bits lands on the start of one.
 
     Attributes:
         before: The image, as integer bits.
@@ -44,7 +45,7 @@ class Arena:
         steps, width = math.prod(self._sizes.values()) // self._page, self._page + pool.padding
         lead = trail = -(-GUARD_VALUES // width)
         if pool.far:
-            lead, trail = 4 if self.dtype.itemsize == 2 else 2, 0
+            lead, trail = 2 if self.dtype.itemsize == 1 else 4, 0
         self._cache_rows = slice(lead, lead + steps)
         self.before = torch.empty(lead + steps + trail, width, dtype=BITS[self.dtype.itemsize])
         self.before.view(torch.uint8).fill_(SENTINEL)
@@ -63,6 +64,8 @@ class Arena:
         """Real memory that holds `before`."""
         (rows, width), offset = self.before.shape, self.pool.offset
         pitch = FAR_BYTES // self.dtype.itemsize if self.pool.far else width
+        if self.pool.far and device.type == "cpu":  # where address space is free
+            pitch = max(pitch, FAR_VALUES)
         size = offset + (rows - 1) * pitch + width
         if self.pool.far:
             memory = sparse_memory(size + -size % 4096, self.before.dtype, device)

@@ -1,10 +1,9 @@
-"""A test case as a value: drawn from a seed, written as JSON, and replayed from that."""
+"""A test case as a value: written as JSON, replayed from that, and held to the rules."""
 
 import itertools
 import json
 import math
-import random
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -15,13 +14,12 @@ from altkv.spec import ITEMSIZES, CacheSpec
 FLOATS = ("bfloat16", "float16", "float32")
 ENGINE_LAYOUTS = (*VLLM_LAYOUTS, "LKBNHD", "LKBHND", "LBKNHD", "LBKHND", "BLKNHD", "BKHLND")
 ALL_LAYOUTS = tuple("".join(o).replace("KD", "C") for o in itertools.permutations("LBHNKD"))
-FAR_BLOCKS = 5  # a GiB apart, so that the last starts 2^32 bytes in
-MAX_DRAWN_ROW = 1024
-SMALL_LAYER = 1 << 15  # only such pools are drawn with several layers, which keeps cases quick
+ROWS = ("dense", "qkv", "sliced_v", "transposed")
+FAR_BLOCKS = 5  # so that the last starts 2^32 bytes or more from the first
 MAX_VALUES = 1 << 25  # in one pool
 
-Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
-Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
+Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 Slot: TypeAlias = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
 Scale: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
@@ -34,7 +32,7 @@ class Pool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     blocks: Size = 1
     padding: Count = 0  # elements after each block
     offset: Count = 0  # elements of the allocation before the cache
-    far: bool = False  # whether blocks lie a GiB apart
+    far: bool = False  # whether blocks lie a GiB or two apart
     tp: Size = 1
     rank: Count = 0
 
@@ -62,8 +60,8 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     layer: Count = 0
     slots: tuple[Slot, ...] = (0,)
-    slot_dtype: Literal["int64", "int32"] = "int64"
-    rows: Literal["dense", "qkv", "transposed"] = "dense"
+    slot_dtype: str = "int64"
+    rows: str = "dense"  # qkv: both are slices of one tensor; sliced_v: only V is
     spare_rows: Count = 0  # after the last slot
     quantise_from: str = "bfloat16"  # for an fp8 cache
     k_scale: Scale = 1.0
@@ -110,14 +108,15 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             facts = [f"{pool.blocks} x {pool.block_size} slots"]
             facts += [f"rank {pool.rank} of {pool.tp}"] * (pool.tp > 1)
             facts += [f"{pool.padding} values of padding"] * (pool.padding > 0)
-            facts += ["blocks a GiB apart"] * pool.far
+            facts += ["blocks far apart"] * pool.far
             return f"{pool.layout} ({', '.join(facts)})"
 
         shape = f"{self.dtype}, {self.heads} x {self.head_size} channels"
         if self.source:
             tokens = f"tokens {self.tokens[0]} to {self.tokens[1] - 1}"
             return f"reshard {tokens} from {place(self.source)} to {place(self.cache)}; {shape}"
-        return f"write slots {list(self.slots)} of {place(self.cache)}; {shape}"
+        slots = list(self.slots) if len(self.slots) <= 8 else f"for {len(self.slots):,} tokens"
+        return f"write slots {slots} of {place(self.cache)}; {shape}"
 
     def to_json(self) -> str:
         return json.dumps(_without_defaults(self), separators=(",", ":"))
@@ -167,6 +166,8 @@ def check_case(case: Case, scope: Scope) -> None:
 
     require(case.dtype in ITEMSIZES, f"dtype must be one of {', '.join(ITEMSIZES)}")
     require(case.quantise_from in FLOATS, f"quantise_from must be one of {', '.join(FLOATS)}")
+    require(case.slot_dtype in ("int64", "int32"), "slot_dtype must be int64 or int32")
+    require(case.rows in ROWS, f"rows must be one of {', '.join(ROWS)}")
     for pool in case.pools:
         case.spec(pool).heads(pool.rank)
         sizes = case.sizes(pool)
@@ -193,87 +194,3 @@ def check_case(case: Case, scope: Scope) -> None:
         plain &= case.cache.order.endswith("D") and bool(case.slots)
         plain &= all(-1 <= slot < case.cache.num_slots for slot in case.slots)
         require(plain, "a writer with vLLM's signature is never given such a case")
-
-
-def draw_case(seed: int, index: int, scope: Scope) -> Case:
-    """The same seed, index and scope always give the same case."""
-    draw = random.Random(f"{seed}/{index}")
-    ours = not scope.vllm_writer
-    # Layouts and dtypes come in turn, so that a short run meets them all.
-    dtype = scope.dtypes[(index + index // math.lcm(6, len(scope.dtypes))) % len(scope.dtypes)]
-    head_size = draw.choice(scope.head_sizes)
-    heads = draw.choice([n for n in (1, 2, 3, 4, 6, 8) if n * head_size <= MAX_DRAWN_ROW])
-    resharding = ours and draw.random() < 0.45
-
-    cache = _draw_pool(draw, scope, index, heads if resharding else 1)
-    source = _draw_pool(draw, scope, draw.randrange(720), heads) if resharding else None
-    pools = [cache, source] if source else [cache]
-    one_layer = any(pool.far and pool.order.startswith("L") for pool in pools)
-    largest = max(pool.num_slots for pool in pools) * heads * head_size
-    layers = 1 if one_layer or largest > SMALL_LAYER else draw.randint(1, 3)
-    k_first = all(pool.order.index("K") < pool.order.index("D") for pool in pools)
-    case = Case(
-        cache=cache,
-        dtype=dtype,
-        layers=layers,
-        heads=heads,
-        head_size=head_size,
-        v_head_size=draw.choice((24, 64)) if ours and k_first and draw.random() < 0.12 else None,
-        extreme=(ours or dtype not in FLOATS) and draw.random() < 0.5,
-        jax=ours and not any(pool.far for pool in pools) and draw.random() < 0.5,
-        seed=draw.randrange(1 << 16),
-    )
-    if source:
-        room = min(pool.num_slots for pool in pools)
-        stop = room if draw.random() < 0.3 else draw.randint(1, room)
-        # Ranks that hold the same head, so that something moves.
-        source = msgspec.structs.replace(source, rank=cache.rank * source.tp // cache.tp)
-        start = draw.choice((0, draw.randrange(stop)))
-        return msgspec.structs.replace(case, source=source, tokens=(start, stop))
-    return _draw_write(draw, scope, case)
-
-
-def _draw_pool(draw: random.Random, scope: Scope, turn: int, heads: int) -> Pool:
-    common = [layout for layout in ENGINE_LAYOUTS if layout in scope.layouts] or scope.layouts
-    layout = common[turn % len(common)]
-    if len(scope.layouts) > len(common) and draw.random() < 0.3:
-        layout = draw.choice(scope.layouts)
-    far = layout.startswith(("B", "LB")) and draw.random() < 0.1
-    gaps = (0, 0, 0, 16, 128) if scope.vllm_writer else (0, 0, 0, 0, 5, 128)
-    tp = draw.choice([n for n in (1, 2, 3, 4) if heads % n == 0 or (heads > 1 and n % heads == 0)])
-    return Pool(
-        layout=layout,
-        block_size=draw.choice(scope.block_sizes),
-        blocks=FAR_BLOCKS if far else draw.randint(2, 4),
-        padding=draw.choice(gaps),
-        offset=draw.choice(gaps),
-        far=far,
-        tp=tp,
-        rank=draw.randrange(tp),
-    )
-
-
-def _draw_write(draw: random.Random, scope: Scope, case: Case) -> Case:
-    ours, end = not scope.vllm_writer, case.cache.num_slots
-    slots = draw.sample(range(end), draw.randint(1, min(end, 24)))
-    if case.cache.far or draw.random() < 0.3:
-        slots = list(dict.fromkeys([*slots, end - 1, 0]))
-    slot_dtype = draw.choice(("int64", "int32")) if ours else "int64"
-    if draw.random() < 0.4:
-        beyond = (1 << 32) + draw.randrange(end) if slot_dtype == "int64" else (1 << 31) - 1
-        for _ in range(draw.randint(1, 3)):
-            skipped = draw.choice((-1, -1, -7, end, beyond)) if ours else -1
-            slots.insert(draw.randint(0, len(slots)), skipped)
-    fields = {
-        "layer": draw.randrange(case.layers),
-        "slots": tuple(slots),
-        "slot_dtype": slot_dtype,
-        "rows": draw.choice(("dense", "qkv", "qkv", "transposed" if ours else "dense")),
-        "spare_rows": draw.choice((0, 0, 3)),
-    }
-    if case.quantises:
-        k_scale, v_scale = draw.sample((1.0, 0.5, 2.0, 7.0, 0.013), 2)
-        fields |= {"k_scale": k_scale, "v_scale": v_scale}
-        fields |= {"quantise_from": draw.choice(scope.row_dtypes)}
-        fields |= {"head_scales": ours and draw.random() < 0.3}
-    return msgspec.structs.replace(case, **fields)

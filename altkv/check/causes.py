@@ -1,18 +1,11 @@
 """Likely causes. Each known fault is simulated, to see whether it leaves the same bytes."""
 
-import os
-
 import torch
 
 from altkv.cache import TORCH_DTYPES
 from altkv.check.cases import Case
 from altkv.check.numbers import nearest_codes
 from altkv.check.scene import Scene
-
-INTERPRETER_NOTE = (
-    " (Triton's interpreter casts to fp8 wrongly by itself, so check fp8 on a GPU, "
-    "and here pass --dtype bf16)"
-)
 
 
 def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
@@ -68,7 +61,6 @@ def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
     layer, part, row, head, channel = scene.moved.unbind(1)
     values = scene.rows[part, row, head, channel].float()
     scale, others = scene.scales[part, layer, head], scene.scales[1 - part, layer, head]
-    interpreted = INTERPRETER_NOTE if os.environ.get("TRITON_INTERPRET") == "1" else ""
 
     # Rounding could blur any of these, so they are tried only on ordinary values, within a step.
     ordinary = (values / scale).abs().log2().abs() < 7
@@ -89,11 +81,11 @@ def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
 
     overflows = (values / scale).abs() > torch.finfo(TORCH_DTYPES[case.dtype]).max
     if (wrong & overflows).any():
-        return "no clamp: what overflows must become the largest finite value" + interpreted
+        return "no clamp: what overflows must become the largest finite value"
     if (wrong & values.isnan()).any():
-        return "NaN does not stay NaN" + interpreted
-    if interpreted or ((stored.int() - scene.bits).abs() <= 1).all():
-        return "rounding: divide exactly in float32, then round to nearest even" + interpreted
+        return "NaN does not stay NaN"
+    if ((stored.int() - scene.bits).abs() <= 1).all():
+        return "rounding: divide exactly in float32, then round to nearest even"
     return None
 
 
@@ -108,6 +100,8 @@ def needed_feature(case: Case) -> str | None:
         (min(case.slots, default=0) < 0, "a negative slot, such as -1, is padding: skip its row"),
         (max(case.slots, default=0) >= end, "a slot past the end of the cache is not skipped"),
         (case.spare_rows, "there may be more rows than slots: count the tokens by the slots"),
+        (case.rows == "sliced_v", "key and value need not have the same strides: use each one's"),
+        (case.extreme and not case.quantises, "NaNs, infinities and -0 must be copied bit for bit"),
         (case.rows != "dense", "key and value are taken to be contiguous: use their strides"),
     ]:
         if present:

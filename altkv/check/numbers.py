@@ -14,10 +14,20 @@ def distinct_bits(
 ) -> torch.Tensor:
     """Values that repeat as seldom as the dtype allows: normal numbers, or with `extreme`, any."""
     kind, count = TORCH_DTYPES[dtype], torch.Size(shape).numel()
+    bits = _distinct(count, kind, generator, extreme).view(shape)
+    if extreme:
+        edges = torch.tensor([-0.0, torch.nan, torch.inf, -torch.inf, 0.0]).to(kind)[: shape[-1]]
+        bits[..., : len(edges)] = edges.view(bits.dtype)
+    return bits
+
+
+def _distinct(
+    count: int, kind: torch.dtype, generator: torch.Generator, extreme: bool
+) -> torch.Tensor:
     if kind.itemsize == 4:
         # An odd multiplier permutes the integers below any power of two.
         bits = (torch.randperm(count, generator=generator) + 1) * 0x9E3779B1
-        return (bits if extreme else bits % (1 << 27) + 0x3C000000).int().view(shape)
+        return (bits if extreme else bits % (1 << 27) + 0x3C000000).int()
     table = torch.arange(1 << 8 * kind.itemsize).to(BITS[kind.itemsize])
     if not extreme:
         size = table.view(kind).float().abs()
@@ -27,7 +37,7 @@ def distinct_bits(
     # A prime period, so that no stride of a cache is likely to be a multiple of it.
     period = next(n for n in range(len(table), 1, -1) if all(n % d for d in range(2, min(n, 257))))
     table = table[torch.randperm(len(table), generator=generator)[:period]]
-    return table[torch.arange(count) % period].view(shape)
+    return table[torch.arange(count) % period]
 
 
 def quotients(

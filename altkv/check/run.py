@@ -5,7 +5,7 @@ import os
 import shlex
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -14,8 +14,9 @@ import torch
 from msgspec.structs import replace
 
 from altkv.cache import check_device
-from altkv.check.cases import Case, Scope, draw_case, parse_case
+from altkv.check.cases import Case, Scope, parse_case
 from altkv.check.causes import needed_feature
+from altkv.check.draw import draw_case
 from altkv.check.judge import Verdict
 from altkv.check.report import CheckFailed, Failure, Report, Tally
 from altkv.check.shrink import shrink
@@ -26,8 +27,8 @@ from altkv.errors import AltKVError, check_int
 from altkv.layout import Layout
 from altkv.spec import dtype_name
 
-BACKEND_CASES = 50
-KERNEL_CASES = 300
+BACKEND_CASES = 40
+KERNEL_CASES = 200
 MAX_CASES = 1_000_000
 MAX_WORKERS = 16
 CASES_A_WORKER = 25  # fewer would not repay its start
@@ -156,18 +157,20 @@ def _run_all(
 ) -> Results:
     results: Results = {}
     counts: Counter[str] = Counter()
-    waiting, lock, far_lock = iter(enumerate(cases)), threading.Lock(), threading.Lock()
+    # A far pool takes several GiB of a GPU, so only one runner in eight has any.
+    is_far = [any(pool.far for pool in case.pools) for case in cases]
+    far, near = (deque(n for n, kind in enumerate(is_far) if kind == k) for k in (True, False))
+    lock, far_runners = threading.Lock(), runners[::8]
 
     def work(runner: Runner) -> None:
         while counts["crashes"] < (MAX_CRASHES if isinstance(runner, Worker) else 1):
             with lock:
-                index, case = next(waiting, (0, None))
-            if case is None:
-                return
-            # A far pool takes several GiB of a GPU, so only one case at a time has any.
-            far = any(pool.far for pool in case.pools)
-            with far_lock if far else contextlib.nullcontext():
-                outcomes = [runner.run(target, case) for target in targets]
+                # Alone, it keeps to the cases' order.
+                far_first = far and (len(runners) > 1 or not near or far[0] < near[0])
+                if not (waiting := far if runner in far_runners and far_first else near):
+                    return
+                case = cases[index := waiting.popleft()]
+            outcomes = [runner.run(target, case) for target in targets]
             with lock:
                 results[index] = case, outcomes
                 counts["crashes"] += sum(outcome.fatal for outcome in outcomes)

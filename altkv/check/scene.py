@@ -46,10 +46,11 @@ class Scene:
         parts = [part.contiguous().to(device, copy=True) for part in parts]
         if case.rows == "transposed":
             return [part.permute(2, 1, 0).contiguous().permute(2, 1, 0) for part in parts]
-        if case.rows == "qkv":
+        if case.rows in ("qkv", "sliced_v"):
             flat = [part.flatten(1) for part in (parts[0].flip(2), *parts)]
             _, *slices = torch.cat(flat, dim=1).split_with_sizes([f.shape[1] for f in flat], 1)
-            return [s.unflatten(1, p.shape[1:]) for s, p in zip(slices, parts, strict=True)]
+            key, value = (s.unflatten(1, p.shape[1:]) for s, p in zip(slices, parts, strict=True))
+            return [key if case.rows == "qkv" else parts[0], value]
         return parts
 
     def slots(self, device: torch.device) -> torch.Tensor:

@@ -52,11 +52,12 @@ def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
     yield replace(case, tokens=(0, case.tokens[1] - case.tokens[0]))
     unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False)
     if PLAIN.dtype in scope.dtypes:
-        plain = replace(unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from)
-        yield replace(plain, extreme=case.extreme and not scope.vllm_writer)
+        yield replace(unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from)
     yield unscaled
     for field in ("spare_rows", "rows", "extreme", "jax", "head_scales", "v_head_size"):
         yield replace(case, **{field: getattr(PLAIN, field)})
+    if case.rows == "sliced_v":
+        yield replace(case, rows="qkv")
     for field in ("slot_dtype", "k_scale", "v_scale", "seed"):
         yield replace(case, **{field: getattr(PLAIN, field)})
     if PLAIN.quantise_from in scope.row_dtypes:
@@ -80,19 +81,31 @@ def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
     if stop - start > 1:
         middle = (start + stop) // 2
         yield from (replace(case, tokens=half) for half in ((start, middle), (middle, stop)))
-    yield from (replace(case, heads=n) for n in range(1, min(case.heads, 5)))
+    yield from (replace(case, heads=n) for n in _smaller(case.heads))
     sizes = {size for size in scope.head_sizes if PLAIN.head_size <= size < case.head_size}
     yield from (replace(case, head_size=size) for size in sorted(sizes))
     for side, pool in sides.items():
         sizes = {size for size in scope.block_sizes if size < pool.block_size}
         yield from (with_pool(side, block_size=size) for size in sorted(sizes))
-        yield from (with_pool(side, blocks=n) for n in range(1, min(pool.blocks, 7)))
+        yield from (with_pool(side, blocks=n) for n in _smaller(pool.blocks))
     if count == 1:
         yield from (replace(case, slots=(n,)) for n in range(min(case.slots[0], 2)))
 
+    # Dropping a row changes the others' values. A fault that depends on them would then seem to
+    # need that row, so other values get their chance before it is blamed.
+    real = tuple(slot for slot in case.slots if 0 <= slot < case.cache.num_slots)
+    for bare in (replace(case, slots=real), replace(case, spare_rows=0)):
+        if bare != case:
+            yield from (replace(bare, seed=seed) for seed in range(1, 6))
+
+
+def _smaller(size: int) -> list[int]:
+    return sorted({*range(1, min(size, 5)), *(n for n in (size // 2, size * 3 // 4) if n)})
+
 
 def _cuts(count: int) -> list[slice]:
-    return [slice(count // 2), slice(count // 2, None), slice(count - 1), slice(1, None)]
+    halves = [slice(count // 2), slice(count // 2, None), slice(count * 3 // 4)]
+    return halves + [slice(count - 1), slice(1, None)] * (count <= 40)
 
 
 def _moved(case: Case, side: str, pool: Pool) -> Case:

@@ -31,6 +31,10 @@ class Inputs:
         self.source = scene.source.place(device) if scene.source else None
         self.key, self.value = (torch.empty(0),) * 2 if self.source else scene.key_and_value(device)
         self.slots = scene.slots(device)
+        self.k_scale, self.v_scale = (
+            torch.tensor(scale, dtype=torch.float32, device=device)
+            for scale in (scene.case.k_scale, scene.case.v_scale)
+        )
         self._originals = {name: tensor.clone() for name, tensor in self._read_only().items()}
 
     def changed(self) -> list[str]:
@@ -44,7 +48,8 @@ class Inputs:
     def _read_only(self) -> dict[str, torch.Tensor]:
         if self.source:
             return {"the source cache": self.source.image}
-        return {"key": self.key, "value": self.value, "slot_mapping": self.slots}
+        scales = {"k_scale": self.k_scale, "v_scale": self.v_scale}
+        return {"key": self.key, "value": self.value, "slot_mapping": self.slots} | scales
 
 
 class Subject(Protocol):
@@ -109,7 +114,8 @@ class Writer:
             *engine_view(scene, inputs.target),
             inputs.slots,
             KV_CACHE_DTYPES.get(case.dtype, "auto"),
-            *(torch.tensor(s, device=inputs.slots.device) for s in (case.k_scale, case.v_scale)),
+            inputs.k_scale,
+            inputs.v_scale,
         )
 
 
@@ -124,15 +130,20 @@ def load_object(name: str) -> Any:
     module, _, attributes = name.rpartition(":")
     if not (module and attributes):
         raise AltKVError(f"cannot read {name!r}: write module:function, or file.py:function")
+    file = None
     if module.endswith(".py"):
         if not (file := Path(module)).is_file():
             raise AltKVError(f"there is no file {module!r}")
-        sys.path.insert(0, str(file.resolve().parent))
-        module = file.stem
+        folder, module = file.resolve().parent, file.stem
+        while (folder / "__init__.py").is_file():  # so that its relative imports work
+            folder, module = folder.parent, f"{folder.name}.{module}"
+        sys.path.insert(0, str(folder))
     elif Path(top := module.partition(".")[0]).is_dir() or Path(f"{top}.py").is_file():
-        sys.path.append(os.getcwd())
+        sys.path.insert(0, os.getcwd())  # what is being edited, before an installed copy
     try:
         found = importlib.import_module(module)
+        if file and not file.samefile(found.__file__ or ""):
+            raise ImportError(f"the name {module} is taken by {found.__file__}: rename the file")
         for attribute in attributes.split("."):
             found = getattr(found, attribute)
     except Exception as error:  # importing runs the user's code

@@ -1,14 +1,17 @@
 """One case on one subject, in this process."""
 
-import os
+import contextlib
+import gc
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
 
 from altkv.check.arena import NotRun
 from altkv.check.cases import Case, Scope
+from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.judge import Verdict, judge
 from altkv.check.scene import Scene
 from altkv.check.subjects import Backend, Inputs, Subject, Writer, load_object
@@ -44,7 +47,8 @@ class Trials:
     def run(self, target: Target, case: Case) -> Outcome:
         subject = self._subject(target)
         if self._scene is None or self._scene.case != case:
-            self._scene = Scene(case)
+            with _plain_defaults():
+                self._scene = Scene(case)
         try:
             return self._attempt(subject, self._scene)
         finally:
@@ -58,9 +62,12 @@ class Trials:
             self._synchronize()
         except NotRun as reason:
             return Outcome(not_run=str(reason))
+        except torch.OutOfMemoryError:
+            return Outcome(not_run=f"{self._device} ran out of memory")
         except (Exception, SystemExit) as error:
             return Outcome(_raised(error), fatal=not self._is_usable())
-        verdict = judge(scene, inputs.target.image)
+        with _plain_defaults():
+            verdict = judge(scene, inputs.target.image)
         if verdict is None and (changed := inputs.changed()):
             verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
         return Outcome(verdict, lowerings=tuple(run.lowering for run in runs))
@@ -77,8 +84,8 @@ class Trials:
             from altkv.check.vllm_backend import VllmBackend
 
             return VllmBackend(target.name, self._device)
-        if self._device.type == "cpu":  # so that a Triton kernel can be checked with no GPU
-            os.environ.setdefault("TRITON_INTERPRET", "1")
+        if self._device.type == "cpu":
+            interpret_like_a_gpu()
         return Writer(load_object(target.name))
 
     def _synchronize(self) -> None:
@@ -100,11 +107,28 @@ class Trials:
             sys.modules["jax"].clear_caches()
         far = any(pool.far for pool in case.pools)
         if far and self._device.type == "cuda" and self._is_usable():
+            gc.collect()  # which is when JAX lets go of what it was lent
             torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _plain_defaults() -> Iterator[None]:
+    """Kernel test suites often change torch's default device and dtype."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        on_cpu = torch.get_default_device().type == "cpu"
+        with contextlib.nullcontext() if on_cpu else torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def _raised(error: BaseException) -> Verdict:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = "\n".join(str(error).strip().splitlines()[:6])[:600]
     detail = f"{type(error).__name__}: {message}\nraised at {frame.filename}, line {frame.lineno}"
-    return Verdict(f"raised {type(error).__name__}", detail)
+    cause = None
+    if "0 active drivers" in message:
+        cause = "Triton found no GPU: pass the kernel as 'module:function', which is interpreted"
+    return Verdict(f"raised {type(error).__name__}", detail, cause)

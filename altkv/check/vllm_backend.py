@@ -9,6 +9,7 @@ import torch
 from altkv.cache import TORCH_DTYPES
 from altkv.check.arena import NotRun
 from altkv.check.cases import FLOATS, WRITER_SCOPE, Scope
+from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.scene import Scene
 from altkv.check.subjects import KV_CACHE_DTYPES, Inputs, engine_view, load_object
 from altkv.errors import AltKVError
@@ -23,6 +24,8 @@ class VllmBackend:
         check_version()
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ["ALTKV_CPU"] = str(int(device.type == "cpu"))
+        if device.type == "cpu":
+            interpret_like_a_gpu()
         from vllm.config import VllmConfig, set_current_vllm_config
 
         self._backend = backend = _find(name, device)
@@ -52,9 +55,7 @@ class VllmBackend:
         if "C" not in case.cache.layout:
             raise NotRun(f"vLLM has no layout {case.cache.layout}")
         layer = SimpleNamespace(_k_scale_float=case.k_scale, _v_scale_float=case.v_scale)
-        layer._k_scale, layer._v_scale = (
-            torch.tensor(s, device=inputs.slots.device) for s in (case.k_scale, case.v_scale)
-        )
+        layer._k_scale, layer._v_scale = inputs.k_scale, inputs.v_scale
         # vLLM's view of a layer: [block, head, token, K then V channels].
         pages = engine_view(scene, inputs.target).permute(1, 3, 2, 0, 4)
         pages = pages.view(*pages.shape[:3], -1)

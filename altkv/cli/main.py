@@ -138,7 +138,7 @@ def check(
         ),
     ] = None,
     cases: Annotated[
-        int | None, typer.Option(help="How many. The default is 50, or 300 for other code.")
+        int | None, typer.Option(help="How many. The default is 40, or 200 for other code.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same cases.")] = 0,
     dtype: Annotated[

@@ -82,6 +82,10 @@ class JaxStaging(Staging):
                     self._run(task)
             new: JaxCache = cache.holding_buffers(self._buffers)
             return new
+        except BaseException:
+            # Interrupted, the caller has only the cache that it passed, whose arrays may be gone.
+            cache.arrays = cache.holding_buffers(self._buffers).arrays
+            raise
         finally:
             self._attended = time.monotonic()
             self._drop_arrays()
@@ -118,4 +122,4 @@ class JaxStaging(Staging):
 
 def _kind_of(cache: JaxCache) -> object:
     """Everything about a cache but its contents."""
-    return jax.tree.structure(cache), [(leaf.shape, leaf.dtype) for leaf in cache.leaves]
+    return jax.tree.structure(cache)

@@ -1,0 +1,26 @@
+"""A Triton writer that is right on a GPU, and relies on the chip's cast to fp8."""
+
+import triton
+import triton.language as tl
+
+from faulty_kernels import FP8
+
+
+@triton.jit
+def write_token(rows, cache, slots, scale, row_stride, strides, shape, TILE: tl.constexpr):
+    slot = tl.load(slots + tl.program_id(0))
+    position = tl.arange(0, TILE)
+    mask = (position < shape[2] * shape[3]) & (slot >= 0)
+    values = tl.load(rows + tl.program_id(0) * row_stride + position, mask=mask)
+    if scale is not None:
+        values = tl.div_rn(values.to(tl.float32), tl.load(scale))
+    place = slot // shape[1] * strides[0] + slot % shape[1] * strides[1]
+    tl.store(cache + place + position // shape[3] * strides[2] + position % shape[3], values, mask)
+
+
+def write(key, value, key_cache, value_cache, slots, kv_cache_dtype, k_scale, v_scale):
+    for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        fp8 = FP8.get(kv_cache_dtype)
+        given = (rows, cache.view(fp8 or cache.dtype), slots, scale if fp8 else None)
+        sizes = (rows.stride(0), cache.stride(), tuple(cache.shape))
+        write_token[(len(slots),)](*given, *sizes, TILE=triton.next_power_of_2(rows[0].numel()))
