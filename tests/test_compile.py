@@ -1,5 +1,7 @@
 """The kernels compile for real chips. Triton needs no GPU for that, only a named target."""
 
+import re
+import subprocess
 import sys
 
 import pytest
@@ -9,6 +11,9 @@ from triton.backends.compiler import GPUTarget
 
 import altkv
 import oracle
+from altkv.check.cases import Scope, parse_case
+from altkv.check.draw import draw_case
+from altkv.check.trial import Target, Trials
 from altkv.triton_kernels import tiles
 
 GPU = torch.device("cuda")
@@ -30,13 +35,13 @@ class OfflineDriver:
 
 @pytest.fixture
 def compile_for(monkeypatch):
-    """Make every launch compile as it would on that chip, and collect the PTX."""
+    """Make every launch compile as it would on that chip, and collect the PTX or the binary."""
 
-    def start(arch):
+    def start(arch, stage="ptx"):
         listings = []
 
         def compile_only(kernel, grid, device, **arguments):
-            listings.append(kernel.warmup(grid=grid, **arguments).asm["ptx"])
+            listings.append(kernel.warmup(grid=grid, **arguments).asm[stage])
 
         write, reshard = (sys.modules[f"altkv.triton_kernels.{m}"] for m in ("write", "reshard"))
         monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(arch))
@@ -77,6 +82,24 @@ def test_fp8_divides_exactly_and_casts_in_hardware_where_it_can(compile_for, arc
     write_and_reshard(dtype)
     assert "div.rn.f32" in listings[0]
     assert (f"cvt.rn.satfinite.{dtype[-4:]}x2.f32" in listings[0]) == (arch == 90)
+
+
+# Compiled with spills by the ptxas of CUDA 12.8, this read token 4 for token 5 on an H100.
+UNALIGNED = """{"cache": {"block_size": 3, "blocks": 3, "padding": 5}, "dtype": "fp8_e4m3",
+    "heads": 8, "head_size": 128, "source": {"block_size": 16, "blocks": 3, "tp": 2},
+    "tokens": [0, 6]}"""
+
+
+@pytest.mark.slow
+def test_no_kernel_spills_its_registers(compile_for, tmp_path):
+    binaries, trials = compile_for(90, "cubin"), Trials("cpu")
+    for case in [parse_case(UNALIGNED, Scope()), *(draw_case(0, n, Scope()) for n in range(19))]:
+        trials.run(Target("backend", "triton"), case)
+    assert len(binaries) >= 20
+    for binary in binaries:
+        (file := tmp_path / "kernel.cubin").write_bytes(binary)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file]
+        assert re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True)) == ["0"]
 
 
 def test_compiling_and_interpreting_mix_in_one_process(compile_for, monkeypatch, tmp_path):

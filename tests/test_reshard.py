@@ -66,6 +66,19 @@ def test_seeded_cases(target, seed):
     reshard_and_check(target, src, dst, range(start, start + draw.randint(1, 70)))
 
 
+def test_bytes_into_pages_at_odd_addresses(target):
+    fields = {"layers": 1, "kv_heads": 8, "head_dim": 128, "dtype": "fp8", "layout": "LKBNHD"}
+    spec = oracle.spec(**fields, block_size=16, tp=2)
+    values = oracle.model_values(spec, 6)
+    (src, _), blocks = oracle.engine(spec, 6, values=values, seed=0, device=target.device)
+    memory = torch.zeros(2, 3, 3077, dtype=torch.uint8, device=target.device)
+    pages = memory[..., 5:].unflatten(2, (3, 8, 128))
+    dst = altkv.PagedCache.adopt(oracle.spec(**fields, block_size=3), [pages], axes="KBNHD")
+    altkv.reshard(src, blocks, dst, [1, 2], range(6), backend=target.backend)
+    assert torch.equal(pages[:, 1:, :, :4].flatten(1, 2).cpu(), values[0, :, :, :4])
+    assert memory.count_nonzero() == values[0, :, :, :4].count_nonzero()
+
+
 def test_from_and_to_all_720_orders():
     for src, dst in zip(ORDERS, random.Random(0).sample(ORDERS, 720), strict=True):
         specs = (

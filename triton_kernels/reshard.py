@@ -94,6 +94,7 @@ class _Launch:
         starts = _starts(src) + _starts(dst)
         align = math.gcd(VECTOR_BYTES // self._memory.element_size(), *starts)
         self._starts = np.array(starts, dtype=np.int64) // align
+        self._vector = math.gcd(align, _vector(src[0]), _vector(dst[0]))
         self._fixed = {
             "src": pointer(self._memory),
             "dst": pointer(dst[0].memories[0]),
@@ -106,7 +107,7 @@ class _Launch:
     def __call__(self, src_slots: Slots[Any], dst_slots: Slots[Any]) -> None:
         device, width = self._memory.device, self._strides.channel.size
         num_rows = len(src_slots) * self._strides.head.size
-        tile = reshard_tile(num_rows, width, self._memory.element_size(), device)
+        tile = reshard_tile(num_rows, width, self._vector, device)
         starts, src_blocks, dst_blocks = _upload(
             [self._starts, src_slots.blocks[src_slots.used], dst_slots.blocks[dst_slots.used]],
             device,
@@ -128,6 +129,17 @@ class _Launch:
             num_warps=tile.warps,
             **self._fixed,
         )
+
+
+def _vector(region: Region[torch.Tensor]) -> int:
+    """The longest run of channels that is adjacent and aligned in every row."""
+    strides, channel = region.strides, region.strides.channel
+    if channel.stride != 1 or channel.run or region.memories[0].data_ptr() % VECTOR_BYTES:
+        return 1
+    token = strides.token
+    return math.gcd(
+        channel.size, strides.block, strides.head.stride, token.stride, token.run_stride
+    )
 
 
 def _starts(regions: Sequence[Region[torch.Tensor]]) -> list[int]:

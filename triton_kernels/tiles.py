@@ -9,8 +9,12 @@ MAX_CHANNELS = 512
 
 # What a program takes of each part, tuned on an H100.
 WRITE_VALUES = 1024
-RESHARD_BYTES = 8192
 WARPS = 4
+
+# Loads that a thread makes of each part in a reshard, however wide they can be. Each needs
+# registers for its own address. With 64 loads of a byte they spill, and the ptxas of CUDA 12.8
+# has compiled such a kernel into one that reads the wrong token.
+RESHARD_LOADS = 4
 
 # A short write to fp8 waits on one thread's arithmetic, so each thread gets less of it.
 SHORT_WRITE = 1 << 15
@@ -34,8 +38,9 @@ def write_tile(rows: int, width: int, quantising: bool, device: torch.device) ->
     return _tile(rows, width, device, SHORT_WRITE_VALUES if short else WRITE_VALUES)
 
 
-def reshard_tile(rows: int, width: int, itemsize: int, device: torch.device) -> Tile:
-    return _tile(rows, width, device, RESHARD_BYTES // itemsize)
+def reshard_tile(rows: int, width: int, vector: int, device: torch.device) -> Tile:
+    """`vector` is the number of channels that one load can take."""
+    return _tile(rows, width, device, RESHARD_LOADS * vector * WARPS * 32)
 
 
 def _tile(rows: int, width: int, device: torch.device, values: int) -> Tile:
