@@ -113,6 +113,8 @@ def serve_environment(side: Side, gpus: list[str] | None) -> dict[str, str]:
     env = {"VLLM_KV_CACHE_LAYOUT": side.spec.layout, "ALTKV_BACKEND": side.backend or ""}
     if gpus is None:
         threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.spec.tp))
+        # `vllm serve` would spawn, and each worker would then import vLLM all over again.
+        env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         return env | {"ALTKV_CPU": "1", "OMP_NUM_THREADS": str(threads)}
     return env | {"ALTKV_CPU": "0", "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
