@@ -95,6 +95,7 @@ def test_planted_faults_are_caught_with_the_defaults(name, cause):
     assert (small.layers, small.heads <= 2, len(small.slots) <= 2) == (1, True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "detail"),
     [
@@ -225,6 +226,7 @@ def test_a_kernel_is_given_only_what_the_signature_allows():
     assert altkv.check_kernel(watchful, seed=1).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "options", "match"),
     [

@@ -15,6 +15,8 @@ import oracle
 from altkv.bridge.dlpack import array_of, jax_device
 from altkv.transfer.staging import Staging
 
+pytestmark = pytest.mark.slow
+
 WAIT = 120
 
 
@@ -211,7 +213,6 @@ def test_a_jax_receiver_that_is_never_served_fails_and_says_why(device):
         oracle.assert_holds(receiver.serve(cache).to_torch(), oracle.contents(dst))
 
 
-@pytest.mark.slow
 def test_without_jax_the_rest_works_and_the_error_says_what_to_install(device):
     script = f"""
 import sys
