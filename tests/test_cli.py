@@ -51,17 +51,13 @@ def test_transfer_with_no_arguments():
     assert "every byte is exact" in subprocess.check_output([*ALTKV, "transfer"], text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode", "token_bytes"),
     [
         ("tp=3,layout=LKBNHD,block=5", "tp=4,layout=NHD,block=64", 5760),
-        pytest.param(
-            "dtype=fp8,backend=triton",
-            "tp=2,layout=BHLNC,dtype=fp8,backend=pallas",
-            2880,
-            marks=pytest.mark.slow,
-        ),
-        pytest.param("backend=pallas", "layout=NHD,block=64", 5760, marks=pytest.mark.slow),
+        ("dtype=fp8,backend=triton", "tp=2,layout=BHLNC,dtype=fp8,backend=pallas", 2880),
+        ("backend=pallas", "layout=NHD,block=64", 5760),
     ],
 )
 def test_transfer_between_processes(folder, device, prefill, decode, token_bytes):
