@@ -80,6 +80,10 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.head_size, self.v_head_size or self.head_size
 
     @property
+    def real_slots(self) -> tuple[int, ...]:
+        return tuple(slot for slot in self.slots if 0 <= slot < self.cache.num_slots)
+
+    @property
     def quantises(self) -> bool:
         return ITEMSIZES[self.dtype] == 1 and not self.source
 
@@ -179,7 +183,7 @@ def check_case(case: Case, scope: Scope) -> None:
         fits = case.tokens[0] <= case.tokens[1] <= pool.num_slots
         require(not case.source or fits, "the tokens must fit in both pools")
 
-    real = [slot for slot in case.slots if 0 <= slot < case.cache.num_slots]
+    real = case.real_slots
     row_values = (len(case.slots) + case.spare_rows) * case.heads * max(case.widths)
     scaled = case.head_scales or (case.k_scale, case.v_scale) != (1, 1)
     narrow = all(abs(slot) < 1 << 31 for slot in case.slots)

@@ -48,7 +48,8 @@ def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
 
     for side in sides:
         yield with_pool(side, far=False)
-    yield replace(case, slots=tuple(s for s in case.slots if 0 <= s < case.cache.num_slots))
+    unpadded = replace(case, slots=case.real_slots)
+    yield unpadded
     yield replace(case, tokens=(0, case.tokens[1] - case.tokens[0]))
     unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False)
     if PLAIN.dtype in scope.dtypes:
@@ -93,8 +94,7 @@ def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
 
     # Dropping a row changes the others' values. A fault that depends on them would then seem to
     # need that row, so other values get their chance before it is blamed.
-    real = tuple(slot for slot in case.slots if 0 <= slot < case.cache.num_slots)
-    for bare in (replace(case, slots=real), replace(case, spare_rows=0)):
+    for bare in (unpadded, replace(case, spare_rows=0)):
         if bare != case:
             yield from (replace(bare, seed=seed) for seed in range(1, 6))
 

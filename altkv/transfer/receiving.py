@@ -47,7 +47,7 @@ class Request:
     deadline: float = 0.0
     unready: set[Peer] | None = None  # None until every peer has welcomed this rank
     clears_tail: bool = False
-    todo: deque[tuple[Peer, range]] = field(default_factory=deque)
+    unasked: deque[tuple[Peer, range]] = field(default_factory=deque)
     granted: int = 0
     unpacking: int = 0
     nbytes: int = 0
@@ -166,7 +166,7 @@ class Receiving:
             # A sender that owes this request nothing more may go.
             owes = any(grant.request is request for grant in self._pending(peer))
             waiting = request.unready is None or peer in request.unready
-            if owes or waiting or any(source is peer for source, _ in request.todo):
+            if owes or waiting or any(source is peer for source, _ in request.unasked):
                 self._fail(request, peer.error)
 
     def _open(self, request: Request) -> None:
@@ -200,26 +200,26 @@ class Receiving:
         request.clears_tail = num_tokens == request.tokens.stop
         if not request.unready:
             rounds = itertools.zip_longest(*(_chunks(p, request.tokens) for p in request.peers))
-            request.todo.extend(chunk for chunks in rounds for chunk in chunks if chunk)
+            request.unasked.extend(chunk for chunks in rounds for chunk in chunks if chunk)
             self._turns.append(request)
 
     def _grant(self, now: float) -> None:
         """Hand free slots to the waiting requests in turn."""
         while self._free and self._turns:
             request = self._turns.popleft()
-            if not request.todo:
+            if not request.unasked:
                 continue
-            peer, tokens = request.todo.popleft()
+            peer, tokens = request.unasked.popleft()
             assert peer.wire is not None
             first, end = request.tokens.start, len(request.tokens)
             slots = request.slots[tokens.start - first : tokens.stop - first]
-            tail = request.slots[end:] if request.clears_tail and not request.todo else slots[:0]
+            tail = request.slots[end:] if request.clears_tail and not request.unasked else slots[:0]
             slot = self._free.pop()
             self._grants[slot] = Grant(slot, request, peer, peer.wire, slots, tail)
             request.granted += 1
             request.deadline = now + self._timeout
             self._send(peer.number, Pull(request.number, slot, tokens.start, tokens.stop))
-            if request.todo:
+            if request.unasked:
                 self._turns.append(request)
 
     def _pending(self, peer: Peer) -> list[Grant]:
@@ -242,12 +242,12 @@ class Receiving:
     def _fail(self, request: Request, error: AltKVError) -> None:
         """Slots already granted stay out of use until their sender answers or is gone."""
         request.error = request.error or error
-        request.todo.clear()
+        request.unasked.clear()
         self._finish_if_over(request)
 
     def _finish_if_over(self, request: Request) -> None:
         """A request ends only when no kernel can still touch its blocks."""
-        complete = request.unready == set() and not request.todo and not request.granted
+        complete = request.unready == set() and not request.unasked and not request.granted
         if request.unpacking or not (complete or request.error):
             return
         if self._requests.pop(request.number, None):

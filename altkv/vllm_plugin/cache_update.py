@@ -1,6 +1,7 @@
 """The cache update that altkv's attention backends share."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,25 +55,9 @@ class CacheUpdate:
     ) -> None:
         if self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
             return  # these layers have no cache
-        if self.backend != "pallas":
-            self._write(layer, key, value, kv_cache, slot_mapping)
-            return
-        with watch_pallas() as runs:
-            self._write(layer, key, value, kv_cache, slot_mapping)
-        for run in runs:
-            how = "by copying pages" if run.copied_bytes else "in place"
-            logger.info_once("altkv's Pallas kernel (%s) writes the cache %s", run.lowering, how)
-
-    def _write(
-        self,
-        layer: Any,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
-    ) -> None:
         memory = kv_cache.view(self.fp8) if self.fp8 else kv_cache
-        write_regions(
+        write = partial(
+            write_regions,
             layer_regions(memory, (key.shape[-1], value.shape[-1])),
             (key, value),
             slot_mapping,
@@ -81,3 +66,11 @@ class CacheUpdate:
             scales=(layer._k_scale, layer._v_scale) if self.fp8 else None,
             backend=self.backend,
         )
+        if self.backend != "pallas":
+            write()
+            return
+        with watch_pallas() as runs:
+            write()
+        for run in runs:
+            how = "by copying pages" if run.copied_bytes else "in place"
+            logger.info_once("altkv's Pallas kernel (%s) writes the cache %s", run.lowering, how)
