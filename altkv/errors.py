@@ -1,11 +1,37 @@
 """The exceptions altkv raises, and the checks that many modules share."""
 
 import operator
-from typing import Any
+from typing import Any, Literal, Self, TypeAlias
+
+Cause: TypeAlias = Literal[
+    "refused",  # bad input, or two sides that do not fit
+    "denied",  # the shared secret or the list of allowed peers
+    "limit",
+    "ticket",  # unknown, used, or for another prompt
+    "expired",
+    "aborted",
+    "timeout",
+    "disconnected",
+    "checksum",
+    "protocol",
+    "closed",
+]
 
 
 class AltKVError(Exception):
-    """altkv refused a request. The message names the values and the remedy."""
+    """altkv refused a request. The message names the values and the remedy.
+
+    Attributes:
+        cause: The kind of fault in one word, for programs and metrics.
+    """
+
+    def __init__(self, *args: object, cause: Cause = "refused") -> None:
+        super().__init__(*args)
+        self.cause = cause
+
+    def blaming(self, who: str) -> Self:
+        """The same error, with its message saying where it arose."""
+        return type(self)(f"{who}: {self}", cause=self.cause)
 
 
 class TransferError(AltKVError):

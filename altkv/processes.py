@@ -28,6 +28,7 @@ class Child:
         )
         with _main_hidden():
             self._process.start()
+        self.pid = self._process.pid
         theirs.close()
 
     def wait(self) -> int:

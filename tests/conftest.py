@@ -1,10 +1,12 @@
+import contextlib
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from oracle import Target
+from oracle import Target, spec
+from pairs import Pair
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -49,3 +51,13 @@ def target(request):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def pair():
+    with contextlib.ExitStack() as stack:
+
+        def make(src=None, dst=None, tokens=21, **options):
+            return Pair(stack, spec(**src or {}), spec(**dst or {}), tokens, **options)
+
+        yield make

@@ -59,11 +59,16 @@ def _order_and_sizes(cache):
     return spec.layout.replace("C", "KD"), dict(zip("LKBNHD", sizes, strict=True))
 
 
+def view(cache):
+    """A dense cache's own memory, as `[layer, K/V, block, token, head, channel]`."""
+    order, sizes = _order_and_sizes(cache)
+    physical = cache.buffer.view(BITS[cache.spec.itemsize]).view([sizes[a] for a in order])
+    return physical.permute([order.index(axis) for axis in "LKBNHD"])
+
+
 def contents(cache):
     """A copy of a dense cache's logical contents."""
-    order, sizes = _order_and_sizes(cache)
-    physical = cache.buffer.cpu().view(BITS[cache.spec.itemsize]).view([sizes[a] for a in order])
-    return physical.permute([order.index(axis) for axis in "LKBNHD"]).flatten(2, 3).clone()
+    return view(cache).cpu().flatten(2, 3).clone()
 
 
 def store(cache, logical):

@@ -1,5 +1,6 @@
 """The kernels compile for real chips. Triton needs no GPU for that, only a named target."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import oracle
 from altkv.check.cases import Scope, parse_case
 from altkv.check.draw import draw_case
 from altkv.check.trial import Target, Trials
-from altkv.triton_kernels import tiles
+from altkv.slots import first_slots
+from altkv.triton_kernels import summing_reshard, tiles
 
 GPU = torch.device("cuda")
 
@@ -95,7 +97,10 @@ def test_no_kernel_spills_its_registers(compile_for, tmp_path):
     binaries, trials = compile_for(90, "cubin"), Trials("cpu")
     for case in [parse_case(UNALIGNED, Scope()), *(draw_case(0, n, Scope()) for n in range(19))]:
         trials.run(Target("backend", "triton"), case)
-    assert len(binaries) >= 20
+    for dtype, width in itertools.product(["bf16", "fp8"], [128, 45]):
+        src, dst = (oracle.blank(oracle.spec(dtype=dtype, head_dim=width)) for _ in range(2))
+        summing_reshard(src.regions, dst.regions)(first_slots(5), first_slots(5), 0, 0)
+    assert len(binaries) >= 24
     for binary in binaries:
         (file := tmp_path / "kernel.cubin").write_bytes(binary)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file]

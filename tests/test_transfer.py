@@ -1,10 +1,7 @@
 """Senders and receivers over real NIXL. Each rank has its own agent and thread."""
 
-import contextlib
-import secrets
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -12,83 +9,9 @@ import torch
 
 import altkv
 import oracle
-from altkv.transfer import messages, sending
+from altkv.transfer import sending
 from altkv.transfer.staging import Staging
-
-WAIT = 60
-
-
-class Pair:
-    """Two engines, with a request's tokens in the first and a sentinel in the second."""
-
-    def __init__(self, stack, src, dst, tokens, *, device="cpu", sender=None, receiver=None):
-        self.count = tokens
-        self.values = oracle.model_values(src, tokens)
-        src_device, dst_device = device if isinstance(device, tuple) else (device, device)
-        self.src, self.src_blocks = oracle.engine(
-            src, tokens, values=self.values, seed=1, device=src_device
-        )
-        self.dst, self.dst_blocks = oracle.engine(dst, tokens, seed=2, device=dst_device, spare=5)
-        self.before = [oracle.contents(cache) for cache in self.dst]
-        common = {"model": "m", "staging_bytes": 1 << 16}
-        with ThreadPoolExecutor(8) as pool:
-            senders = pool.map(lambda c: altkv.Sender(c, **common | (sender or {})), self.src)
-            receivers = pool.map(lambda c: altkv.Receiver(c, **common | (receiver or {})), self.dst)
-            self.senders = [stack.enter_context(s) for s in senders]
-            self.receivers = [stack.enter_context(r) for r in receivers]
-        self.addresses = [s.address for s in self.senders]
-
-    def offer(self, ticket, **options):
-        return [s.offer(ticket, self.src_blocks, self.count, **options) for s in self.senders]
-
-    def receive(self, ticket, tokens=None, **options):
-        tokens = range(self.count) if tokens is None else tokens
-        return [
-            r.receive(ticket, self.addresses, self.dst_blocks, tokens, **options)
-            for r in self.receivers
-        ]
-
-    def move(self, tokens=None):
-        """Transfer, check every byte and that the senders are released, and return the payload."""
-        tokens = range(self.count) if tokens is None else tokens
-        ticket = secrets.token_hex(8)
-        expected = self.expected(tokens)
-        leases, received = self.offer(ticket), self.receive(ticket, tokens)
-        nbytes = sum(future.result(WAIT) for future in received)
-        self.assert_holds(expected)
-        assert [lease.result(WAIT) for lease in leases] == [None] * len(leases)
-        return nbytes
-
-    def expected(self, tokens):
-        wanted = [oracle.with_tokens(c, self.dst_blocks, self.values, tokens) for c in self.dst]
-        if tokens and tokens.stop == self.count:
-            spec = self.dst[0].spec
-            tail = range(self.count, len(self.dst_blocks) * spec.block_size)
-            for logical in wanted:
-                logical[:, :, oracle.slots_of(spec, self.dst_blocks, tail)] = 0
-        return wanted
-
-    def assert_holds(self, expected):
-        for cache, logical in zip(self.dst, expected, strict=True):
-            oracle.assert_holds(cache, logical)
-
-    def assert_refused(self, futures, match, kind=altkv.AltKVError):
-        for future in futures:
-            with pytest.raises(kind, match=match):
-                future.result(WAIT)
-        self.assert_holds(self.before)
-
-
-@pytest.fixture
-def pair():
-    with contextlib.ExitStack() as stack:
-
-        def make(src=None, dst=None, tokens=21, **options):
-            return Pair(
-                stack, oracle.spec(**src or {}), oracle.spec(**dst or {}), tokens, **options
-            )
-
-        yield make
+from pairs import WAIT, port_of
 
 
 @pytest.mark.parametrize(
@@ -245,10 +168,6 @@ def test_bad_arguments_are_refused_at_the_call(pair):
     both.move()
 
 
-def port_of(sender):
-    return int(sender.address.rpartition(":")[2])
-
-
 def test_sender_that_goes_away_and_comes_back(pair):
     both = pair()
     both.move()
@@ -277,29 +196,26 @@ def test_silent_sender_times_out(pair):
 
 def test_kernel_error_fails_the_request_instead_of_hanging(pair, monkeypatch):
     both = pair()
-    monkeypatch.setattr(Staging, "pack", lambda *args: 1 / 0)
+    monkeypatch.setattr(Staging, "pack", lambda *args, **kwargs: 1 / 0)
     leases, received = both.offer("t"), both.receive("t")
     both.assert_refused(leases, "ZeroDivisionError", altkv.TransferError)
     both.assert_refused(received, "no connection", altkv.TransferError)
 
 
-@pytest.mark.parametrize(
-    ("data", "match"),
-    [
-        (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
-        (b"AKV\x02\0\0\0\0", "protocol version 2 and this side 1"),
-        (b"AKV\x01\xff\xff\xff\xff", "the limit is"),
-        (b"AKV\x01\0\0\0\x01\xc1", "malformed"),
-        (messages.frame(messages.Pushed(0)), "not Hello"),
-    ],
-)
-def test_sender_survives_a_client_that_talks_nonsense(pair, data, match):
-    both = pair()
-    with socket.create_connection(("127.0.0.1", port_of(both.senders[0])), WAIT) as client:
-        client.sendall(data)
-        answer = messages.take_message(bytearray(client.makefile("rb").read()))
-    assert match in answer.reason
+@pytest.mark.parametrize(("sender", "receiver"), [(True, False), (False, True), (False, False)])
+def test_checksum_is_on_unless_both_sides_say_no(pair, monkeypatch, sender, receiver):
+    both = pair(sender={"checksum": sender}, receiver={"checksum": receiver})
     both.move()
+    unpack = Staging.unpack
+
+    def flip_and_unpack(self, wire, slot, *args, **kwargs):
+        self.memory[slot.stop - 1] ^= 1
+        return unpack(self, wire, slot, *args, **kwargs)
+
+    monkeypatch.setattr(Staging, "unpack", flip_and_unpack)
+    both.offer("t")
+    error = both.receive("t")[0].exception(WAIT)
+    assert (error and error.cause) == ("checksum" if sender or receiver else None)
 
 
 def test_everything_listens_on_loopback_by_default(pair, monkeypatch):

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from altkv.layout import Region, Slots
 from altkv.triton_kernels.addressing import as_bits, tile_offsets
+from altkv.triton_kernels.checksum import add_rows, weigh
 from altkv.triton_kernels.launch import launch, pointer
 from altkv.triton_kernels.tiles import reshard_tile
 
@@ -29,7 +30,7 @@ def load_slots(
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
 @triton.jit(
     do_not_specialize=["src_skipped", "dst_skipped", "num_rows"],
-    do_not_specialize_on_alignment=["src_blocks", "dst_blocks"],
+    do_not_specialize_on_alignment=["src_blocks", "dst_blocks", "total"],
 )
 def reshard_kernel(
     src: tl.tensor,
@@ -37,6 +38,7 @@ def reshard_kernel(
     starts: tl.tensor,  # [src/dst, part, layer]: offsets from `src` and `dst`, in units of ALIGN
     src_blocks: tl.tensor,
     dst_blocks: tl.tensor,
+    total: tl.tensor,  # where to add the checksum, as in `add_rows`, or None
     src_skipped: tl.int32,
     dst_skipped: tl.int32,
     num_rows: tl.int32,
@@ -44,7 +46,7 @@ def reshard_kernel(
     DST: tl.constexpr,
     SRC_BLOCK_SIZE: tl.constexpr,
     DST_BLOCK_SIZE: tl.constexpr,
-    PARTS: tl.constexpr,
+    PARTS: tl.constexpr,  # which parts of a page these are
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -61,22 +63,24 @@ def reshard_kernel(
     source = as_bits(src) + tile_offsets(src_slot, head, channel, SRC)
     target = as_bits(dst) + tile_offsets(dst_slot, head, channel, DST)
 
-    for part in tl.static_range(PARTS):
+    weighed = tl.full((ROWS, CHANNELS), 0, tl.uint64)
+    for part in tl.static_range(len(PARTS)):
         src_start = tl.load(starts + part * layers + layer) * ALIGN
-        dst_start = tl.load(starts + (PARTS + part) * layers + layer) * ALIGN
-        tl.store(target + dst_start, tl.load(source + src_start, mask=mask), mask=mask)
+        dst_start = tl.load(starts + (len(PARTS) + part) * layers + layer) * ALIGN
+        if total is None:
+            bits = tl.load(source + src_start, mask=mask)
+        else:
+            bits = tl.load(source + src_start, mask=mask, other=0)
+            weighed += weigh(bits, channel, PARTS[part])
+        tl.store(target + dst_start, bits, mask=mask)
+    if total is not None:
+        add_rows(total, weighed, row, layer)
 
 
 def reshard(
     src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
 ) -> Callable[[Slots[Any], Slots[Any]], None]:
-    # Parts with the same strides, as K and V usually are, share a launch.
-    groups: dict[object, list[int]] = {}
-    for part, (source, target) in enumerate(zip(src, dst, strict=True)):
-        groups.setdefault((source.strides, target.strides), []).append(part)
-    launches = [
-        _Launch([src[p] for p in group], [dst[p] for p in group]) for group in groups.values()
-    ]
+    launches = _launches(src, dst)
 
     def move(src_slots: Slots[Any], dst_slots: Slots[Any]) -> None:
         for run in launches:
@@ -85,9 +89,41 @@ def reshard(
     return move
 
 
+def summing_reshard(
+    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+) -> Callable[[Slots[Any], Slots[Any], int, int], torch.Tensor]:
+    """`reshard`, whose moves also take a seed and a first token, and return their checksum."""
+    launches, heads = _launches(src, dst), src[0].strides.head.size
+
+    def move(src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first: int) -> torch.Tensor:
+        total: Any = np.array([0, (seed + first * heads) % (1 << 64)], np.uint64).view(np.int64)
+        for run in launches:
+            total = run(src_slots, dst_slots, total)
+        summed: torch.Tensor = total[0]
+        return summed
+
+    return move
+
+
+def _launches(
+    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+) -> list["_Launch"]:
+    """Parts with the same strides, as K and V usually are, share a launch."""
+    groups: dict[object, list[int]] = {}
+    for part, (source, target) in enumerate(zip(src, dst, strict=True)):
+        groups.setdefault((source.strides, target.strides), []).append(part)
+    return [
+        _Launch([src[p] for p in parts], [dst[p] for p in parts], tuple(parts))
+        for parts in groups.values()
+    ]
+
+
 class _Launch:
     def __init__(
-        self, src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+        self,
+        src: Sequence[Region[torch.Tensor]],
+        dst: Sequence[Region[torch.Tensor]],
+        parts: tuple[int, ...],
     ) -> None:
         self._memory, self._strides = src[0].memories[0], src[0].strides
         self._layers = len(src[0].memories)
@@ -100,18 +136,17 @@ class _Launch:
             "dst": pointer(dst[0].memories[0]),
             "SRC": self._strides,
             "DST": dst[0].strides,
-            "PARTS": len(src),
+            "PARTS": parts,
             "ALIGN": align,
         }
 
-    def __call__(self, src_slots: Slots[Any], dst_slots: Slots[Any]) -> None:
+    def __call__(self, src_slots: Slots[Any], dst_slots: Slots[Any], total: Any = None) -> Any:
+        """Returns `total`, which is now on the device."""
         device, width = self._memory.device, self._strides.channel.size
         num_rows = len(src_slots) * self._strides.head.size
         tile = reshard_tile(num_rows, width, self._vector, device)
-        starts, src_blocks, dst_blocks = _upload(
-            [self._starts, src_slots.blocks[src_slots.used], dst_slots.blocks[dst_slots.used]],
-            device,
-        )
+        tables = [slots.blocks[slots.used] for slots in (src_slots, dst_slots)]
+        starts, src_blocks, dst_blocks, total = _upload([self._starts, *tables, total], device)
         launch(
             reshard_kernel,
             (*tile.grid(num_rows, width), self._layers),
@@ -119,6 +154,7 @@ class _Launch:
             starts=starts,
             src_blocks=src_blocks,
             dst_blocks=dst_blocks,
+            total=total,
             src_skipped=src_slots.skipped,
             dst_skipped=dst_slots.skipped,
             num_rows=num_rows,
@@ -129,6 +165,7 @@ class _Launch:
             num_warps=tile.warps,
             **self._fixed,
         )
+        return total
 
 
 def _vector(region: Region[torch.Tensor]) -> int:

@@ -36,21 +36,20 @@ _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _LOG_PREFIX = re.compile(r"^(\(.*? pid=\d+\) *)*(\w+ [\d-]+ [\d:]+ \[.*?\] *)?")
 
 
-class Engine:
+class Server:
     """Starts at once. `stop` ends all its processes, and so does the death of this one."""
 
     def __init__(
-        self, name: str, model: str, arguments: Sequence[str], env: Mapping[str, str], log: Path
+        self, name: str, command: Sequence[str], env: Mapping[str, str], log: Path, port: int = 0
     ) -> None:
         self.name, self.log = name, log
         # Held open without listening, so that no other process is given this port meanwhile.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        port = self._reservation.getsockname()[1]
+        self._reservation.bind(("127.0.0.1", port))
+        port = self.port = self._reservation.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
-        serve += ["--host", "127.0.0.1", "--port", str(port), *arguments]
+        serve = [*command, "--host", "127.0.0.1", "--port", str(port)]
         # A key meant for the user's own servers would lock this process out of these.
         inherited = {key: value for key, value in os.environ.items() if key != "VLLM_API_KEY"}
         with log.open("wb") as output:
@@ -62,6 +61,7 @@ class Engine:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.pid = self._process.pid
 
     def is_ready(self) -> bool:
         if self._process.poll() is not None:
@@ -114,7 +114,21 @@ class Engine:
         return f"{next(iter(ours + others), self.last_log_line())} (its log is {self.log})"
 
 
-def wait_until_ready(engines: Sequence[Engine], progress: Callable[[str], None]) -> None:
+class Engine(Server):
+    def __init__(
+        self,
+        name: str,
+        model: str,
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        log: Path,
+        port: int = 0,
+    ) -> None:
+        serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
+        super().__init__(name, serve, env, log, port)
+
+
+def wait_until_ready(engines: Sequence[Server], progress: Callable[[str], None]) -> None:
     started = time.monotonic()
     while waiting := [engine for engine in engines if not engine.is_ready()]:
         if (elapsed := time.monotonic() - started) > START_SECONDS:
@@ -126,7 +140,7 @@ def wait_until_ready(engines: Sequence[Engine], progress: Callable[[str], None])
         time.sleep(0.5)
 
 
-def stop_all(engines: Sequence[Engine]) -> None:
+def stop_all(engines: Sequence[Server]) -> None:
     for engine in engines:
         engine.begin_stop()
     for engine in engines:

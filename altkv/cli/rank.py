@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,8 +63,11 @@ def _send(job: Job, holder: TorchHolder, blocks: list[int], parent: Connection) 
     for layer in range(job.side.spec.layers):
         holder.write(layer, layer_values(holder.as_torch(), layer, job.num_tokens), slots)
 
-    lease = PATIENCE_SECONDS
-    with Sender(holder.cache, model=MODEL, lease_seconds=lease, backend=backend) as sender:
+    patience: dict[str, Any] = {
+        "lease_seconds": PATIENCE_SECONDS,
+        "timeout_seconds": PATIENCE_SECONDS,
+    }
+    with Sender(holder.cache, model=MODEL, backend=backend, **patience) as sender:
         leases = [sender.offer(ticket, blocks, job.num_tokens) for ticket in ("warm-up", "timed")]
         parent.send(sender.address)
         for future in leases:

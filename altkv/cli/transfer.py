@@ -119,5 +119,5 @@ def _gather(wanted: Sequence[Connection], ranks: dict[Connection, Job]) -> list[
             except (EOFError, OSError):
                 raise TransferError(f"{name} died") from None
             if isinstance(report, AltKVError):
-                raise type(report)(f"{name}: {report}")
+                raise report.blaming(name)
     return [reports[rank] for rank in wanted]

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import nixl
 
-from altkv.errors import AltKVError, TransferError
+from altkv.errors import AltKVError, Cause, TransferError
 from altkv.transfer.messages import StagingInfo
+from altkv.transfer.pool import Slot
 from altkv.transfer.staging import Staging
 
 if "NIXL_LOG_LEVEL" not in os.environ:
@@ -21,11 +22,12 @@ _ERRORS = (RuntimeError, *(getattr(nixl, name) for name in dir(nixl) if name.end
 
 
 @contextlib.contextmanager
-def _reporting(what: str, kind: type[AltKVError] = TransferError) -> Iterator[None]:
+def _reporting(what: str, cause: Cause) -> Iterator[None]:
     try:
         yield
     except _ERRORS as error:
-        raise kind(f"NIXL could not {what}: {error}") from error
+        kind = AltKVError if cause == "refused" else TransferError
+        raise kind(f"NIXL could not {what}: {error}", cause=cause) from None
 
 
 class Agent:
@@ -33,51 +35,64 @@ class Agent:
 
     def __init__(self, staging: Staging, *, loopback_only: bool) -> None:
         self._staging = staging
+        self._names: dict[int, str] = {}  # of the agents of peers
         # NIXL's own progress thread would spin on a whole core.
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
-        confined = loopback_only and "UCX_NET_DEVICES" not in os.environ
-        with _reporting("start its UCX backend (check the UCX_* variables)", AltKVError):
+        # Left to itself, UCX would wait in connect() for a host that does not answer.
+        settings = {"TCP_CONN_NB": "y"} | ({"NET_DEVICES": "lo"} if loopback_only else {})
+        ours = [
+            f"{key}={value}" for key, value in settings.items() if f"UCX_{key}" not in os.environ
+        ]
+        with _reporting("start its UCX backend (check the UCX_* variables)", "refused"):
             self._nixl = nixl.nixl_agent(f"altkv-{uuid.uuid4().hex}", config)
-            self._nixl.create_backend(
-                "UCX", {"engine_config": "NET_DEVICES=lo"} if confined else {}
-            )
+            self._nixl.create_backend("UCX", {"engine_config": ",".join(ours)} if ours else {})
             self._registration = self._nixl.register_memory(staging.memory)
 
     def describe(self) -> StagingInfo:
-        addresses = [slot.data_ptr() for slot in self._staging.slots]
-        return StagingInfo(self._nixl.get_agent_metadata(), addresses, self._staging.gpu)
+        staging = self._staging
+        return StagingInfo(self._nixl.get_agent_metadata(), staging.memory.data_ptr(), staging.gpu)
 
-    def meet(self, staging: StagingInfo) -> str:
-        """Learn how to write to a receiver, and return its agent's name."""
-        with _reporting("reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"):
-            name = self._nixl.add_remote_agent(staging.nixl_metadata)
-        return name.decode() if isinstance(name, bytes) else str(name)
+    def meet(self, peer: int, staging: StagingInfo) -> None:
+        """Learn how to write to a receiver."""
+        if peer not in self._names:
+            hint = "reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"
+            with _reporting(hint, "refused"):
+                name = self._nixl.add_remote_agent(staging.nixl_metadata)
+            self._names[peer] = name.decode() if isinstance(name, bytes) else str(name)
 
-    def forget(self, name: str) -> None:
-        with contextlib.suppress(*_ERRORS):  # NIXL forgets a dead peer by itself
-            self._nixl.remove_remote_agent(name)
+    def forget(self, peer: int) -> None:
+        # A receiver that reconnects, or that knows this rank by two addresses, has one name.
+        if (name := self._names.pop(peer, None)) and name not in self._names.values():
+            with contextlib.suppress(*_ERRORS):  # NIXL forgets a dead peer by itself
+                self._nixl.remove_remote_agent(name)
 
-    def write(self, slot: int, size: int, name: str, staging: StagingInfo, remote_slot: int) -> Any:
-        """Start one WRITE from the start of a slot, and return a handle for `finished`."""
-        with _reporting("start a write"):
+    def write(self, slot: Slot, peer: int, staging: StagingInfo, offset: int) -> Any:
+        """Start one WRITE of a slot, and return a handle for `finished`."""
+        self.meet(peer, staging)
+        own, size = self._staging, slot.stop - slot.start
+        with _reporting("start a write", "disconnected"):
             handle = self._nixl.initialize_xfer(
                 "WRITE",
-                self._span(self._staging.slots[slot].data_ptr(), size, self._staging.gpu),
-                self._span(staging.addresses[remote_slot], size, staging.gpu),
-                name,
+                self._span(own.memory.data_ptr() + slot.start, size, own.gpu),
+                self._span(staging.address + offset, size, staging.gpu),
+                self._names[peer],
             )
-            self._nixl.transfer(handle)
+            try:
+                self._nixl.transfer(handle)
+            except _ERRORS:
+                self.release(handle)
+                raise
         return handle
 
     def finished(self, handle: Any) -> bool:
         """Whether the bytes are in the receiver's memory."""
-        with _reporting("finish a write"):
+        with _reporting("finish a write", "disconnected"):
             if (state := self._nixl.check_xfer_state(handle)) == "ERR":
                 raise RuntimeError("the transfer is in an error state")
         return bool(state == "DONE")
 
     def release(self, handle: Any) -> None:
-        """Free a handle. This does not cancel a write that is under way."""
+        """Free a handle. This does not cancel a write that is under way, and nor does `forget`."""
         with contextlib.suppress(*_ERRORS):
             handle.release()
 
@@ -86,6 +101,7 @@ class Agent:
         self._nixl.get_new_notifs()
 
     def close(self) -> None:
+        """End every write that this agent makes, and every one that reaches it by a network."""
         with contextlib.suppress(*_ERRORS):
             self._nixl.deregister_memory(self._registration)
         del self._nixl
@@ -93,3 +109,31 @@ class Agent:
     def _span(self, address: int, size: int, gpu: int | None) -> Any:
         kind = "DRAM" if gpu is None else "VRAM"
         return self._nixl.get_xfer_descs([(address, size, gpu or 0)], kind)
+
+
+class Agents:
+    """The agent in use, and older ones that are waiting to be closed.
+
+    NIXL cannot cancel a write. So when one is in doubt, new work goes to a new agent, and the old
+    one is closed once its other work is done.
+    """
+
+    def __init__(self, staging: Staging, *, loopback_only: bool) -> None:
+        self._staging, self._loopback_only = staging, loopback_only
+        self.current = Agent(staging, loopback_only=loopback_only)
+        self.retired: list[Agent] = []
+
+    def __iter__(self) -> Iterator[Agent]:
+        return iter([self.current, *self.retired])
+
+    def retire(self, agents: Iterable[Agent]) -> bool:
+        """Start no more work on these. Returns whether there is a new agent."""
+        if replaced := self.current in agents:
+            new = Agent(self._staging, loopback_only=self._loopback_only)
+            self.retired.append(self.current)
+            self.current = new
+        return replaced
+
+    def close(self, agent: Agent) -> None:
+        self.retired.remove(agent)
+        agent.close()

@@ -7,25 +7,55 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from altkv.arguments import check_cache
+from altkv.arguments import cache_slots, check_cache
 from altkv.cache import Cache, PagedCache
 from altkv.errors import AltKVError, TransferError, check_type
-from altkv.transfer.agent import Agent
+from altkv.slots import HostSlots, Indices
+from altkv.transfer.admission import Admission
+from altkv.transfer.agent import Agents
 from altkv.transfer.handshake import SCALE_DTYPE
-from altkv.transfer.messages import Message, Side
-from altkv.transfer.network import Closed, Network
+from altkv.transfer.limits import MAX_BLOCKS, MAX_REQUESTS
+from altkv.transfer.messages import Side
+from altkv.transfer.network import Event, Network
+from altkv.transfer.pool import Pool
 from altkv.transfer.staging import Fence, Staging
 
 logger = logging.getLogger(__name__)
 
+TIMEOUT_SECONDS = 30.0
 TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
 BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
+QUIET_SECONDS = 2.5  # a peer that has been silent for this long is polled for only at each tick
 
 Held = TypeVar("Held", bound=Cache[Any])
+
+
+class Stats(NamedTuple):
+    bytes_moved: int  # so far
+    staging_used: int  # bytes, with those that are kept for a late write
+    staging_peak: int  # since the previous call of `stats`
+
+
+class Clock:
+    """Monotonic time, less that for which this thread did not run.
+
+    A rank that was stopped, or was compiling, could neither renew nor listen. When it wakes it must
+    not blame its peers for the silence.
+    """
+
+    LONGEST_STEP = 1.0
+
+    def __init__(self) -> None:
+        self._now, self._last = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        last, self._last = self._last, time.monotonic()
+        self._now += min(self._last - last, self.LONGEST_STEP)
+        return self._now
 
 
 class Endpoint(ABC):
@@ -37,14 +67,20 @@ class Endpoint(ABC):
         staging_bytes: int | None,
         backend: str | None,
         patience: float,
+        checksum: bool,
+        secret: str | None,
+        allowed_peers: Sequence[str] | None,
     ) -> None:
         check_cache("cache", cache)
         check_type("model", model, str, "a string that names the weights")
+        check_type("checksum", checksum, bool, "True or False")
+        self._admission = Admission(secret, allowed_peers)
         self._staging = _staging_for(cache, staging_bytes, backend, patience)
         self._cache = self._staging.cache
         scales = cache.scales.astype(SCALE_DTYPE).tobytes()
-        self._side = Side(model, cache.spec, cache.rank, scales, self._staging.slot_bytes)
-        self._network = Network()
+        self._side = Side(model, cache.spec, cache.rank, scales, self.staging_bytes, checksum)
+        self._network = Network(self._admission)
+        self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
         self._lock = threading.Lock()
         self._submitted: deque[tuple[Fence, Callable[[float], None]]] = deque()
         self._futures: set[Future[Any]] = set()
@@ -54,6 +90,11 @@ class Endpoint(ABC):
     def staging_bytes(self) -> int:
         """The size of this rank's staging pool. It does not depend on any request."""
         return len(self._staging.memory)
+
+    def stats(self) -> Stats:
+        pool = self._pool
+        peak, pool.peak = pool.peak, pool.used
+        return Stats(self._bytes_moved, pool.used, peak)
 
     def serve(self, cache: Held, until: Future[Any] | None = None) -> Held:
         """For a `JaxCache`: run the kernels that are due, on this thread, and return the cache.
@@ -69,7 +110,7 @@ class Endpoint(ABC):
 
     def close(self) -> None:
         """Stop, and fail what is unfinished. Afterwards nothing touches the cache."""
-        self._stop(TransferError(f"the {type(self).__name__} was closed"))
+        self._stop(TransferError(f"the {type(self).__name__} was closed", cause="closed"))
         self._network.wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -82,7 +123,7 @@ class Endpoint(ABC):
         self.close()
 
     @abstractmethod
-    def _handle(self, peer: int, event: Message | Closed, now: float) -> None:
+    def _handle(self, peer: int, event: Event, now: float) -> None:
         """React to a peer."""
 
     @abstractmethod
@@ -103,19 +144,32 @@ class Endpoint(ABC):
         started.result()
         atexit.register(self.close)
 
-    def _submit(self, future: Future[Any], action: Callable[[float], None]) -> None:
+    def _slots(self, blocks: Indices, tokens: range, *, distinct: bool) -> HostSlots:
+        if (count := -(-tokens.stop // self._cache.spec.block_size)) > MAX_BLOCKS:
+            reason = f"the request has {count} blocks, and the limit is {MAX_BLOCKS}"
+            raise AltKVError(reason, cause="limit")
+        return cache_slots("blocks", self._cache, blocks, tokens, distinct=distinct)
+
+    def _check_room(self, waiting: int) -> None:
+        if max(waiting, len(self._submitted)) >= MAX_REQUESTS:
+            reason = f"{MAX_REQUESTS} requests are waiting, which is the limit: let some end first"
+            raise AltKVError(reason, cause="limit")
+
+    def _submit(self, action: Callable[[float], None], future: Future[Any] | None = None) -> None:
         """Run `action(now)` on the thread, once the GPU work queued so far by the caller is done.
 
         NIXL knows nothing of CUDA streams. This is what keeps a send after the forward pass that
         filled its blocks, and a receive after the last kernel that used them.
         """
-        future.set_running_or_notify_cancel()
         fence = Fence(self._cache.device)
         with self._lock:
             if self._stopped:
-                raise AltKVError(f"{self._stopped}: make a new one")
-            self._futures.add(future)
-            future.add_done_callback(self._futures.discard)
+                raise AltKVError(f"{self._stopped}: make a new one", cause="closed")
+            if future:
+                self._check_room(len(self._futures))
+                future.set_running_or_notify_cancel()
+                self._futures.add(future)
+                future.add_done_callback(self._futures.discard)
             self._submitted.append((fence, action))
         self._network.wake()
 
@@ -127,14 +181,15 @@ class Endpoint(ABC):
     def _run(self, started: Future[None], loopback_only: bool) -> None:
         try:
             with self._staging.own_stream():
-                self._agent = Agent(self._staging, loopback_only=loopback_only)
+                self._agents = Agents(self._staging, loopback_only=loopback_only)
                 started.set_result(None)
                 try:
                     self._loop()
                 finally:
                     self._disconnect()
         except Exception as error:
-            self._stop(TransferError(f"the {type(self).__name__} stopped: {error!r}"))
+            reason = f"the {type(self).__name__} stopped: {error!r}"
+            self._stop(TransferError(reason, cause="closed"))
             if started.done():
                 logger.exception("the transfer thread stopped")
             else:
@@ -145,7 +200,8 @@ class Endpoint(ABC):
                 future.set_exception(self._stopped)
 
     def _disconnect(self) -> None:
-        self._agent.close()
+        for agent in self._agents:
+            agent.close()
 
     def _loop(self) -> None:
         busy, next_tick = False, 0.0
@@ -153,12 +209,14 @@ class Endpoint(ABC):
             if busy:
                 time.sleep(BUSY_SECONDS)
             for peer, event in self._network.poll(0 if busy else TICK_SECONDS):
-                self._handle(peer, event, time.monotonic())
-            now = time.monotonic()
+                self._handle(peer, event, self._clock.read())
+            now = self._clock.read()
             while self._submitted and self._submitted[0][0].passed():
                 self._submitted.popleft()[1](now)
-            self._agent.progress()
+            for agent in self._agents:
+                agent.progress()
             if now >= next_tick:
+                self._network.tick(now)
                 self._tick(now)
                 next_tick = now + TICK_SECONDS
             busy = self._advance(now) or bool(self._submitted)

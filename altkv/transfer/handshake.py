@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from altkv.errors import AltKVError
-from altkv.layout import Layout, Shape
+from altkv.layout import Layout
 from altkv.plan import route
 from altkv.scales import Scales, check_same_scales, select_scales
 from altkv.spec import Holding
 from altkv.transfer.messages import Side
+from altkv.transfer.pool import CHUNKS
 
 SCALE_DTYPE = "<f4"
 
@@ -18,20 +19,16 @@ SCALE_DTYPE = "<f4"
 class Wire:
     """The format of a chunk: a dense cache whose blocks are single tokens.
 
-    Tokens are outermost, so a short chunk is a prefix of a long one and has the same strides.
+    Tokens are outermost, so chunks of every length have the same strides, and they can be split.
     """
 
     share: Holding
     layout: str
-    shape: Shape  # of the longest chunk
-
-    @property
-    def chunk_tokens(self) -> int:
-        return self.shape.blocks
-
-    @property
-    def token_bytes(self) -> int:
-        return self.shape.elements // self.shape.blocks * self.shape.itemsize
+    token_bytes: int
+    chunk_tokens: int  # at most
+    senders: int  # ranks that send to this receiver rank
+    receivers: int  # ranks that this sender rank sends to
+    checksum: bool
 
 
 def negotiate(sender: Side, receiver: Side) -> Wire | None:
@@ -48,20 +45,42 @@ def negotiate(sender: Side, receiver: Side) -> Wire | None:
     check_same_scales(_scales(sender, held, share), _scales(receiver, wanted, share), share)
 
     token_bytes = receiver.spec.token_bytes(share)
-    slot_bytes = min(sender.slot_bytes, receiver.slot_bytes)
-    if token_bytes > slot_bytes:
+    if token_bytes * CHUNKS > min(sender.staging_bytes, receiver.staging_bytes):
         raise AltKVError(
-            f"one token takes {token_bytes} bytes, but a staging slot has {sender.slot_bytes} on "
-            f"the sender and {receiver.slot_bytes} on the receiver: raise staging_bytes"
+            f"one token takes {token_bytes} bytes and staging must hold {CHUNKS}, but it has "
+            f"{sender.staging_bytes} on the sender and {receiver.staging_bytes} on the receiver: "
+            "raise staging_bytes"
         )
+    senders = sum(to == receiver.rank for _, to in shares)
+    receivers = sum(source == sender.rank for source, _ in shares)
+    room = min(sender.staging_bytes // receivers, receiver.staging_bytes // senders)
     # Channels go innermost, which keeps whole rows together for both kernels. Layers, heads and
     # K/V follow the receiver's order, so that its writes are as sequential as they can be.
     order = Layout.parse(receiver.spec.layout).orders[0]
     layout = Layout.parse("BN" + "".join(axis for axis in order if axis in "LHK") + "D")
-    shape = receiver.spec.shape(slot_bytes // token_bytes)._replace(
-        layers=len(share.layers), heads=len(share.heads), block_size=1
+    return Wire(
+        share,
+        layout.name,
+        token_bytes,
+        chunk_tokens=max(1, room // CHUNKS // token_bytes),
+        senders=senders,
+        receivers=receivers,
+        checksum=sender.checksum or receiver.checksum,
     )
-    return Wire(share, layout.name, shape)
+
+
+def describe(sender: Side, receiver: Side, wire: Wire) -> str:
+    """What was negotiated, for a log."""
+    src, dst = (
+        f"rank {side.rank} of {side.spec.tp} ({side.spec.layout}, block {side.spec.block_size})"
+        for side in (sender, receiver)
+    )
+    heads = wire.share.heads
+    return (
+        f"heads {heads[0]} to {heads[-1]} of {len(wire.share.layers)} layers go from {src} to "
+        f"{dst} as {receiver.spec.dtype} in {wire.layout}, in chunks of up to "
+        f"{wire.chunk_tokens} tokens, {'with' if wire.checksum else 'without'} a checksum"
+    )
 
 
 def _scales(side: Side, held: Holding, share: Holding) -> Scales:

@@ -19,8 +19,6 @@ from altkv.bridge.dlpack import torch_device
 from altkv.cache import PlacedCache
 from altkv.errors import AltKVError, check_type
 from altkv.jax_cache import JaxCache
-from altkv.slots import HostSlots
-from altkv.transfer.handshake import Wire
 from altkv.transfer.staging import Pending, Staging
 
 
@@ -39,6 +37,10 @@ class _Task:
             return self.fence.passed()
         self.staging.check_attended(self.queued_at)
         return False
+
+    def checksum(self) -> int:
+        assert self.fence is not None
+        return self.fence.checksum()
 
 
 class JaxStaging(Staging):
@@ -59,11 +61,11 @@ class JaxStaging(Staging):
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._patience, self._attended, self._closed = patience, 0.0, False
 
-    def pack(self, wire: Wire, slot: int, cache_slots: HostSlots) -> Pending:
-        return self._defer(partial(super().pack, wire, slot, cache_slots))
+    def pack(self, *args: Any, **kwargs: Any) -> Pending:
+        return self._defer(partial(super().pack, *args, **kwargs))
 
-    def unpack(self, wire: Wire, slot: int, cache_slots: HostSlots, *, tail: HostSlots) -> Pending:
-        return self._defer(partial(super().unpack, wire, slot, cache_slots, tail=tail))
+    def unpack(self, *args: Any, **kwargs: Any) -> Pending:
+        return self._defer(partial(super().unpack, *args, **kwargs))
 
     def serve(self, cache: Any, until: Future[Any] | None) -> JaxCache:
         check_type("cache", cache, JaxCache, "the JaxCache as it now is")

@@ -1,32 +1,41 @@
 """What a receiver rank and a sender rank say to each other, and how it is framed.
 
 receiver                      sender
-Hello                  ->
-                       <-     Welcome or Refused          once for each connection
+Knock                  ->
+                       <-     Challenge or Refused        once for each connection
+Answer, Hello          ->
+                       <-     Welcome or Refused
 Open                   ->
                        <-     Ready or Failed             once for each request
 Pull                   ->
                        <-     Pushed or Failed            once for each chunk
-Release                ->
+Close                  ->
+Release                ->                                 once for each ticket
+Renew                  ->
+                       <-     Busy                        while the receiver waits
+
+`Open` and `Pull` are questions. Their numbers only ever rise, and each gets one answer.
 """
 
 import struct
-from typing import Annotated, TypeAlias
+import zlib
+from typing import Annotated, Self, TypeAlias
 
 import msgspec
 
-from altkv.errors import AltKVError
+from altkv.errors import AltKVError, Cause, TransferError
 from altkv.spec import CacheSpec
+from altkv.transfer.limits import MAX_MESSAGE_BYTES, MAX_NAME, MAX_REASON, MAX_RENEWALS
 
 PROTOCOL_VERSION = 1
-MAX_MESSAGE_BYTES = 1 << 22
-MAX_NAME = 256
 
 _MAGIC = b"AKV"
 _HEADER = struct.Struct("!3sBI")  # magic, protocol version, length of the msgpack body
+_TRAILER = struct.Struct("!I")  # the body's CRC-32
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
+Reason: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 
 
 class Side(msgspec.Struct, frozen=True):
@@ -36,19 +45,38 @@ class Side(msgspec.Struct, frozen=True):
     spec: CacheSpec
     rank: Count
     scales: bytes  # little-endian float32, [K/V, layer, this rank's head]
-    slot_bytes: Count
+    staging_bytes: Count
+    checksum: bool
+
+    def __post_init__(self) -> None:
+        self.spec.heads(self.rank)  # refuses a rank that the engine does not have
 
 
 class StagingInfo(msgspec.Struct, frozen=True):
-    """How to WRITE to a receiver's staging slots."""
+    """How to WRITE to a receiver's staging."""
 
     nixl_metadata: bytes
-    addresses: list[Count]
+    address: Count
     gpu: Count | None  # the device's index, or None for host memory
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
+
+
+class Knock(_Message, frozen=True):
+    nonce: bytes
+
+
+class Challenge(_Message, frozen=True):
+    """The sender proves itself first, so a stranger never learns where to write."""
+
+    nonce: bytes
+    proof: bytes
+
+
+class Answer(_Message, frozen=True):
+    proof: bytes
 
 
 class Hello(_Message, frozen=True):
@@ -58,16 +86,27 @@ class Hello(_Message, frozen=True):
 
 class Welcome(_Message, frozen=True):
     side: Side
+    lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Refused(_Message, frozen=True):
-    reason: str
+    cause: Cause
+    reason: Reason
+
+    @classmethod
+    def of(cls, error: AltKVError) -> Self:
+        return cls(error.cause, str(error)[:MAX_REASON])
+
+    @property
+    def error(self) -> AltKVError:
+        kind = AltKVError if self.cause in ("refused", "denied") else TransferError
+        return kind(self.reason, cause=self.cause)
 
 
 class Open(_Message, frozen=True):
-    """Ask for a ticket's tokens from `start` to `stop`. The receiver numbers its requests."""
+    """Ask for a ticket's tokens from `start` to `stop`. `number` then names the request."""
 
-    request: Count
+    number: Count
     ticket: Name
     digest: Name
     start: Count
@@ -75,15 +114,16 @@ class Open(_Message, frozen=True):
 
 
 class Ready(_Message, frozen=True):
-    request: Count
+    number: Count
     num_tokens: Count  # in the whole offer
 
 
 class Pull(_Message, frozen=True):
-    """Grant a staging slot for one chunk."""
+    """Grant a staging slot for one chunk. It begins `position` tokens into the pool."""
 
+    number: Count
     request: Count
-    slot: Count
+    position: Count
     start: Count
     stop: Count
 
@@ -91,60 +131,92 @@ class Pull(_Message, frozen=True):
 class Pushed(_Message, frozen=True):
     """The WRITE to the slot has completed."""
 
-    slot: Count
+    number: Count
+    checksum: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Failed(_Message, frozen=True):
-    """In answer to a `Pull`, this also promises that its slot will not be written."""
+    """A request has failed. In answer to a `Pull`, no write to its slot is under way or to come."""
 
+    number: Count
+    cause: Cause
+    reason: Reason
+
+
+class Close(_Message, frozen=True):
     request: Count
-    reason: str
-    slot: Count | None = None
 
 
 class Release(_Message, frozen=True):
     """This rank is done with the ticket, whether it succeeded, failed or never opened it."""
 
-    request: Count
     ticket: Name
 
 
-Message: TypeAlias = Hello | Welcome | Refused | Open | Ready | Pull | Pushed | Failed | Release
+class Renew(_Message, frozen=True):
+    tickets: Annotated[list[Name], msgspec.Meta(max_length=MAX_RENEWALS)]
+
+
+class Busy(_Message, frozen=True):
+    """The questions that the sender still means to answer."""
+
+    numbers: list[Count]
+
+
+_Admission: TypeAlias = Knock | Challenge | Answer | Hello | Welcome | Refused
+Message: TypeAlias = (
+    _Admission | Open | Ready | Pull | Pushed | Failed | Close | Release | Renew | Busy
+)
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 
 def frame(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _HEADER.pack(_MAGIC, PROTOCOL_VERSION, len(body)) + body
+    return frame_body(msgspec.msgpack.encode(message))
 
 
-def take_message(buffer: bytearray) -> Message | None:
+def frame_body(body: bytes) -> bytes:
+    return (
+        _HEADER.pack(_MAGIC, PROTOCOL_VERSION, len(body)) + body + _TRAILER.pack(zlib.crc32(body))
+    )
+
+
+def take_message(buffer: bytearray, limit: int = MAX_MESSAGE_BYTES) -> Message | None:
     """Remove and return the first message in `buffer`, or None if it has not all arrived."""
     if len(buffer) < _HEADER.size:
         return None
     magic, version, size = _HEADER.unpack_from(buffer)
     if magic != _MAGIC:
-        raise AltKVError("the peer does not speak altkv's protocol: check the address")
+        raise broken("does not speak altkv's protocol: check the address")
     if version != PROTOCOL_VERSION:
-        raise AltKVError(
-            f"the peer speaks protocol version {version} and this side {PROTOCOL_VERSION}: "
+        raise broken(
+            f"speaks protocol version {version} and this side {PROTOCOL_VERSION}: "
             "install the same altkv release on both"
         )
-    if size > MAX_MESSAGE_BYTES:
+    if size > limit:
         raise AltKVError(
-            f"the peer sent a message of {size} bytes; the limit is {MAX_MESSAGE_BYTES}"
+            f"the peer sent a message of {size} bytes; the limit is {limit}", cause="limit"
         )
     end = _HEADER.size + size
-    if len(buffer) < end:
+    if len(buffer) < end + _TRAILER.size:
         return None
-    body = bytes(buffer[_HEADER.size : end])
-    del buffer[:end]
+    body, (crc,) = bytes(buffer[_HEADER.size : end]), _TRAILER.unpack_from(buffer, end)
+    del buffer[: end + _TRAILER.size]
+    if zlib.crc32(body) != crc:
+        raise TransferError("a message was damaged on its way: check the link", cause="checksum")
     try:
         message: Message = _decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise AltKVError(f"the peer sent a malformed message: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, AltKVError) as error:
+        raise broken(f"sent a malformed message: {error!s:.500}") from None
     return message
+
+
+def broken(how: str) -> AltKVError:
+    return AltKVError(f"the peer {how}", cause="protocol")
+
+
+def unexpected(message: Message) -> AltKVError:
+    return broken(f"sent an unexpected {type(message).__name__}")
 
 
 def check_name(name: str, value: str) -> None:

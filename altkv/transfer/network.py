@@ -7,50 +7,78 @@ rank sleep, and it closes when its peer dies.
 import contextlib
 import ipaddress
 import itertools
+import logging
 import selectors
 import socket
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from altkv.errors import AltKVError, TransferError, check_int
-from altkv.transfer.messages import Message, Refused, frame, take_message
+from altkv.transfer.addresses import Address, is_loopback, resolve
+from altkv.transfer.admission import Admission
+from altkv.transfer.connection import Connection
+from altkv.transfer.limits import MAX_CONNECTIONS, MAX_UNSENT_BYTES
+from altkv.transfer.messages import Message, Refused
+
+logger = logging.getLogger(__name__)
+
+STRANGER_SECONDS = 30.0  # for a peer that has connected to be admitted
+UNREACHABLE_SECONDS = 30  # of silence from another host's kernel, which answers for a frozen peer
 
 
-class Closed(NamedTuple):
-    """The last event of every connection."""
+class Broken(NamedTuple):
+    """Nothing more that the peer says can be used, but it may still be there."""
 
     error: AltKVError
 
 
+class Closed(NamedTuple):
+    """The peer has closed the connection, or died, or its host cannot be reached."""
+
+    error: AltKVError
+
+
+Event: TypeAlias = Message | Broken | Closed
+
+
 @dataclass
-class _Connection:
+class _Link:
     socket: socket.socket
-    incoming: bytearray = field(default_factory=bytearray)
-    outgoing: bytearray = field(default_factory=bytearray)
+    connection: Connection
+    address: Address  # the peer's
+    since: float
+    deaf: bool = False  # what arrives is thrown away
+    watched: int = 0  # selector events; none once it is closed
 
 
 class Network:
-    """Connections to peers, each known by a number that is never reused."""
+    """Connections to peers, each known by a number that is never reused.
 
-    def __init__(self) -> None:
+    To a receiver, a connection that ends means that the sender will write no more. So once a peer
+    is admitted, its socket stays open on this side, whatever happens, until `drop` is called.
+    """
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
         self._selector = selectors.DefaultSelector()
-        self._connections: dict[int, _Connection] = {}
+        self._links: dict[int, _Link] = {}
         self._numbers = itertools.count()
-        self._closed: list[tuple[int, Closed]] = []
+        self._events: deque[tuple[int, Event]] = deque()
         self._listener: socket.socket | None = None
+        self._now = 0.0
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._selector.register(self._alarm, selectors.EVENT_READ)
 
-    def listen(self, host: str, port: int) -> str:
+    def listen(self, host: str, port: int) -> Address:
         """Accept peers, and return the address that they should use."""
-        port = check_int("port", port, 0, 65535)
+        address = resolve(host, check_int("port", port, 0, 65535))
         try:
-            family, address = _resolve(host, port)
-            if ipaddress.ip_address(address[0]).is_unspecified:
+            if ipaddress.ip_address(address.ip).is_unspecified:
                 raise OSError("peers cannot connect to a wildcard address")
-            self._listener = socket.create_server(address, family=family, backlog=1024)
+            self._listener = socket.create_server(address, family=address.family, backlog=1024)
         except OSError as error:
             raise AltKVError(
                 f"cannot listen on host {host!r}, port {port} ({error}): "
@@ -58,117 +86,173 @@ class Network:
             ) from None
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
-        host, port = self._listener.getsockname()[:2]
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return Address(*self._listener.getsockname()[:2])
 
-    def connect(self, address: str) -> int:
+    def connect(self, address: Address) -> int:
         """Start to connect. Messages may be sent at once; a failure arrives as `Closed`."""
         peer = next(self._numbers)
+        if len(self._links) >= MAX_CONNECTIONS:
+            self._events.append((peer, Closed(_too_many())))
+            return peer
         try:
-            family, target = _resolve(*split_address(address))
-            self._add(peer, socket.socket(family))
+            connection = Connection(self._admission, address, accepted=False)
+            link = self._add(peer, socket.socket(address.family), connection, address)
             with contextlib.suppress(BlockingIOError):
-                self._connections[peer].socket.connect(target)
+                link.socket.connect(address)
+            self._flush(peer, link)
         except OSError as error:
             self._lose(peer, error)
         return peer
 
     def send(self, peer: int, message: Message) -> None:
         """Send now, or as soon as the socket has room. Messages to a closed peer are dropped."""
-        if connection := self._connections.get(peer):
-            connection.outgoing += frame(message)
-            self._flush(peer, connection)
+        if not ((link := self._links.get(peer)) and link.watched):
+            return
+        if link.connection.unsent > MAX_UNSENT_BYTES:
+            self._break(peer, link, TransferError("the peer has stopped reading", cause="limit"))
+            return
+        link.connection.send(message)
+        self._flush(peer, link)
 
-    def drop(self, peer: int, error: AltKVError) -> None:
-        if connection := self._connections.pop(peer, None):
-            self._selector.unregister(connection.socket)
-            connection.socket.close()
-        self._closed.append((peer, Closed(error)))
+    def hang_up(self, peer: int) -> None:
+        """Say no more, and wait for the peer to close its side. `Closed` then follows."""
+        if link := self._links.get(peer):
+            link.deaf = True
+            link.connection.outgoing.clear()
+            with contextlib.suppress(OSError):
+                link.socket.shutdown(socket.SHUT_WR)
 
-    def poll(self, timeout: float) -> Iterator[tuple[int, Message | Closed]]:
+    def drop(self, peer: int) -> None:
+        if link := self._links.pop(peer, None):
+            self._watch(peer, link, 0)
+            link.socket.close()
+
+    def poll(self, timeout: float) -> Iterator[tuple[int, Event]]:
         """Wait for up to `timeout` seconds, and yield what has happened."""
-        for key, events in self._selector.select(0 if self._closed else timeout):
+        for key, events in self._selector.select(0 if self._events else timeout):
             if key.fileobj is self._alarm:
                 self._alarm.recv(4096)
             elif self._listener and key.fileobj is self._listener:
-                with contextlib.suppress(OSError):
-                    self._add(next(self._numbers), self._listener.accept()[0])
-            else:
-                if events & selectors.EVENT_WRITE and key.data in self._connections:
-                    self._flush(key.data, self._connections[key.data])
-                if events & selectors.EVENT_READ and key.data in self._connections:
-                    yield from self._read(key.data, self._connections[key.data])
-        while self._closed:
-            yield self._closed.pop(0)
+                self._accept(self._listener)
+            elif link := self._links.get(key.data):
+                if events & selectors.EVENT_READ:
+                    self._read(key.data, link)
+                if link.watched:
+                    self._flush(key.data, link)
+        while self._events:
+            yield self._events.popleft()
+
+    def tick(self, now: float) -> None:
+        self._now = now
+        for peer in self._strangers():
+            if now - self._links[peer].since > STRANGER_SECONDS:
+                self.drop(peer)
+        if self._listener and self._listener not in self._selector.get_map():
+            self._selector.register(self._listener, selectors.EVENT_READ)
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):  # it is full of wake-ups already, or closed
             self._bell.send(b"\0")
 
     def close(self) -> None:
-        for key in list(self._selector.get_map().values()):
-            assert isinstance(key.fileobj, socket.socket)
-            key.fileobj.close()
-        self._connections.clear()
-        self._bell.close()
-        self._selector.close()
+        for peer in list(self._links):
+            self.drop(peer)
+        for other in (self._listener, self._alarm, self._bell, self._selector):
+            if other:
+                other.close()
 
-    def _add(self, peer: int, sock: socket.socket) -> None:
+    def _strangers(self) -> list[int]:
+        return [peer for peer, link in self._links.items() if _is_stranger(link)]
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            sock, source = listener.accept()
+        except OSError:  # perhaps out of descriptors: trying again at once would only spin
+            self._selector.unregister(listener)
+            return
+        peer, own = next(self._numbers), Address(*listener.getsockname()[:2])
+        connection = Connection(self._admission, own, accepted=True)
+        try:
+            link = self._add(peer, sock, connection, Address(*source[:2]))
+            self._admission.check_peer(link.address.ip)
+            if len(self._links) > MAX_CONNECTIONS:  # strangers must not be able to keep others out
+                oldest = self._strangers()[0]
+                self._break(oldest, self._links[oldest], _too_many())
+        except AltKVError as error:
+            self._break(peer, self._links[peer], error)
+        except OSError as error:
+            self._lose(peer, error)
+
+    def _add(self, peer: int, sock: socket.socket, connection: Connection, far: Address) -> _Link:
+        link = self._links[peer] = _Link(sock, connection, far, self._now)
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connections[peer] = _Connection(sock)
-        self._selector.register(sock, selectors.EVENT_READ, peer)
+        if not is_loopback(far.ip):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, UNREACHABLE_SECONDS // 3)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, UNREACHABLE_SECONDS // 6)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREACHABLE_SECONDS * 1000)
+        self._watch(peer, link, selectors.EVENT_READ)
+        return link
 
-    def _flush(self, peer: int, connection: _Connection) -> None:
+    def _watch(self, peer: int, link: _Link, events: int) -> None:
+        if events != link.watched:
+            if link.watched:
+                self._selector.unregister(link.socket)
+            if events:
+                self._selector.register(link.socket, events, peer)
+            link.watched = events
+
+    def _flush(self, peer: int, link: _Link) -> None:
         try:
-            with contextlib.suppress(BlockingIOError):
-                del connection.outgoing[: connection.socket.send(connection.outgoing)]
+            if outgoing := link.connection.outgoing:
+                with contextlib.suppress(BlockingIOError):
+                    del outgoing[: link.socket.send(outgoing)]
+        except (BrokenPipeError, ConnectionResetError):
+            outgoing.clear()  # reading will find the end, after the peer's last words
         except OSError as error:
             self._lose(peer, error)
             return
-        writing = selectors.EVENT_WRITE if connection.outgoing else 0
-        self._selector.modify(connection.socket, selectors.EVENT_READ | writing, peer)
+        self._watch(peer, link, selectors.EVENT_READ | (selectors.EVENT_WRITE if outgoing else 0))
 
-    def _read(self, peer: int, connection: _Connection) -> Iterator[tuple[int, Message]]:
+    def _read(self, peer: int, link: _Link) -> None:
         try:
-            if not (data := connection.socket.recv(1 << 16)):
+            if not (data := link.socket.recv(1 << 16)):
                 raise OSError("the peer closed it")
-            connection.incoming += data
-            while peer in self._connections and (message := take_message(connection.incoming)):
-                yield peer, message
+            if not link.deaf:
+                for message in link.connection.receive(data):
+                    self._events.append((peer, message))
         except BlockingIOError:
             pass
         except OSError as error:
             self._lose(peer, error)
         except AltKVError as error:
+            self._break(peer, link, error)
+
+    def _break(self, peer: int, link: _Link, error: AltKVError) -> None:
+        if _is_stranger(link):
+            logger.warning("refused a connection from %s: %s", link.address, error)
             # The header of this answer also tells a peer of another version what is wrong.
-            self.send(peer, Refused(str(error)))
-            self.drop(peer, error)
+            self.send(peer, Refused.of(error))
+            self.drop(peer)
+        elif not link.deaf:
+            link.deaf = True
+            self._events.append((peer, Broken(error)))
 
     def _lose(self, peer: int, error: OSError) -> None:
-        self.drop(peer, TransferError(f"no connection ({error.strerror or error})"))
+        link = self._links.get(peer)
+        if link and _is_stranger(link):
+            self.drop(peer)
+            return
+        if link:
+            self._watch(peer, link, 0)
+        lost = TransferError(f"no connection ({error.strerror or error})", cause="disconnected")
+        self._events.append((peer, Closed(lost)))
 
 
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
-    if not (host and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
-        raise AltKVError(
-            f"an address reads 'host:port', as Sender.address does, not {address!r:.80}"
-        )
-    return host.strip("[]"), int(port)
+def _is_stranger(link: _Link) -> bool:
+    return link.connection.accepted and not link.connection.admitted
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (TypeError, ValueError) as error:
-        raise OSError(f"not a host name: {error}") from None
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return family, (str(address[0]), port)
+def _too_many() -> AltKVError:
+    return TransferError(f"the limit is {MAX_CONNECTIONS} connections", cause="limit")

@@ -1,25 +1,56 @@
 """The decode side of a transfer."""
 
+import logging
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
-from altkv.arguments import cache_slots
 from altkv.cache import Cache
+from altkv.checksum import seed_of
 from altkv.errors import AltKVError, check_tokens
 from altkv.slots import Indices
 from altkv.spec import LIMITS
-from altkv.transfer.endpoint import Endpoint, check_seconds
-from altkv.transfer.messages import Hello, Message, check_name
-from altkv.transfer.network import Closed, is_loopback, split_address
-from altkv.transfer.receiving import Grant, Peer, Receiving, Request
-from altkv.transfer.staging import NUM_SLOTS, Pending
+from altkv.transfer.addresses import Address, is_loopback, resolve, split_address
+from altkv.transfer.agent import Agent, Agents
+from altkv.transfer.claims import Claim
+from altkv.transfer.endpoint import QUIET_SECONDS, TIMEOUT_SECONDS, Endpoint, check_seconds
+from altkv.transfer.handshake import describe
+from altkv.transfer.messages import Hello, Side, check_name
+from altkv.transfer.network import Broken, Closed, Event, Network
+from altkv.transfer.receiving import Grant, Receiving, Request
+from altkv.transfer.staging import Pending
 
-TIMEOUT_SECONDS = 30.0
+logger = logging.getLogger(__name__)
+
+# A dying process may lose its sockets a moment before the GPU has stopped its last copy.
+SETTLE_SECONDS = 0.5
 
 # Pools that a sender might still write after a close. Freed, one could become a cache.
 _abandoned: list[object] = []
+
+
+class _Links:
+    """Each connection names one agent in its Hello, and is written to through that one."""
+
+    agents: Agents
+
+    def __init__(self, network: Network, side: Side) -> None:
+        self._network, self._side = network, side
+        self.send, self.hang_up = network.send, network.hang_up
+        self.agent_of: dict[int, Agent] = {}
+
+    def connect(self, address: Address) -> int:
+        peer = self._network.connect(address)
+        agent = self.agent_of[peer] = self.agents.current
+        self._network.send(peer, Hello(self._side, agent.describe()))
+        return peer
+
+    def drop(self, peer: int) -> None:
+        del self.agent_of[peer]
+        self._network.drop(peer)
 
 
 class Receiver(Endpoint):
@@ -30,8 +61,11 @@ class Receiver(Endpoint):
         model: Names the weights. A sender that gives another name refuses this receiver.
         allow_remote: Whether senders may be on other hosts. If not, NIXL uses loopback only.
         staging_bytes: The size of the staging pool: by default 512 MiB on a GPU, 32 on the CPU.
-        timeout_seconds: A request fails after this long with no progress.
+        timeout_seconds: A sender that owes an answer and is silent for this long is given up.
         backend: The kernels that unpack, as in `altkv.reshard`.
+        checksum: Whether chunks are checksummed. They are unless both sides say no.
+        secret: If given, only senders with the same one are admitted.
+        allowed_peers: If given, the only IP addresses and networks that are connected to.
     """
 
     def __init__(
@@ -43,6 +77,9 @@ class Receiver(Endpoint):
         staging_bytes: int | None = None,
         timeout_seconds: float = TIMEOUT_SECONDS,
         backend: str | None = None,
+        checksum: bool = True,
+        secret: str | None = None,
+        allowed_peers: Sequence[str] | None = None,
     ) -> None:
         check_seconds("timeout_seconds", timeout_seconds)
         super().__init__(
@@ -51,13 +88,16 @@ class Receiver(Endpoint):
             staging_bytes=staging_bytes,
             backend=backend,
             patience=timeout_seconds,
+            checksum=checksum,
+            secret=secret,
+            allowed_peers=allowed_peers,
         )
         self._allow_remote = allow_remote
-        self._state = Receiving(self._side, self._network.send, NUM_SLOTS, timeout_seconds)
-        self._peers: dict[int, Peer] = {}
-        self._by_address: dict[str, Peer] = {}
+        self._links = _Links(self._network, self._side)
+        self._state = Receiving(self._side, self._links, self._pool, timeout_seconds)
         self._unpacking: deque[tuple[Pending, Grant]] = deque()
         self._start(loopback_only=not allow_remote)
+        self._links.agents = self._agents
 
     def receive(
         self,
@@ -70,83 +110,128 @@ class Receiver(Endpoint):
     ) -> Future[int]:
         """Fetch `tokens` of an offered request into `blocks`. Call it on every rank.
 
-        The future gives the bytes received, or raises an `AltKVError`. Either way the ticket has
-        been released and nothing touches the blocks afterwards. If `tokens` reaches the end of the
-        offer, the rest of the last block is zeroed.
+        The future gives the bytes received, or raises an `AltKVError`. Either way nothing touches
+        the blocks afterwards, and the ticket is released unless it is still held or being received.
+        If `tokens` reaches the end of the offer, the rest of the last block is zeroed.
 
         Args:
             senders: The `address` of every rank of the sending engine.
             blocks: The request's block table, from token 0.
         """
-        senders = self._check(ticket, senders)
+        claim = self._claim(ticket, senders)
         check_name("digest", digest)
         check_tokens(tokens)
         spare = -tokens.stop % self._cache.spec.block_size if tokens else 0
-        whole = range(tokens.start, tokens.stop + spare)
-        slots = cache_slots("blocks", self._cache, blocks, whole, distinct=True)
-        request = Request(ticket, digest, tokens, slots, Future())
-        self._submit(
-            request.future, lambda now: self._state.start(request, self._meet(senders), now)
-        )
+        slots = self._slots(blocks, range(tokens.start, tokens.stop + spare), distinct=True)
+        request = Request(claim, digest, tokens, slots, Future())
+        request.future.add_done_callback(partial(self._log_first, request, time.monotonic()))
+        self._submit(partial(self._state.start, request), request.future)
         return request.future
+
+    def hold(self, ticket: str, senders: Sequence[str]) -> None:
+        """Keep renewing a request's lease, while it waits for blocks to be received into.
+
+        Each `receive` or `release` of the ticket ends one hold, and every hold must be ended.
+        """
+        claim = self._claim(ticket, senders)
+        self._check_room(len(self._state.claims.holds))
+        self._submit(partial(self._state.claims.hold, claim))
 
     def release(self, ticket: str, senders: Sequence[str]) -> None:
         """Tell the senders that this rank will not fetch a request. Call it on every rank."""
-        senders = self._check(ticket, senders)
-        sent: Future[None] = Future()
+        claim, claims = self._claim(ticket, senders), self._state.claims
+        self._submit(lambda now: claims.end(claim, claims.begin(claim, now)))
 
-        def send(now: float) -> None:
-            self._state.release(ticket, self._meet(senders))
-            sent.set_result(None)
+    def abort(self, ticket: str) -> None:
+        """Fail the ticket's unfinished receives, as soon as no kernel writes their blocks."""
+        check_name("ticket", ticket)
+        self._submit(lambda now: self._state.abort(ticket))
 
-        self._submit(sent, send)
-
-    def _check(self, ticket: str, senders: Sequence[str]) -> tuple[str, ...]:
+    def _claim(self, ticket: str, senders: Sequence[str]) -> Claim:
         check_name("ticket", ticket)
         if not isinstance(senders, list | tuple) or not 0 < len(senders) <= LIMITS["tp"]:
-            raise AltKVError(f"senders must list each sender rank's address, not {senders!r:.80}")
-        for address in senders:
-            if not is_loopback(split_address(address)[0]) and not self._allow_remote:
+            raise AltKVError(
+                f"senders must list each sender rank's address, and at most {LIMITS['tp']}, "
+                f"not {senders!r:.80}"
+            )
+        addresses = []
+        for host, port in map(split_address, senders):
+            if not is_loopback(host) and not self._allow_remote:
                 raise AltKVError(
-                    f"sender {address} is not on loopback: pass allow_remote=True (in vLLM, set "
-                    "VLLM_NIXL_SIDE_CHANNEL_HOST to this engine's own address)"
+                    f"sender {host!r:.80} is not on loopback: pass allow_remote=True (in vLLM, set "
+                    "VLLM_NIXL_SIDE_CHANNEL_HOST to this engine's own address)",
+                    cause="denied",
                 )
-        return tuple(senders)
+            addresses.append(resolve(host, port))
+            self._admission.check_peer(addresses[-1].ip)
+        return Claim(ticket, tuple(addresses))
 
-    def _meet(self, senders: Sequence[str]) -> list[Peer]:
-        for address in senders:
-            if address not in self._by_address:
-                peer = Peer(self._network.connect(address), address)
-                self._by_address[address] = self._peers[peer.number] = peer
-                self._network.send(peer.number, Hello(self._side, self._agent.describe()))
-        return [self._by_address[address] for address in senders]
+    def _log_first(self, request: Request, started: float, future: Future[int]) -> None:
+        if future.exception() or not request.nbytes:
+            return
+        seconds = time.monotonic() - started
+        for peer in request.peers:
+            if peer.side and peer.wire and not peer.logged:
+                peer.logged = True
+                logger.info(
+                    "altkv rank %d, first transfer from %s: %s. It took %.1f ms (%.3g GB/s), "
+                    "set-up included",
+                    *(self._side.rank, peer.address, describe(peer.side, self._side, peer.wire)),
+                    *(seconds * 1e3, request.nbytes / seconds / 1e9),
+                )
 
-    def _handle(self, peer: int, event: Message | Closed, now: float) -> None:
-        if (sender := self._peers.get(peer)) is None:
+    def _handle(self, peer: int, event: Event, now: float) -> None:
+        if (sender := self._state.peers.by_number.get(peer)) is None:
             return
         if isinstance(event, Closed):
-            # The next request to this address meets whoever listens there by then.
-            del self._peers[peer], self._by_address[sender.address]
-            self._state.lose(sender, event.error, now)
-            return
-        try:
+            self._state.peers.closed(sender, event.error, now)
+        elif isinstance(event, Broken):
+            self._state.peers.give_up(sender, event.error)
+        else:
             self._state.handle(sender, event, now)
-        except AltKVError as error:
-            self._network.drop(peer, error)
 
     def _advance(self, now: float) -> bool:
-        while self._state.written:
+        if self._state.written:
             grant = self._state.written.popleft()
-            fence = self._staging.unpack(grant.wire, grant.slot, grant.slots, tail=grant.tail)
-            self._unpacking.append((fence, grant))
+            seed = seed_of(grant.request.claim.ticket)
+            unpacking = self._staging.unpack(
+                grant.wire, grant.slot, grant.slots, seed=seed, tail=grant.tail
+            )
+            self._unpacking.append((unpacking, grant))
         while self._unpacking and self._unpacking[0][0].passed():
-            self._state.unpacked(self._unpacking.popleft()[1], now)
-        return self._state.expects_writes or bool(self._unpacking)
+            unpacking, grant = self._unpacking.popleft()
+            self._bytes_moved += grant.slot.stop - grant.slot.start
+            self._state.unpacked(grant, unpacking.checksum(), self._clock.read())
+        writing = (peer.slots and now - peer.heard < QUIET_SECONDS for peer in self._state.peers)
+        return bool(self._state.written or self._unpacking) or any(writing)
 
     def _tick(self, now: float) -> None:
+        if self._state.peers.unsettled or self._agents.retired:
+            self._settle(now)
         self._state.tick(now)
 
+    def _settle(self, now: float) -> None:
+        """Take back the slots of senders that are gone.
+
+        A sender on this host writes to memory directly, and has stopped once its connection has
+        closed. What one has put on a network can land until the agent that it was meant for ends.
+        """
+        peers, agent_of = self._state.peers, self._links.agent_of
+        if self._agents.retire([agent_of[peer.number] for peer in peers.unsettled]):
+            peers.meet_all_afresh()
+        in_use = self._state.claims.in_use()
+        for agent in list(self._agents.retired):
+            users = [peer for peer in peers if agent_of[peer.number] is agent]
+            if not any(peer.owed or peer in in_use for peer in users):
+                for peer in users:
+                    peers.give_up(peer, AltKVError("it was no longer needed"))
+                self._agents.close(agent)
+        for peer in list(peers.unsettled):
+            assert peer.closed_at is not None
+            if agent_of[peer.number] not in self._agents and now >= peer.closed_at + SETTLE_SECONDS:
+                peers.settle(peer)
+
     def _disconnect(self) -> None:
-        if self._state.has_grants:
+        if any(peer.slots for peer in self._state.peers.by_number.values()):
             _abandoned.append(self._staging.memory)
         super()._disconnect()

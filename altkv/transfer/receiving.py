@@ -2,14 +2,18 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from altkv.errors import AltKVError, TransferError
 from altkv.slots import HostSlots
+from altkv.transfer.claims import Claim, Claims
 from altkv.transfer.handshake import Wire, negotiate
+from altkv.transfer.limits import MAX_CHUNKS
 from altkv.transfer.messages import (
+    Busy,
+    Close,
     Failed,
     Message,
     Open,
@@ -17,38 +21,27 @@ from altkv.transfer.messages import (
     Pushed,
     Ready,
     Refused,
-    Release,
     Side,
     Welcome,
+    unexpected,
 )
-
-# After a sender's connection closes, what it had already written may still be arriving.
-SETTLE_SECONDS = 1.0
-
-
-@dataclass(eq=False)
-class Peer:
-    number: int
-    address: str
-    side: Side | None = None  # once it has welcomed this rank
-    wire: Wire | None = None
-    error: AltKVError | None = None
+from altkv.transfer.peers import WELCOME, Links, Peer, Peers
+from altkv.transfer.pool import Pool, Slot
 
 
 @dataclass(eq=False)
 class Request:
-    ticket: str
+    claim: Claim
     digest: str
     tokens: range
     slots: HostSlots  # of `tokens`, and then of the rest of their last block
     future: Future[int]
-    number: int = -1
     peers: Sequence[Peer] = ()
-    deadline: float = 0.0
-    unready: set[Peer] | None = None  # None until every peer has welcomed this rank
+    number: int | None = None  # once every peer has welcomed this rank
+    unready: set[Peer] = field(default_factory=set)
+    unasked: dict[Peer, range] = field(default_factory=dict)
     clears_tail: bool = False
-    unasked: deque[tuple[Peer, range]] = field(default_factory=deque)
-    granted: int = 0
+    granted: int = 0  # slots, until they are unpacked
     unpacking: int = 0
     nbytes: int = 0
     error: AltKVError | None = None
@@ -58,121 +51,125 @@ class Request:
 class Grant:
     """A staging slot that a sender may write, or has written."""
 
-    slot: int
+    slot: Slot
     request: Request
     peer: Peer
     wire: Wire
     slots: HostSlots
     tail: HostSlots  # to clear once the chunk is unpacked
-    written: bool = False
-    free_at: float | None = None  # set when its sender is gone
+    checksum: int = 0  # the sender's
 
 
 class Receiving:
-    def __init__(
-        self, side: Side, send: Callable[[int, Message], None], num_slots: int, timeout: float
-    ) -> None:
-        self._side, self._send, self._timeout = side, send, timeout
+    """The caller unpacks each of `written`, and then calls `unpacked`."""
+
+    def __init__(self, side: Side, links: Links, pool: Pool, timeout: float) -> None:
+        self._side, self._send, self._pool, self._timeout = side, links.send, pool, timeout
+        self.peers = Peers(links, pool, timeout, self._fail_requests_to)
+        self.claims = Claims(self.peers, links.send, timeout)
+        self.written: deque[Grant] = deque()
         self._numbers = itertools.count()
-        self._requests: dict[int, Request] = {}
-        self._turns: deque[Request] = deque()  # those with chunks to ask for
-        self._free = list(range(num_slots))
-        self._grants: dict[int, Grant] = {}
-        self.written: deque[Grant] = deque()  # for the caller to unpack
+        self._requests: dict[Request, None] = {}  # that have neither failed nor ended
+        self._opened: dict[int, Request] = {}
+        self._grants: dict[int, Grant] = {}  # that peers in use have not answered
+        self._turns: dict[Peer, deque[Request]] = {}  # the longest unserved first
+        self._stirred = 0.0  # when staging last changed hands, or nobody wanted any
 
-    @property
-    def has_grants(self) -> bool:
-        return bool(self._grants)
+    def start(self, request: Request, now: float) -> None:
+        request.peers = self.claims.begin(request.claim, now)
+        self._requests[request] = None
+        self._open(request, now)
 
-    @property
-    def expects_writes(self) -> bool:
-        """Whether a live request waits on a sender. A frozen one must not keep this rank busy."""
-        return any(grant.request.error is None for grant in self._grants.values())
-
-    def start(self, request: Request, peers: Sequence[Peer], now: float) -> None:
-        request.number, request.peers = next(self._numbers), peers
-        request.deadline = now + self._timeout
-        self._requests[request.number] = request
-        self._open(request)
-
-    def release(self, ticket: str, peers: Sequence[Peer], number: int | None = None) -> None:
-        number = next(self._numbers) if number is None else number
-        for peer in peers:
-            self._send(peer.number, Release(number, ticket))
+    def abort(self, ticket: str) -> None:
+        for request in [r for r in self._requests if r.claim.ticket == ticket]:
+            self._fail(request, TransferError("the request was aborted", cause="aborted"))
 
     def handle(self, peer: Peer, message: Message, now: float) -> None:
-        """Raises `AltKVError` if the peer breaks the protocol."""
-        match message:
-            case Welcome(side) if peer.side is None:
-                peer.wire, peer.side = negotiate(side, self._side), side
-                for waiting in self._requests_to(peer):
-                    self._open(waiting)
-            case Refused(reason):
-                # Before the welcome it is a mismatch; afterwards, the sender is dropping this rank.
-                self._give_up(peer, (TransferError if peer.side else AltKVError)(reason))
-            case Ready(number, num_tokens):
-                if (request := self._requests.get(number)) and peer in (request.unready or ()):
-                    self._ready(request, peer, num_tokens, now)
-            case Pushed(slot):
-                grant = self._pending_grant(peer, slot)
-                if grant.request.error:
-                    self._free_slot(grant)
-                else:
-                    grant.written = True
-                    grant.request.unpacking += 1
-                    self.written.append(grant)
-            case Failed(number, reason, slot):
-                if slot is not None:
-                    grant = self._pending_grant(peer, slot)
-                    number = grant.request.number
-                    self._free_slot(grant)
-                if (request := self._requests.get(number)) and peer in request.peers:
-                    self._fail(request, TransferError(f"sender {peer.address}: {reason}"))
-            case _:
-                raise AltKVError(f"the peer sent an unexpected {type(message).__name__}")
+        if peer.given_up:
+            return
+        peer.heard = now
+        try:
+            self._handle(peer, message, now)
+        except AltKVError as error:
+            self.peers.give_up(peer, error)
         self._grant(now)
 
-    def unpacked(self, grant: Grant, now: float) -> None:
-        request = grant.request
+    def unpacked(self, grant: Grant, checksum: int, now: float) -> None:
+        request, tokens = grant.request, grant.slots.tokens
         request.unpacking -= 1
-        request.nbytes += len(grant.slots) * grant.wire.token_bytes
-        request.deadline = now + self._timeout
-        self._free_slot(grant)
-        self._finish_if_over(request)
+        request.nbytes += len(tokens) * grant.wire.token_bytes
+        self._free(grant, now)
+        if checksum != grant.checksum:
+            reason = (
+                f"sender {grant.peer.address}: tokens {tokens.start} to {tokens.stop} arrived with "
+                "the wrong checksum: check the link and the memory of both sides"
+            )
+            self._fail(request, TransferError(reason, cause="checksum"))
+        else:
+            self._finish_if_over(request)
         self._grant(now)
-
-    def lose(self, peer: Peer, error: AltKVError, now: float) -> None:
-        """The connection has closed."""
-        for grant in self._pending(peer):
-            grant.free_at = now + SETTLE_SECONDS
-        self._give_up(peer, error)
 
     def tick(self, now: float) -> None:
-        for request in [r for r in self._requests.values() if now >= r.deadline]:
-            senders = ", ".join(peer.address for peer in request.peers)
-            reason = f"nothing arrived from {senders} for {self._timeout:g} s: check the sender"
-            self._fail(request, TransferError(reason))
-        for grant in list(self._grants.values()):
-            if grant.free_at is not None and now >= grant.free_at:
-                self._free_slot(grant)
+        self.peers.tick(now)
+        self.claims.tick(now)
         self._grant(now)
+        if self._grants or not self._turns:
+            self._stirred = now
+        elif now - self._stirred >= self._timeout:
+            reason = "all staging is held for senders that have stopped answering: end them"
+            for request in [r for requests in self._turns.values() for r in requests]:
+                self._fail(request, TransferError(reason, cause="timeout"))
 
-    def _requests_to(self, peer: Peer) -> list[Request]:
-        return [request for request in self._requests.values() if peer in request.peers]
+    def _handle(self, peer: Peer, message: Message, now: float) -> None:
+        match message:
+            case Welcome(side, lease_seconds) if WELCOME in peer.owed:
+                peer.wire = negotiate(side, self._side)
+                peer.side, peer.lease_seconds = side, lease_seconds
+                del peer.owed[WELCOME]
+                for waiting in [r for r in self._requests if peer in r.peers]:
+                    self._open(waiting, now)
+            case Refused("refused") if WELCOME in peer.owed:
+                self.peers.refuse(peer, message.error)
+            case Refused():
+                raise message.error
+            case Busy(numbers):
+                for number in peer.owed.keys() & numbers:
+                    peer.owed[number] = now + self._timeout
+            case Ready(number, num_tokens) if number not in peer.slots:
+                peer.owed.pop(number, None)
+                if (request := self._opened.get(number)) and peer in request.unready:
+                    self._ready(request, peer, num_tokens)
+            case Pushed(number, checksum) if number in peer.slots:
+                grant = self._answered(peer, number)
+                if grant.request.error:
+                    self._free(grant, now)
+                else:
+                    grant.checksum = checksum
+                    grant.request.unpacking += 1
+                    self.written.append(grant)
+            case Failed(number, cause, reason):
+                request = self._opened.get(number)
+                if number in peer.slots:
+                    self._free(grant := self._answered(peer, number), now)
+                    request = grant.request
+                if request and peer in request.peers:
+                    error = TransferError(reason, cause=cause)
+                    self._fail(request, error.blaming(f"sender {peer.address}"))
+            case _:
+                raise unexpected(message)
 
-    def _give_up(self, peer: Peer, error: AltKVError) -> None:
-        peer.error = peer.error or type(error)(f"sender {peer.address}: {error}")
-        for request in self._requests_to(peer):
-            # A sender that owes this request nothing more may go.
-            owes = any(grant.request is request for grant in self._pending(peer))
-            waiting = request.unready is None or peer in request.unready
-            if owes or waiting or any(source is peer for source, _ in request.unasked):
-                self._fail(request, peer.error)
+    def _fail_requests_to(self, peer: Peer) -> None:
+        """A sender that owes a request nothing more may go."""
+        assert peer.error is not None
+        owing = {self._grants.pop(number).request for number in peer.slots}
+        for request in [r for r in self._requests if peer in r.peers]:
+            if request.number is None or request in owing or peer in request.unasked:
+                self._fail(request, type(peer.error)(*peer.error.args, cause=peer.error.cause))
 
-    def _open(self, request: Request) -> None:
+    def _open(self, request: Request, now: float) -> None:
         """Once every sender rank is known, ask those that hold something for this rank."""
-        if error := next((peer.error for peer in request.peers if peer.error), None):
-            self._fail(request, error)
+        if refusing := next((peer for peer in request.peers if peer.error), None):
+            self._fail_requests_to(refusing)
             return
         sides = [peer.side for peer in request.peers if peer.side]
         if len(sides) < len(request.peers):
@@ -185,81 +182,99 @@ class Receiving:
             )
             self._fail(request, AltKVError(reason))
             return
-        tokens = request.tokens
-        request.unready = {peer for peer in request.peers if peer.wire and tokens}
-        opening = Open(request.number, request.ticket, request.digest, tokens.start, tokens.stop)
-        for peer in request.unready:
-            self._send(peer.number, opening)
+        number = request.number = next(self._numbers)
+        self._opened[number], tokens = request, request.tokens
+        request.unasked = {peer: tokens for peer in request.peers if peer.wire and tokens}
+        request.unready = set(request.unasked)
+        opening = Open(number, request.claim.ticket, request.digest, tokens.start, tokens.stop)
+        for peer in request.unasked:
+            self._ask(peer, opening, now)
         self._finish_if_over(request)
 
-    def _ready(self, request: Request, peer: Peer, num_tokens: int, now: float) -> None:
+    def _ask(self, peer: Peer, question: Open | Pull, now: float) -> None:
+        peer.owed[question.number] = now + self._timeout
+        self._send(peer.number, question)
+
+    def _ready(self, request: Request, peer: Peer, num_tokens: int) -> None:
         """No chunk is asked for until every sender has agreed, so a refusal changes no byte."""
-        assert request.unready is not None
         request.unready.remove(peer)
-        request.deadline = now + self._timeout
         request.clears_tail = num_tokens == request.tokens.stop
         if not request.unready:
-            rounds = itertools.zip_longest(*(_chunks(p, request.tokens) for p in request.peers))
-            request.unasked.extend(chunk for chunks in rounds for chunk in chunks if chunk)
-            self._turns.append(request)
+            for source in request.unasked:
+                self._turns.setdefault(source, deque()).append(request)
 
     def _grant(self, now: float) -> None:
-        """Hand free slots to the waiting requests in turn."""
-        while self._free and self._turns:
-            request = self._turns.popleft()
-            if not request.unasked:
-                continue
-            peer, tokens = request.unasked.popleft()
-            assert peer.wire is not None
-            first, end = request.tokens.start, len(request.tokens)
-            slots = request.slots[tokens.start - first : tokens.stop - first]
-            tail = request.slots[end:] if request.clears_tail and not request.unasked else slots[:0]
-            slot = self._free.pop()
-            self._grants[slot] = Grant(slot, request, peer, peer.wire, slots, tail)
-            request.granted += 1
-            request.deadline = now + self._timeout
-            self._send(peer.number, Pull(request.number, slot, tokens.start, tokens.stop))
-            if request.unasked:
-                self._turns.append(request)
+        """Hand out slots to the peers in turn, and for each peer to its requests in turn."""
+        served = True
+        while served:
+            served = False
+            for peer in list(self._turns):
+                turns = self._turns[peer]
+                while turns and turns[0].error:
+                    turns.popleft()
+                if turns and len(peer.slots) < MAX_CHUNKS and self._pull(peer, turns[0], now):
+                    served = True
+                    self._turns[peer] = self._turns.pop(peer)
+                    if peer in (request := turns.popleft()).unasked:
+                        turns.append(request)
+                if not turns:
+                    del self._turns[peer]
 
-    def _pending(self, peer: Peer) -> list[Grant]:
-        """The slots that `peer` has not answered for."""
-        return [
-            grant for grant in self._grants.values() if grant.peer is peer and not grant.written
-        ]
+    def _pull(self, peer: Peer, request: Request, now: float) -> bool:
+        wire, wanted = peer.wire, request.unasked[peer]
+        assert wire is not None
+        assert request.number is not None
+        slot = self._pool.take(
+            peer.number,
+            len(wanted),
+            token_bytes=wire.token_bytes,
+            chunk_tokens=wire.chunk_tokens,
+            ranks=wire.senders,
+        )
+        if slot is None:
+            return False
+        tokens, request.unasked[peer] = wanted[: len(slot.tokens)], wanted[len(slot.tokens) :]
+        if not request.unasked[peer]:
+            del request.unasked[peer]
+        first, end = request.tokens.start, len(request.tokens)
+        slots = request.slots[tokens.start - first : tokens.stop - first]
+        tail = request.slots[end:] if request.clears_tail and not request.unasked else slots[:0]
+        number = next(self._numbers)
+        self._grants[number] = Grant(slot, request, peer, wire, slots, tail)
+        peer.slots[number] = slot
+        request.granted += 1
+        pull = Pull(number, request.number, slot.tokens.start, tokens.start, tokens.stop)
+        self._ask(peer, pull, now)
+        return True
 
-    def _pending_grant(self, peer: Peer, slot: int) -> Grant:
-        for grant in self._pending(peer):
-            if grant.slot == slot:
-                return grant
-        raise AltKVError(f"the peer answered for slot {slot}, which it does not hold")
+    def _answered(self, peer: Peer, number: int) -> Grant:
+        del peer.slots[number], peer.owed[number]
+        return self._grants.pop(number)
 
-    def _free_slot(self, grant: Grant) -> None:
-        del self._grants[grant.slot]
+    def _free(self, grant: Grant, now: float) -> None:
+        self._pool.give_back(grant.slot)
         grant.request.granted -= 1
-        self._free.append(grant.slot)
+        self._stirred = now
 
     def _fail(self, request: Request, error: AltKVError) -> None:
-        """Slots already granted stay out of use until their sender answers or is gone."""
+        """Slots already granted stay out of use until their sender answers or is settled."""
         request.error = request.error or error
-        request.unasked.clear()
         self._finish_if_over(request)
 
     def _finish_if_over(self, request: Request) -> None:
-        """A request ends only when no kernel can still touch its blocks."""
-        complete = request.unready == set() and not request.unasked and not request.granted
-        if request.unpacking or not (complete or request.error):
+        if not request.error and (request.number is None or request.unasked or request.granted):
             return
-        if self._requests.pop(request.number, None):
-            self.release(request.ticket, request.peers, request.number)
+        if request in self._requests:
+            del self._requests[request]
+            if request.number is not None:
+                del self._opened[request.number]
+                for peer in request.peers:
+                    peer.owed.pop(request.number, None)
+                    self._send(peer.number, Close(request.number))
+            self.claims.end(request.claim, request.peers)
+        # Its future ends only when no kernel can still touch its blocks.
+        if not request.unpacking and not request.future.done():
             if request.error:
                 request.future.set_exception(request.error)
             else:
                 request.future.set_result(request.nbytes)
-
-
-def _chunks(peer: Peer, tokens: range) -> Iterator[tuple[Peer, range]]:
-    if peer.wire:
-        step = peer.wire.chunk_tokens
-        for start in range(0, len(tokens), step):
-            yield peer, tokens[start : start + step]

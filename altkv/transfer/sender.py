@@ -1,50 +1,48 @@
 """The prefill side of a transfer."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from altkv.arguments import cache_slots
 from altkv.cache import Cache
 from altkv.errors import AltKVError, TransferError, check_int
 from altkv.slots import Indices
-from altkv.transfer.endpoint import BUSY_SECONDS, Endpoint, check_seconds
-from altkv.transfer.handshake import negotiate
-from altkv.transfer.messages import (
-    Hello,
-    Message,
-    Pushed,
-    Refused,
-    StagingInfo,
-    Welcome,
-    check_name,
+from altkv.transfer.addresses import is_loopback
+from altkv.transfer.agent import Agent
+from altkv.transfer.endpoint import (
+    BUSY_SECONDS,
+    QUIET_SECONDS,
+    TIMEOUT_SECONDS,
+    Endpoint,
+    check_seconds,
 )
-from altkv.transfer.network import Closed, is_loopback, split_address
-from altkv.transfer.sending import Chunk, Offer, Sending
-from altkv.transfer.staging import NUM_SLOTS, Pending
+from altkv.transfer.handshake import negotiate
+from altkv.transfer.leases import Offer
+from altkv.transfer.messages import Hello, Refused, StagingInfo, Welcome, check_name, unexpected
+from altkv.transfer.network import Broken, Closed, Event
+from altkv.transfer.sending import Load, Sending
+from altkv.transfer.staging import Pending
 
 logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 120.0
-WRITE_SECONDS = 30.0  # a receiver that takes longer over one chunk is dropped
-CLOSE_SECONDS = 2.0  # for writes that are under way at close
+CLOSE_SECONDS = 1.0  # for writes that are under way when a receiver or this sender leaves
 
 
-class Remote(NamedTuple):
-    name: str | None  # of its NIXL agent, if it is ever written to
-    staging: StagingInfo
-
-
-@dataclass
+@dataclass(eq=False)
 class Job:
-    """A chunk in a staging slot: first being packed, then being written."""
+    """A load in its staging slot: first being packed, then being written."""
 
-    chunk: Chunk
-    packed: Pending
+    load: Load
+    packing: Pending
+    deadline: float
+    agent: Agent | None = None
     handle: Any = None
-    deadline: float = 0.0
+    doubtful: bool = False  # only the end of its agent can tell that its write is over
 
 
 class Sender(Endpoint):
@@ -55,8 +53,12 @@ class Sender(Endpoint):
         model: Names the weights. A receiver that gives another name is refused.
         host, port: Where to listen. Port 0 takes a free one.
         staging_bytes: The size of the staging pool: by default 512 MiB on a GPU, 32 on the CPU.
-        lease_seconds: How long an offer lasts while nobody reads it.
+        lease_seconds: How long an offer lasts with no word from a receiver.
+        timeout_seconds: A receiver that takes this long over one write is dropped.
         backend: The kernels that pack, as in `altkv.reshard`.
+        checksum: Whether chunks are checksummed. They are unless both sides say no.
+        secret: If given, only receivers with the same one are admitted.
+        allowed_peers: If given, the IP addresses and networks that receivers may connect from.
 
     Attributes:
         address: `"host:port"`, for `Receiver.receive`.
@@ -71,21 +73,35 @@ class Sender(Endpoint):
         port: int = 0,
         staging_bytes: int | None = None,
         lease_seconds: float = LEASE_SECONDS,
+        timeout_seconds: float = TIMEOUT_SECONDS,
         backend: str | None = None,
+        checksum: bool = True,
+        secret: str | None = None,
+        allowed_peers: Sequence[str] | None = None,
     ) -> None:
-        check_seconds("lease_seconds", lease_seconds)
+        self._lease_seconds = check_seconds("lease_seconds", lease_seconds)
+        self._timeout = check_seconds("timeout_seconds", timeout_seconds)
         super().__init__(
-            cache, model=model, staging_bytes=staging_bytes, backend=backend, patience=lease_seconds
+            cache,
+            model=model,
+            staging_bytes=staging_bytes,
+            backend=backend,
+            patience=lease_seconds,
+            checksum=checksum,
+            secret=secret,
+            allowed_peers=allowed_peers,
         )
-        self._state = Sending(self._network.send, lease_seconds)
-        self._remotes: dict[int, Remote] = {}
-        self._jobs: dict[int, Job] = {}  # by staging slot
+        self._state = Sending(self._network.send, self._pool, lease_seconds)
+        self._remotes: dict[int, StagingInfo] = {}
+        self._leaving: set[int] = set()  # peers that are kept only until their writes are over
+        self._jobs: list[Job] = []
         try:
-            self.address = self._network.listen(host, port)
+            address = self._network.listen(host, port)
         except AltKVError:
             self._network.close()
             raise
-        self._start(loopback_only=is_loopback(split_address(self.address)[0]))
+        self.address = str(address)
+        self._start(loopback_only=is_loopback(address.ip))
 
     def offer(
         self, ticket: str, blocks: Indices, num_tokens: int, *, digest: str = ""
@@ -102,99 +118,131 @@ class Sender(Endpoint):
         check_name("ticket", ticket)
         check_name("digest", digest)
         tokens = range(check_int("num_tokens", num_tokens, 0, 1 << 40))
-        slots = cache_slots("blocks", self._cache, blocks, tokens, distinct=False)
-        offer = Offer(slots, digest, Future())
-        self._submit(offer.future, lambda now: self._state.offer(ticket, offer, now))
+        offer = Offer(self._slots(blocks, tokens, distinct=False), digest, Future())
+        self._submit(lambda now: self._state.offer(ticket, offer, now), offer.future)
         return offer.future
 
-    def _handle(self, peer: int, event: Message | Closed, now: float) -> None:
+    def abort(self, ticket: str) -> None:
+        """Withdraw an offer if it still stands. Its future fails once no kernel reads it."""
+        check_name("ticket", ticket)
+        self._submit(lambda now: self._state.leases.abort(ticket))
+
+    def _handle(self, peer: int, event: Event, now: float) -> None:
+        if peer in self._leaving:
+            return
         try:
             if isinstance(event, Closed):
-                self._forget(peer)
+                self._dismiss(peer)
+            elif isinstance(event, Broken):
+                self._dismiss(peer, event.error)
             elif peer in self._remotes:
                 self._state.handle(peer, event, now)
             elif isinstance(event, Hello):
-                self._greet(peer, event)
+                self._greet(peer, event, now)
             else:
-                raise AltKVError(f"the peer began with {type(event).__name__}, not Hello")
+                raise unexpected(event)
         except AltKVError as error:
-            self._drop(peer, error)
+            self._dismiss(peer, error)
 
-    def _greet(self, peer: int, hello: Hello) -> None:
-        wire = name = None
+    def _greet(self, peer: int, hello: Hello, now: float) -> None:
         try:
-            if agreed := negotiate(self._side, hello.side):
-                wire, name = agreed, self._agent.meet(hello.staging)
+            if wire := negotiate(self._side, hello.side):
+                self._agents.current.meet(peer, hello.staging)
+            self._network.send(peer, Welcome(self._side, float(self._lease_seconds)))
         except AltKVError as error:
             logger.warning("refused a receiver: %s", error)
-            self._network.send(peer, Refused(str(error)))
-        else:
-            self._network.send(peer, Welcome(self._side))
-        self._remotes[peer] = Remote(name, hello.staging)
-        self._state.add_peer(peer, hello.side, wire, len(hello.staging.addresses))
+            self._network.send(peer, Refused.of(error))
+            wire = None
+        self._remotes[peer] = hello.staging
+        self._state.add_peer(peer, hello.side, wire, now)
 
-    def _drop(self, peer: int, error: AltKVError) -> None:
-        logger.warning("dropped a receiver: %s", error)
-        self._network.send(peer, Refused(str(error)))
-        self._forget(peer)
-        self._network.drop(peer, error)
-
-    def _forget(self, peer: int) -> None:
-        if (remote := self._remotes.pop(peer, None)) is None:
+    def _dismiss(self, peer: int, error: AltKVError | None = None) -> None:
+        if peer in self._leaving:
             return
-        self._state.remove_peer(peer)
-        for slot, job in list(self._jobs.items()):
-            if job.chunk.peer == peer and job.handle is not None:
-                self._agent.release(self._jobs.pop(slot).handle)
-        # A receiver that reconnects, or that knows this rank by two addresses, has one name.
-        if remote.name and all(other.name != remote.name for other in self._remotes.values()):
-            self._agent.forget(remote.name)
+        if error:
+            logger.warning("dropped a receiver: %s", str(error))  # its frames hold an agent
+            self._network.send(peer, Refused.of(error))
+        if self._remotes.pop(peer, None):
+            self._state.remove_peer(peer)
+        self._leaving.add(peer)
+        for job in self._jobs:
+            if job.load.peer.number == peer:
+                job.deadline = min(job.deadline, self._clock.read() + CLOSE_SECONDS)
 
     def _advance(self, now: float) -> bool:
-        for slot in range(NUM_SLOTS):
-            if slot not in self._jobs and (chunk := self._state.next_chunk(now)):
-                self._jobs[slot] = Job(chunk, self._staging.pack(chunk.wire, slot, chunk.slots))
-            if job := self._jobs.get(slot):
-                try:
-                    self._advance_job(slot, job, now)
-                except TransferError as error:
-                    # The write may have begun, so only closing the connection is a true answer.
-                    self._drop(job.chunk.peer, error)
-                    self._jobs.pop(slot, None)
-        return bool(self._jobs) or self._state.has_pulls
+        # One at a time, so that on the CPU a chunk is on its way before the next is packed.
+        if load := self._state.next_load(now):
+            packing = self._staging.pack(load.wire, load.slot, load.slots, seed=load.seed)
+            self._jobs.append(Job(load, packing, now + self._lease_seconds + self._timeout))
+        before = len(self._jobs)
+        for job in [job for job in self._jobs if not job.doubtful]:
+            try:
+                self._advance_job(job, self._clock.read())
+            except AltKVError as error:
+                if job.agent is None and not isinstance(error, TransferError):
+                    raise  # a kernel's, and no fault of the peer's
+                self._dismiss(job.load.peer.number, error)
+                job.doubtful = job.agent is not None
+        if self._leaving:
+            self._tidy()
+        moving = (
+            job.agent is None or now - job.load.peer.heard < QUIET_SECONDS for job in self._jobs
+        )
+        return bool(load) or len(self._jobs) < before or any(moving)
 
-    def _advance_job(self, slot: int, job: Job, now: float) -> None:
-        chunk = job.chunk
-        if job.handle is None:
-            if not job.packed.passed():
+    def _advance_job(self, job: Job, now: float) -> None:
+        load, peer = job.load, job.load.peer.number
+        if job.agent is None:
+            if not job.packing.passed():
+                if now >= job.deadline:
+                    raise TransferError("a kernel has not finished packing", cause="timeout")
                 return
-            self._state.packed(chunk)
-            if (remote := self._remotes.get(chunk.peer)) is None or remote.name is None:
-                del self._jobs[slot]
+            self._state.packed(load, job.packing.checksum())
+            if peer not in self._remotes:
+                self._end(job)
                 return
-            size = len(chunk.slots) * chunk.wire.token_bytes
-            job.handle = self._agent.write(slot, size, remote.name, remote.staging, chunk.pull.slot)
-            job.deadline = time.monotonic() + WRITE_SECONDS
-        if self._agent.finished(job.handle):
-            self._agent.release(self._jobs.pop(slot).handle)
-            self._network.send(chunk.peer, Pushed(chunk.pull.slot))
+            job.agent, job.deadline = self._agents.current, now + self._timeout
+            job.handle = job.agent.write(load.slot, peer, self._remotes[peer], load.offset)
+        if job.agent.finished(job.handle):
+            self._bytes_moved += load.slot.stop - load.slot.start
+            self._end(job)
         elif now >= job.deadline:
-            raise TransferError(f"a write was not finished after {WRITE_SECONDS:g} s")
+            reason = f"a write was not finished after {self._timeout:g} s"
+            raise TransferError(reason, cause="timeout")
+
+    def _end(self, job: Job) -> None:
+        if job.agent and job.handle:
+            job.agent.release(job.handle)
+        job.handle = None  # it refers to its agent, which must be able to end
+        self._jobs.remove(job)
+        self._state.ended(job.load)
+
+    def _tidy(self) -> None:
+        """End the writes that are in doubt, and only then the connections that they belong to."""
+        self._agents.retire([job.agent for job in self._jobs if job.doubtful and job.agent])
+        for agent in list(self._agents.retired):
+            jobs = [job for job in self._jobs if job.agent is agent]
+            if all(job.doubtful for job in jobs):
+                for job in jobs:
+                    self._end(job)
+                self._agents.close(agent)
+        for peer in self._leaving - {job.load.peer.number for job in self._jobs}:
+            for agent in self._agents:
+                agent.forget(peer)
+            self._network.drop(peer)
+            self._leaving.remove(peer)
 
     def _tick(self, now: float) -> None:
         self._state.tick(now)
 
     def _disconnect(self) -> None:
-        """Receivers take a closed connection to mean that no write is coming, so wait for them."""
+        """A copy between GPUs runs on without its agent, so writes get a moment to finish."""
         deadline = time.monotonic() + CLOSE_SECONDS
-        for job in self._jobs.values():
-            try:
-                while job.handle and not self._agent.finished(job.handle):
-                    if time.monotonic() >= deadline:
-                        break
-                    time.sleep(BUSY_SECONDS)
-            except TransferError:
-                continue
-        for peer in list(self._remotes):
-            self._forget(peer)
+        for job in self._jobs:
+            if job.agent and job.handle:
+                with contextlib.suppress(TransferError):
+                    while not job.agent.finished(job.handle) and time.monotonic() < deadline:
+                        time.sleep(BUSY_SECONDS)
+                job.agent.release(job.handle)
+                job.handle = None
         super()._disconnect()

@@ -1,39 +1,36 @@
-"""The sender's half of the protocol: leases, and who may have what. It does no I/O."""
+"""The sender's half of the protocol: who may have what, and in which order. It does no I/O."""
 
-from collections import OrderedDict, deque
+import contextlib
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from altkv.checksum import MODULUS, seed_of
 from altkv.errors import AltKVError, TransferError
 from altkv.slots import HostSlots
 from altkv.transfer.handshake import Wire
-from altkv.transfer.messages import Failed, Message, Open, Pull, Ready, Release, Side
+from altkv.transfer.leases import Lease, Leases, Offer
+from altkv.transfer.limits import MAX_CHUNKS, MAX_REQUESTS
+from altkv.transfer.messages import (
+    Busy,
+    Close,
+    Failed,
+    Message,
+    Open,
+    Pull,
+    Pushed,
+    Ready,
+    Release,
+    Renew,
+    Side,
+    broken,
+    unexpected,
+)
+from altkv.transfer.pool import Pool, Slot
 
 # An engine can hand out a ticket a step before its ranks hear of it.
 EARLY_SECONDS = 15.0
-REMEMBERED_TICKETS = 4096
-
-
-class Offer(NamedTuple):
-    slots: HostSlots  # of each token, from token 0
-    digest: str
-    future: Future[None]  # ends when the blocks may be reused
-
-
-@dataclass(eq=False)
-class Lease:
-    """A ticket, from its first mention by either side."""
-
-    ticket: str
-    deadline: float
-    offer: Offer | None = None
-    released: set[tuple[int, int]] = field(default_factory=set)  # (tp, rank) of receivers
-    readers: int = 0  # requests that have it open
-    packing: int = 0  # kernels that are reading its blocks
-    ended: bool = False
-    error: AltKVError | None = None
 
 
 @dataclass
@@ -46,168 +43,223 @@ class Reader:
     ready: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
+class Chunk:
+    """A `Pull` that has not been answered. When staging is short, it goes in several loads."""
+
+    pull: Pull
+    unpacked: range  # the tokens that no load has taken yet
+    loads: int = 0  # under way
+    checksum: int = 0
+    error: TransferError | None = None
+
+
+@dataclass(eq=False)
 class Peer:
+    number: int
     side: Side
     wire: Wire | None
-    num_slots: int
+    heard: float
+    last_question: int = -1
     readers: dict[int, Reader] = field(default_factory=dict)
+    chunks: dict[int, Chunk] = field(default_factory=dict)
+    queue: deque[Chunk] = field(default_factory=deque)
+    gone: bool = False
 
 
-class Chunk(NamedTuple):
-    peer: int
-    pull: Pull
+class Load(NamedTuple):
+    """Tokens to pack into `slot`, and then to write `offset` bytes into the peer's staging."""
+
+    peer: Peer
     wire: Wire
+    chunk: Chunk
     lease: Lease
     slots: HostSlots
+    seed: int
+    slot: Slot
+    offset: int
 
 
 class Sending:
-    def __init__(self, send: Callable[[int, Message], None], lease_seconds: float) -> None:
-        self._send = send
-        self._lease_seconds = lease_seconds
+    """The caller takes each `next_load` through `packed` and then `ended`."""
+
+    def __init__(
+        self, send: Callable[[int, Message], None], pool: Pool, lease_seconds: float
+    ) -> None:
+        self._send, self._pool = send, pool
+        self.leases = Leases(lease_seconds, self._tell_readers)
         self._peers: dict[int, Peer] = {}
-        self._leases: dict[str, Lease] = {}
-        self._ended: OrderedDict[str, str] = OrderedDict()  # ticket: how it ended
-        self._pulls: deque[tuple[int, Pull]] = deque()
+        self._waiting: dict[Peer, None] = {}  # those with a queue, the longest unserved first
 
     def offer(self, ticket: str, offer: Offer, now: float) -> None:
-        if ticket in self._ended or (lease := self._lease(ticket, now)).offer:
-            offer.future.set_exception(
-                AltKVError(f"ticket {ticket!r} has been used: give each request its own")
-            )
-            return
-        lease.offer, lease.deadline = offer, now + self._lease_seconds
-        if lease.readers:
-            for peer, reader in self._readers():
-                if reader.lease is lease:
-                    self._answer(peer, reader)
-        self._end_if_released(lease)
+        if lease := self.leases.offer(ticket, offer, now):
+            for number, request in list(lease.readers):
+                self._answer(self._peers[number], self._peers[number].readers[request], offer)
+            self.leases.end_if_released(lease)
 
-    def add_peer(self, peer: int, side: Side, wire: Wire | None, num_slots: int) -> None:
+    def add_peer(self, number: int, side: Side, wire: Wire | None, now: float) -> None:
         """A peer with no wire, because it needs nothing or was refused, can still release."""
-        self._peers[peer] = Peer(side, wire, num_slots)
+        self._peers[number] = Peer(number, side, wire, now)
 
-    def remove_peer(self, peer: int) -> None:
-        for request in list(self._peers[peer].readers):
+    def remove_peer(self, number: int) -> None:
+        peer = self._peers[number]
+        peer.gone = True
+        for request in list(peer.readers):
             self._close(peer, request)
-        del self._peers[peer]
+        self._waiting.pop(peer, None)
+        del self._peers[number]
 
-    def handle(self, peer: int, message: Message, now: float) -> None:
+    def handle(self, number: int, message: Message, now: float) -> None:
         """Raises `AltKVError` if the peer breaks the protocol."""
-        state = self._peers[peer]
+        peer = self._peers[number]
+        peer.heard = now
+        if isinstance(message, Open | Pull):
+            # A repeated Pull would be written to a slot that the receiver has since given away.
+            if message.number <= peer.last_question or peer.wire is None:
+                raise unexpected(message)
+            peer.last_question = message.number
         match message:
-            case Open(request, ticket) if state.wire and request not in state.readers:
-                if ticket in self._ended:
-                    self._send(peer, Failed(request, self._ended[ticket]))
-                    return
-                reader = Reader(self._lease(ticket, now), message, now + EARLY_SECONDS)
-                reader.lease.readers += 1
-                state.readers[request] = reader
-                if reader.lease.offer:
-                    self._answer(peer, reader)
-            case Pull() if message.slot < state.num_slots:
-                self._pulls.append((peer, message))
-            case Release(request, ticket):
-                if ticket not in self._ended:
-                    self._lease(ticket, now).released.add((state.side.spec.tp, state.side.rank))
+            case Open():
+                self._open(peer, message, now)
+            case Pull():
+                self._queue(peer, message)
+            case Close(request):
                 self._close(peer, request)
-                if lease := self._leases.get(ticket):
-                    self._end_if_released(lease)
+            case Release(ticket):
+                with contextlib.suppress(TransferError):
+                    lease = self.leases.find(ticket, now)
+                    lease.released.add((peer.side.spec.tp, peer.side.rank))
+                    self.leases.end_if_released(lease)
+            case Renew(tickets):
+                for ticket in tickets:
+                    self.leases.renew(ticket, now)
+                early = [request for request, reader in peer.readers.items() if not reader.ready]
+                self._send(number, Busy([*early, *peer.chunks]))
             case _:
-                raise AltKVError(f"the peer sent an unexpected {type(message).__name__}")
+                raise unexpected(message)
 
-    @property
-    def has_pulls(self) -> bool:
-        return bool(self._pulls)
-
-    def next_chunk(self, now: float) -> Chunk | None:
-        """The next chunk to pack. Its lease holds the blocks until `packed` is called."""
-        while self._pulls:
-            peer, pull = self._pulls.popleft()
-            if (state := self._peers.get(peer)) is None:
-                continue
-            reader, wire = state.readers.get(pull.request), state.wire
-            if not (reader and reader.ready and wire and (offer := reader.lease.offer)):
-                reason = "the request is not open"
-            elif (lease := reader.lease).ended:
-                reason = str(lease.error)
-            elif not (
-                reader.opening.start <= pull.start < pull.stop <= reader.opening.stop
-                and pull.stop - pull.start <= wire.chunk_tokens
-            ):
-                reason = f"tokens {pull.start} to {pull.stop} are not a chunk of the request"
-            else:
-                lease.packing += 1
-                lease.deadline = now + self._lease_seconds
-                return Chunk(peer, pull, wire, lease, offer.slots[pull.start : pull.stop])
-            self._send(peer, Failed(pull.request, reason, pull.slot))
+    def next_load(self, now: float) -> Load | None:
+        """What can be packed now, for each peer in turn. Its lease holds the blocks meanwhile."""
+        for peer in list(self._waiting):
+            load = self._load_for(peer, now)
+            if load or not peer.queue:
+                del self._waiting[peer]
+            if load:
+                if peer.queue:
+                    self._waiting[peer] = None
+                return load
         return None
 
-    def packed(self, chunk: Chunk) -> None:
-        chunk.lease.packing -= 1
-        self._free_if_idle(chunk.lease)
+    def packed(self, load: Load, checksum: int) -> None:
+        load.chunk.checksum = (load.chunk.checksum + checksum) % MODULUS
+        self.leases.packed(load.lease)
+
+    def ended(self, load: Load) -> None:
+        """The write is over. Unless it has landed, the peer must have been removed."""
+        self._pool.give_back(load.slot)
+        load.chunk.loads -= 1
+        self._answer_if_over(load.peer, load.chunk)
 
     def tick(self, now: float) -> None:
-        for peer, reader in self._readers():
-            if not reader.lease.offer and now >= min(reader.deadline, reader.lease.deadline):
-                self._refuse(peer, reader, "the ticket is unknown here: it was never offered")
-        for lease in [lease for lease in self._leases.values() if now >= lease.deadline]:
-            if lease.offer:
-                idle = f"{self._lease_seconds:g} s"
-                reason = (
-                    f"the lease ended after {idle} unused: receive sooner or raise lease_seconds"
-                )
-                self._end(lease, TransferError(reason))
-            else:
-                del self._leases[lease.ticket]
+        for peer in self._peers.values():
+            for request, reader in list(peer.readers.items()):
+                if not reader.lease.offer and now >= reader.deadline:
+                    reason = "the ticket is unknown here: it was never offered"
+                    self._refuse(peer, request, TransferError(reason, cause="ticket"))
+        self.leases.tick(now)
 
-    def _lease(self, ticket: str, now: float) -> Lease:
-        return self._leases.setdefault(ticket, Lease(ticket, now + self._lease_seconds))
+    def _open(self, peer: Peer, opening: Open, now: float) -> None:
+        try:
+            if len(peer.readers) >= MAX_REQUESTS:
+                raise TransferError(f"the limit is {MAX_REQUESTS} open requests", cause="limit")
+            lease = self.leases.find(opening.ticket, now)
+        except TransferError as error:
+            self._refuse(peer, opening.number, error)
+            return
+        reader = peer.readers[opening.number] = Reader(lease, opening, now + EARLY_SECONDS)
+        lease.readers.add((peer.number, opening.number))
+        self.leases.renew(lease.ticket, now)
+        if lease.offer:
+            self._answer(peer, reader, lease.offer)
 
-    def _readers(self) -> list[tuple[int, Reader]]:
-        return [(peer, r) for peer, state in self._peers.items() for r in state.readers.values()]
-
-    def _answer(self, peer: int, reader: Reader) -> None:
-        offer, opening = reader.lease.offer, reader.opening
-        assert offer is not None
+    def _answer(self, peer: Peer, reader: Reader, offer: Offer) -> None:
+        opening = reader.opening
         if opening.digest != offer.digest:
             reason = "the ticket is for another prompt (the digests differ): send both the same one"
-            self._refuse(peer, reader, reason)
         elif not opening.start <= opening.stop <= len(offer.slots):
             reason = f"{opening.stop} tokens are wanted, but only {len(offer.slots)} were offered"
-            self._refuse(peer, reader, reason)
         else:
             reader.ready = True
-            self._send(peer, Ready(opening.request, len(offer.slots)))
+            self._send(peer.number, Ready(opening.number, len(offer.slots)))
+            return
+        self._refuse(peer, opening.number, TransferError(reason, cause="ticket"))
 
-    def _refuse(self, peer: int, reader: Reader, reason: str) -> None:
-        self._send(peer, Failed(reader.opening.request, reason))
-        self._close(peer, reader.opening.request)
+    def _queue(self, peer: Peer, pull: Pull) -> None:
+        assert peer.wire is not None
+        end = (pull.position + pull.stop - pull.start) * peer.wire.token_bytes
+        if len(peer.chunks) >= MAX_CHUNKS:
+            raise AltKVError(f"the limit is {MAX_CHUNKS} chunks asked for at once", cause="limit")
+        if pull.start >= pull.stop or end > peer.side.staging_bytes:
+            raise broken("asked for a chunk that is empty, or does not lie within its staging")
+        if (reader := peer.readers.get(pull.request)) and not (
+            reader.ready and reader.opening.start <= pull.start and pull.stop <= reader.opening.stop
+        ):
+            raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
+        chunk = peer.chunks[pull.number] = Chunk(pull, range(pull.start, pull.stop))
+        peer.queue.append(chunk)
+        self._waiting[peer] = None
 
-    def _close(self, peer: int, request: int) -> None:
-        if reader := self._peers[peer].readers.pop(request, None):
-            reader.lease.readers -= 1
-            self._end_if_released(reader.lease)
+    def _load_for(self, peer: Peer, now: float) -> Load | None:
+        while peer.queue and peer.queue[0].pull.request not in peer.readers:
+            chunk = peer.queue.popleft()
+            chunk.unpacked, chunk.error = range(0), TransferError("it is over", cause="aborted")
+            self._answer_if_over(peer, chunk)
+        if not peer.queue:
+            return None
+        chunk, wire = peer.queue[0], peer.wire
+        pull, lease = chunk.pull, peer.readers[chunk.pull.request].lease
+        assert wire is not None
+        assert lease.offer is not None
+        slot = self._pool.take(
+            peer.number,
+            len(chunk.unpacked),
+            token_bytes=wire.token_bytes,
+            chunk_tokens=wire.chunk_tokens,
+            ranks=wire.receivers,
+        )
+        if slot is None:
+            return None
+        first, count = chunk.unpacked.start, len(slot.tokens)
+        chunk.unpacked = chunk.unpacked[count:]
+        if not chunk.unpacked:
+            peer.queue.popleft()
+        chunk.loads += 1
+        lease.packing += 1
+        self.leases.renew(lease.ticket, now)
+        offset = (pull.position + first - pull.start) * wire.token_bytes
+        slots = lease.offer.slots[first : first + count]
+        return Load(peer, wire, chunk, lease, slots, seed_of(lease.ticket), slot, offset)
 
-    def _end_if_released(self, lease: Lease) -> None:
-        """A lease is over once every rank of some receiving engine has released it."""
-        if lease.offer and not lease.readers and not lease.ended:
-            sizes = [tp for tp, _ in lease.released]
-            if any(sizes.count(tp) == tp for tp in set(sizes)):
-                self._end(lease, None)
+    def _answer_if_over(self, peer: Peer, chunk: Chunk) -> None:
+        if chunk.loads or chunk.unpacked or peer.gone:
+            return
+        number, error = chunk.pull.number, chunk.error
+        del peer.chunks[number]
+        answer = (
+            Failed(number, error.cause, str(error)) if error else Pushed(number, chunk.checksum)
+        )
+        self._send(peer.number, answer)
 
-    def _end(self, lease: Lease, error: AltKVError | None) -> None:
-        lease.ended, lease.error = True, error
-        del self._leases[lease.ticket]
-        self._ended[lease.ticket] = str(error or "the ticket was released already: it works once")
-        if len(self._ended) > REMEMBERED_TICKETS:
-            self._ended.popitem(last=False)
-        self._free_if_idle(lease)
+    def _tell_readers(self, lease: Lease) -> None:
+        assert lease.error is not None
+        for number, request in list(lease.readers):
+            self._refuse(self._peers[number], request, lease.error)
 
-    def _free_if_idle(self, lease: Lease) -> None:
-        if lease.offer and lease.ended and not lease.packing:
-            if lease.error:
-                lease.offer.future.set_exception(lease.error)
-            else:
-                lease.offer.future.set_result(None)
+    def _refuse(self, peer: Peer, request: int, error: TransferError) -> None:
+        self._send(peer.number, Failed(request, error.cause, str(error)))
+        self._close(peer, request)
+
+    def _close(self, peer: Peer, request: int) -> None:
+        if reader := peer.readers.pop(request, None):
+            reader.lease.readers.remove((peer.number, request))
+            self.leases.end_if_released(reader.lease)

@@ -1,4 +1,4 @@
-"""A rank's staging slots: kernels between them and the cache, on a CUDA stream of their own."""
+"""A rank's staging memory: kernels between it and the cache, on a CUDA stream of their own."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,35 +7,42 @@ from typing import Any, Protocol
 
 import torch
 
-from altkv.backends import Move, kernels
+from altkv.backends import Regions, kernels
 from altkv.cache import PlacedCache, allocate_bytes, dense_regions
+from altkv.checksum import MODULUS, checksum
 from altkv.errors import AltKVError, check_int
 from altkv.ops import clear
 from altkv.slots import HostSlots, first_slots
+from altkv.spec import Holding
 from altkv.transfer.handshake import Wire
+from altkv.transfer.pool import Slot
 
-# Enough to pack, write and unpack at once. On an H100 a chunk has a fixed cost of a few tenths of
-# a millisecond, so slots are few and large.
-NUM_SLOTS = 4
 DEFAULT_BYTES = {"cuda": 512 << 20, "cpu": 32 << 20}
-SLOT_ALIGNMENT = 256
+UNIT_BYTES = 1024
 
 
 class Pending(Protocol):
     def passed(self) -> bool:
         """Whether the work is done. It never waits."""
 
+    def checksum(self) -> int:
+        """Of the chunk, once the work is done. It is 0 on a wire that has none."""
+
 
 class Fence:
     """A point in the current stream of a device. On the CPU, work is done when it returns."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._event = None
+    def __init__(self, device: torch.device, total: torch.Tensor | None = None) -> None:
+        self._event, self._total = None, total
         if device.type == "cuda":
+            self._total = None if total is None else total.to("cpu", non_blocking=True)
             self._event = torch.cuda.current_stream(device).record_event()
 
     def passed(self) -> bool:
         return self._event is None or bool(self._event.query())
+
+    def checksum(self) -> int:
+        return 0 if self._total is None else int(self._total) % MODULUS
 
 
 _reserved: list[torch.Tensor] = []
@@ -47,9 +54,8 @@ def reserve_staging(device: torch.device, size: int) -> None:
 
 
 def _pool_bytes(device: torch.device, size: int | None) -> int:
-    unit = NUM_SLOTS * SLOT_ALIGNMENT
     size = DEFAULT_BYTES[device.type] if size is None else size
-    return check_int("staging_bytes", size, unit, 1 << 40) // unit * unit
+    return check_int("staging_bytes", size, UNIT_BYTES, 1 << 40) // UNIT_BYTES * UNIT_BYTES
 
 
 def _allocate(device: torch.device, size: int) -> torch.Tensor:
@@ -69,10 +75,10 @@ class Staging:
         self.cache, self._backend = cache, backend
         self._kernels = kernels(backend, cache.device)
         self.memory = memory = _take(cache.device, _pool_bytes(cache.device, size))
-        self.slots = memory.view(NUM_SLOTS, -1).unbind()
-        self.slot_bytes = len(self.slots[0])
         self.gpu: int | None = cache.device.index if memory.is_cuda else None
-        self._moves: dict[tuple[Wire, int, bool], Move] = {}
+        # Triton sums what it moves. For the others, the checksum is a second pass over the slot.
+        self._summing = getattr(self._kernels, "summing_reshard", None)
+        self._prepared: dict[tuple[Holding, str, bool, bool], tuple[Regions, Any]] = {}
         if memory.is_cuda:
             torch.cuda.current_stream(cache.device).synchronize()  # zeroed before a peer writes
 
@@ -90,14 +96,15 @@ class Staging:
         finally:
             stream.synchronize()
 
-    def pack(self, wire: Wire, slot: int, cache_slots: HostSlots) -> Pending:
-        self._move(wire, slot, packing=True)(cache_slots, first_slots(len(cache_slots)))
-        return Fence(self.cache.device)
+    def pack(self, wire: Wire, slot: Slot, cache_slots: HostSlots, *, seed: int) -> Pending:
+        return Fence(self.cache.device, self._move(wire, slot, cache_slots, seed, packing=True))
 
-    def unpack(self, wire: Wire, slot: int, cache_slots: HostSlots, *, tail: HostSlots) -> Pending:
-        self._move(wire, slot, packing=False)(first_slots(len(cache_slots)), cache_slots)
+    def unpack(
+        self, wire: Wire, slot: Slot, cache_slots: HostSlots, *, seed: int, tail: HostSlots
+    ) -> Pending:
+        total = self._move(wire, slot, cache_slots, seed, packing=False)
         clear(self.cache, tail, backend=self._backend)
-        return Fence(self.cache.device)
+        return Fence(self.cache.device, total)
 
     def serve(self, cache: Any, until: Future[Any] | None) -> Any:
         raise AltKVError("serve() is for a JaxCache: a PagedCache moves in the background")
@@ -105,10 +112,28 @@ class Staging:
     def close(self) -> None:
         """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
 
-    def _move(self, wire: Wire, slot: int, *, packing: bool) -> Move:
-        if (move := self._moves.get((wire, slot, packing))) is None:
-            cache = self.cache.select(wire.share)
-            chunk = dense_regions(self.slots[slot].view(self.cache.dtype), wire.layout, wire.shape)
-            src, dst = (cache, chunk) if packing else (chunk, cache)
-            move = self._moves[wire, slot, packing] = self._kernels.reshard(src, dst)
-        return move
+    def _move(
+        self, wire: Wire, slot: Slot, cache_slots: HostSlots, seed: int, *, packing: bool
+    ) -> torch.Tensor | None:
+        """Run the kernels, and return the checksum if the wire has one."""
+        if (key := (wire.share, wire.layout, wire.checksum, packing)) not in self._prepared:
+            self._prepared[key] = self._prepare(wire, packing)
+        chunk, move = self._prepared[key]
+        staged, first = first_slots(slot.tokens.stop)[slot.tokens.start :], cache_slots.tokens.start
+        slots = (cache_slots, staged) if packing else (staged, cache_slots)
+        if wire.checksum and self._summing:
+            total: torch.Tensor = move(*slots, seed, first)
+            return total
+        move(*slots)
+        # After the move, so that bytes which change during an unpack cannot pass.
+        return checksum(chunk, slot.tokens, seed=seed, first_token=first) if wire.checksum else None
+
+    def _prepare(self, wire: Wire, packing: bool) -> tuple[Regions, Any]:
+        """The whole pool as one long chunk, and the kernels between that and the cache."""
+        shape = self.cache.spec.shape(len(self.memory) // wire.token_bytes)._replace(
+            layers=len(wire.share.layers), heads=len(wire.share.heads), block_size=1
+        )
+        chunk = dense_regions(self.memory.view(self.cache.dtype), wire.layout, shape)
+        cache = self.cache.select(wire.share)
+        reshard = self._summing if wire.checksum and self._summing else self._kernels.reshard
+        return chunk, reshard(cache, chunk) if packing else reshard(chunk, cache)

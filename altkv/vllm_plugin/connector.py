@@ -16,7 +16,8 @@ from vllm.logger import init_logger
 from altkv.cache import PagedCache
 from altkv.transfer.staging import reserve_staging
 from altkv.vllm_plugin.engine_cache import adopt_cache, check_supported
-from altkv.vllm_plugin.metadata import RankAddress, Received, Work
+from altkv.vllm_plugin.metadata import RankAddress, Report, Work
+from altkv.vllm_plugin.metrics import Figures, Metrics
 from altkv.vllm_plugin.scheduler import Scheduler
 from altkv.vllm_plugin.settings import read_settings, staging_pools
 from altkv.vllm_plugin.worker import Worker
@@ -32,7 +33,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config, kv_cache_config)
-        self._scheduler = Scheduler()
+        self._scheduler = Scheduler(read_settings(self._kv_transfer_config).admission())
         self._cache: PagedCache | None = None
         self._worker: Worker | None = None
 
@@ -61,6 +62,16 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Figures:
+        return Figures(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
     # In the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankAddress]) -> None:
@@ -69,11 +80,14 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
 
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.will_load(request)
+
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         count = self._scheduler.tokens_to_load(request, num_computed_tokens)
-        return count, count > 0
+        return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
@@ -82,8 +96,11 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.take_work()
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if report := connector_output.kv_connector_worker_meta:
-            self._scheduler.received(report)
+        self._scheduler.update(connector_output)
+
+    def get_kv_connector_stats(self) -> Figures | None:
+        """Workers have none: they report to the scheduler, which counts each request once."""
+        return self._scheduler.take_figures()
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
@@ -116,8 +133,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             return self._worker.results()
         return super().get_transfer_results(finished_req_ids)
 
-    def build_connector_worker_meta(self) -> Received | None:
-        return self._worker.take_received() if self._worker else None
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report() if self._worker else None
 
     def shutdown(self) -> None:
         if self._worker:

@@ -75,6 +75,7 @@ class AltKVCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Sample greedily with an argmax. Interpreted, the sampler would take most of a step."""
+        from vllm.v1.sample.ops import topk_topp_sampler
         from vllm.v1.worker.gpu.sample import gumbel, sampler
 
         def sample(
@@ -89,3 +90,4 @@ class AltKVCpuPlatform(CpuPlatform):
             return logits.argmax(dim=-1)
 
         sampler.gumbel_sample = sample
+        topk_topp_sampler.HAS_TRITON = False  # its kernel fails in the interpreter: use its torch

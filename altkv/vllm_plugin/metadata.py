@@ -1,49 +1,16 @@
-"""What passes between an engine's scheduler and its workers, and between engines via the router."""
+"""What passes between an engine's scheduler and its workers."""
 
-import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
-import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
-from altkv.errors import AltKVError
-
-
-class Remote(msgspec.Struct, frozen=True):
-    """The part of `kv_transfer_params` that prefill writes and decode reads."""
-
-    ticket: str
-    senders: list[str]
-
-
-def read_remote(params: dict[str, Any]) -> Remote:
-    """`kv_transfer_params` comes from HTTP clients, so it may hold anything."""
-    try:
-        return msgspec.convert(params.get("altkv"), Remote)
-    except msgspec.ValidationError as error:
-        raise AltKVError(
-            f"kv_transfer_params has no usable 'altkv' entry ({error}): pass on, unchanged, what a "
-            "prefill engine with AltKVConnector returned"
-        ) from None
-
-
-def prompt_digest(request: Any) -> str:
-    """Identify what a prompt's cache was computed from. Decode files the bytes under its own."""
-    media = [
-        (f.identifier, f.mm_position.offset, f.mm_position.length) for f in request.mm_features
-    ]
-    adapter = request.lora_request.lora_name if request.lora_request else None
-    tokens = list(request.prompt_token_ids or ())
-    digest = hashlib.sha256(msgspec.msgpack.encode((tokens, adapter, media, request.cache_salt)))
-    if request.prompt_embeds is not None:
-        digest.update(request.prompt_embeds.cpu().contiguous().view(torch.uint8).numpy())
-    return digest.hexdigest()
+from altkv.errors import AltKVError, Cause
+from altkv.vllm_plugin.tickets import Remote
 
 
 @dataclass
@@ -63,7 +30,7 @@ class Send:
 @dataclass
 class Receive:
     request_id: str
-    params: dict[str, Any]
+    remote: Remote | AltKVError  # only a worker can tell vLLM that a load has failed
     digest: str
     blocks: list[int]
     tokens: range
@@ -71,19 +38,40 @@ class Receive:
 
 @dataclass
 class Work(KVConnectorMetadata):
-    """From the scheduler to every worker, once a step."""
+    """From the scheduler to every worker, once a step. A receive or a release ends each hold."""
 
     sends: list[Send] = field(default_factory=list)
+    aborts: list[Remote] = field(default_factory=list)
+    holds: list[Remote] = field(default_factory=list)
     receives: list[Receive] = field(default_factory=list)
-    releases: list[dict[str, Any]] = field(default_factory=list)  # `kv_transfer_params` not used
+    releases: list[Remote] = field(default_factory=list)
+
+
+class Outcome(NamedTuple):
+    """How a request's send or receive ended, on one rank or on several."""
+
+    nbytes: int = 0
+    seconds: float = 0.0
+    failure: Cause | None = None
+
+    def join(self, other: "Outcome") -> "Outcome":
+        seconds = max(self.seconds, other.seconds)
+        return Outcome(self.nbytes + other.nbytes, seconds, self.failure or other.failure)
 
 
 @dataclass
-class Received(KVConnectorWorkerMetadata):
-    """From the workers to the scheduler: bytes for each request that has arrived."""
+class Report(KVConnectorWorkerMetadata):
+    """From the workers to the scheduler: what has happened since the last one."""
 
-    nbytes: dict[str, int]
+    sends: list[tuple[str, Outcome]] = field(default_factory=list)
+    receives: list[tuple[str, Outcome]] = field(default_factory=list)
+    sent_bytes: int = 0
+    staging: list[tuple[int, int, int]] = field(default_factory=list)  # rank, in use, peak
 
-    def aggregate(self, other: "Received") -> "Received":
-        ids = self.nbytes.keys() | other.nbytes.keys()
-        return Received({id_: self.nbytes.get(id_, 0) + other.nbytes.get(id_, 0) for id_ in ids})
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(
+            self.sends + other.sends,
+            self.receives + other.receives,
+            self.sent_bytes + other.sent_bytes,
+            self.staging + other.staging,
+        )

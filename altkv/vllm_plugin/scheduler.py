@@ -1,63 +1,111 @@
-"""The connector in vLLM's scheduler: which requests are sent or received, and in which blocks."""
+"""The connector in vLLM's scheduler: which requests are sent or received, and in which blocks.
 
+vLLM runs a request with `n` above 1 as children named `0_ID`, `1_ID` and so on, with the same
+`kv_transfer_params`. On prefill they make one offer. On decode child 0 uses it, and the others wait
+for that and then take what they can from the prefix cache. So the ticket is used once, however
+data parallelism has spread the children.
+"""
+
+import re
 import secrets
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
-from altkv.vllm_plugin.metadata import Receive, Received, Remote, Send, Work, prompt_digest
+from altkv.errors import AltKVError
+from altkv.transfer.admission import Admission
+from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
+from altkv.vllm_plugin.metrics import Figures
+from altkv.vllm_plugin.tickets import Remote, prompt_digest, read_params, write_params
 
 logger = init_logger(f"vllm.{__name__}")
 
 COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
+@dataclass
+class Load:
+    """A request that is to be received, until its receive has ended on every rank."""
+
+    remote: Remote | AltKVError
+    cached: int = 0  # tokens that the prefix cache has
+    started: bool = False
+
+
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, admission: Admission) -> None:
         self.senders: list[str] = []  # empty unless this engine is a producer
-        self._work = Work()
-        self._waiting: dict[str, int] = {}  # by request not yet loaded: the tokens it has already
-        self._nbytes: dict[str, int] = {}  # by request that was given to the workers
+        self._admission = admission
+        self._work, self._figures = Work(), Figures()
+        self._loads: dict[str, Load] = {}
+        self._offers: dict[str, Send] = {}  # whose leases last, by the id of child 0
+        self._outcomes: dict[tuple[str, str], Outcome] = {}  # over the ranks that have reported
+        self._nbytes: dict[str, int] = {}  # for the responses of requests that were to be received
 
     def add(self, request: Any) -> None:
-        # Kept here and not in the request's parameters, which the children of n > 1 may share.
-        if _params(request).get("do_remote_prefill"):
-            self._waiting[request.request_id] = 0
+        """The lease is renewed from now on, as the request may wait long for its blocks."""
+        params, request_id = _params(request), request.request_id
+        if params.get("do_remote_prefill") and request_id == _first_child(request_id):
+            try:
+                remote = read_params(params, self._admission)
+            except AltKVError as error:
+                self._loads[request_id] = Load(error.with_traceback(None))
+            else:
+                self._loads[request_id] = Load(remote)
+                self._work.holds.append(remote)
 
-    def tokens_to_load(self, request: Any, num_computed_tokens: int) -> int:
-        if request.request_id not in self._waiting:
-            return 0
-        self._waiting[request.request_id] = num_computed_tokens
+    def will_load(self, request: Any) -> bool:
+        return request.request_id in self._loads
+
+    def tokens_to_load(self, request: Any, num_computed_tokens: int) -> int | None:
+        """None means that vLLM should ask again later."""
+        if (load := self._loads.get(request.request_id)) is None:
+            return None if _first_child(request.request_id) in self._loads else 0
+        load.cached = num_computed_tokens
         return max(0, int(request.num_prompt_tokens) - num_computed_tokens)
 
     def allocated(self, request: Any, blocks: list[int], num_tokens: int) -> None:
         """A request loads once. If that fails or it is preempted later, it is computed here."""
-        if (first := self._waiting.pop(request.request_id, None)) is None:
+        request_id = request.request_id
+        if (load := self._loads.get(request_id)) is None:
             return
         if not num_tokens:
-            self._work.releases.append(_params(request))
+            self._give_up(request_id)
             return
-        tokens = range(first, first + num_tokens)
-        self._nbytes[request.request_id] = 0
-        self._work.receives.append(
-            Receive(request.request_id, _params(request), prompt_digest(request), blocks, tokens)
-        )
+        load.started, self._nbytes[request_id] = True, 0
+        tokens, digest = range(load.cached, load.cached + num_tokens), prompt_digest(request)
+        self._work.receives.append(Receive(request_id, load.remote, digest, blocks, tokens))
 
-    def received(self, report: Received) -> None:
-        for request_id in report.nbytes.keys() & self._nbytes.keys():
-            self._nbytes[request_id] += report.nbytes[request_id]
+    def update(self, output: Any) -> None:
+        """Take in a step's `KVConnectorOutput`, which names a request once every rank is done."""
+        report: Report = output.kv_connector_worker_meta or Report()
+        for direction, outcomes in (("send", report.sends), ("receive", report.receives)):
+            for request_id, outcome in outcomes:
+                key = direction, request_id
+                self._outcomes[key] = self._outcomes.get(key, Outcome()).join(outcome)
+        if report.sent_bytes:
+            self._figures.observe("sent_bytes", report.sent_bytes)
+        for use in report.staging:
+            self._figures.observe("staging", use)
+
+        for request_id in output.finished_sending or ():
+            self._offers.pop(_first_child(request_id), None)
+            self._conclude("send", request_id)
+        for request_id in output.finished_recving or ():
+            self._loads.pop(request_id, None)
+            outcome = self._conclude("receive", request_id)
+            if request_id in self._nbytes and not outcome.failure:
+                self._nbytes[request_id] = outcome.nbytes
 
     def finished(self, request: Any, blocks: list[int]) -> tuple[bool, dict[str, Any] | None]:
         """Whether to keep the request's blocks, and the `kv_transfer_params` of its response."""
-        if self._waiting.pop(request.request_id, None) is not None:
-            self._work.releases.append(_params(request))
+        self._give_up(request.request_id)
         nbytes = self._nbytes.pop(request.request_id, None)
-
         if _params(request).get("do_remote_decode") and request.status in COMPLETED:
             if self.senders:
-                return True, self._offer(request, blocks)
+                return self._offer(request, blocks)
             logger.warning(
                 "do_remote_decode was asked of a kv_consumer: check the router's engines"
             )
@@ -67,12 +115,34 @@ class Scheduler:
         work, self._work = self._work, Work()
         return work
 
-    def _offer(self, request: Any, blocks: list[int]) -> dict[str, Any]:
-        ticket, digest = secrets.token_hex(16), prompt_digest(request)
-        num_tokens = min(request.num_prompt_tokens, request.num_computed_tokens)
-        self._work.sends.append(Send(request.request_id, ticket, digest, blocks, num_tokens))
-        remote = msgspec.to_builtins(Remote(ticket, self.senders))
-        return {"do_remote_prefill": True, "do_remote_decode": False, "altkv": remote}
+    def take_figures(self) -> Figures | None:
+        figures, self._figures = self._figures, Figures()
+        return None if figures.is_empty() else figures
+
+    def _conclude(self, direction: str, request_id: str) -> Outcome:
+        outcome = self._outcomes.pop((direction, request_id), Outcome())
+        self._figures.observe_outcome(direction, outcome)
+        return outcome
+
+    def _give_up(self, request_id: str) -> None:
+        if (load := self._loads.pop(request_id, None)) and isinstance(load.remote, Remote):
+            (self._work.aborts if load.started else self._work.releases).append(load.remote)
+
+    def _offer(self, request: Any, blocks: list[int]) -> tuple[bool, dict[str, Any]]:
+        """The response has the parameters of whichever child ends last, so all give the same."""
+        family, digest = _first_child(request.request_id), prompt_digest(request)
+        send = self._offers.get(family)
+        if keep := send is None or send.digest != digest:
+            num_tokens = min(request.num_prompt_tokens, request.num_computed_tokens)
+            send = Send(request.request_id, secrets.token_hex(16), digest, blocks, num_tokens)
+            self._offers[family] = send
+            self._work.sends.append(send)
+        assert send is not None
+        return keep, write_params(send.ticket, self.senders, self._admission)
+
+
+def _first_child(request_id: str) -> str:
+    return re.sub(r"^\d+_", "0_", request_id)
 
 
 def _params(request: Any) -> dict[str, Any]:

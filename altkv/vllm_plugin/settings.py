@@ -1,11 +1,13 @@
 """The connector's settings, from `kv_connector_extra_config`."""
 
+import os
 from typing import Annotated, Any
 
 import msgspec
 
 from altkv.errors import AltKVError
-from altkv.transfer.receiver import TIMEOUT_SECONDS
+from altkv.transfer.admission import Admission
+from altkv.transfer.endpoint import TIMEOUT_SECONDS
 from altkv.transfer.sender import LEASE_SECONDS
 from altkv.transfer.staging import DEFAULT_BYTES
 
@@ -15,12 +17,22 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     staging_bytes: Annotated[int, msgspec.Meta(gt=0)] | None = None
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)] = LEASE_SECONDS
     timeout_seconds: Annotated[float, msgspec.Meta(gt=0)] = TIMEOUT_SECONDS
+    checksum: bool = True
+    # vLLM logs its arguments, so the environment is the better place for this one.
+    secret: str | None = msgspec.field(default_factory=lambda: os.getenv("ALTKV_SECRET") or None)
+    allowed_peers: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.admission()  # refuses a short secret or a bad list
+
+    def admission(self) -> Admission:
+        return Admission(self.secret, self.allowed_peers)
 
 
 def read_settings(transfer_config: Any) -> Settings:
     try:
         return msgspec.convert(transfer_config.kv_connector_extra_config or {}, Settings)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, AltKVError) as error:
         raise AltKVError(
             f"bad kv_connector_extra_config for AltKVConnector: {error}. "
             f"Its settings are {', '.join(Settings.__struct_fields__)}"

@@ -1,13 +1,15 @@
 """The connector in a vLLM worker: one rank's sender and receiver, and their results."""
 
 import contextlib
+import logging
 import os
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
@@ -15,27 +17,36 @@ from vllm.utils.network_utils import get_ip
 
 from altkv.cache import PagedCache
 from altkv.errors import AltKVError
-from altkv.transfer.network import is_loopback
+from altkv.transfer.addresses import is_loopback
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 from altkv.vllm_plugin.cache_update import kernel_backend
 from altkv.vllm_plugin.engine_cache import model_identity
-from altkv.vllm_plugin.metadata import Receive, Received, Send, Work, read_remote
+from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
 from altkv.vllm_plugin.settings import read_settings, staging_pools
 
 logger = init_logger(f"vllm.{__name__}")
 
-Finished = deque[tuple[str, Future[Any]]]  # by request id; the transfer threads append to it
+
+class Ended(NamedTuple):
+    request_id: str
+    outcome: Outcome
+    error: str
 
 
 class Worker:
     def __init__(self, vllm_config: Any, cache: PagedCache) -> None:
+        logging.getLogger("altkv").parent = logging.getLogger("vllm")  # for its handler and level
         transfer = vllm_config.kv_transfer_config
         settings = read_settings(transfer)
         common: dict[str, Any] = {
             "model": settings.model or model_identity(vllm_config),
             "staging_bytes": staging_pools(transfer, cache.device.type)[0],
             "backend": kernel_backend(),
+            "timeout_seconds": settings.timeout_seconds,
+            "checksum": settings.checksum,
+            "secret": settings.secret,
+            "allowed_peers": settings.allowed_peers,
         }
         host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
         self.sender: Sender | None = None
@@ -45,11 +56,11 @@ class Worker:
             lease = settings.lease_seconds
             self.sender = Sender(cache, host=host, port=port, lease_seconds=lease, **common)
         if transfer.is_kv_consumer:
-            remote, timeout = not is_loopback(host), settings.timeout_seconds
-            self.receiver = Receiver(cache, allow_remote=remote, timeout_seconds=timeout, **common)
-        self._sent: Finished = deque()
-        self._received: Finished = deque()
-        self._nbytes: dict[str, int] = {}
+            self.receiver = Receiver(cache, allow_remote=not is_loopback(host), **common)
+        self._rank = cache.rank
+        self._sent: deque[Ended] = deque()  # the transfer threads append to these
+        self._received: deque[Ended] = deque()
+        self._report, self._sent_bytes, self._staging_used = Report(), 0, 0
         logger.info(
             "altkv rank %d holds heads %s in %s, block %d, %s, with %d MiB of staging a role",
             cache.rank,
@@ -63,33 +74,44 @@ class Worker:
     def start(self, work: Work) -> None:
         for send in work.sends:
             _track(send.request_id, partial(self._send, send), self._sent)
+        for remote in work.aborts:
+            self._tell(Receiver.abort, remote.ticket)
+        for remote in work.holds:
+            self._tell(Receiver.hold, remote.ticket, remote.senders)
         for receive in work.receives:
             _track(receive.request_id, partial(self._receive, receive), self._received)
-        for params in work.releases:
-            with contextlib.suppress(AltKVError):  # nothing is held for parameters that are no good
-                remote = read_remote(params)
-                self._receiver().release(remote.ticket, remote.senders)
+        for remote in work.releases:
+            self._tell(Receiver.release, remote.ticket, remote.senders)
 
     def results(self) -> Any:
         results = KVConnectorTransferResults()
         while self._sent:
-            request_id, future = self._sent.popleft()
+            request_id, outcome, error = self._sent.popleft()
             results.finished_sending.add(request_id)
-            if error := future.exception():
+            self._report.sends.append((request_id, outcome))
+            if error:
                 logger.warning("altkv freed the blocks of request %s: %s", request_id, error)
         while self._received:
-            request_id, future = self._received.popleft()
+            request_id, outcome, error = self._received.popleft()
             results.finished_recving.add(request_id)
-            if error := future.exception():
+            self._report.receives.append((request_id, outcome))
+            if error:
                 results.failed_recving.add(request_id)
-                logger.error("altkv could not load request %s: %s", request_id, error)
-            else:
-                self._nbytes[request_id] = future.result()
+                log = logger.info if outcome.failure == "aborted" else logger.error
+                log("altkv could not load request %s: %s", request_id, error)
         return results
 
-    def take_received(self) -> Received | None:
-        nbytes, self._nbytes = self._nbytes, {}
-        return Received(nbytes) if nbytes else None
+    def take_report(self) -> Report | None:
+        report, self._report = self._report, Report()
+        stats = [endpoint.stats() for endpoint in (self.sender, self.receiver) if endpoint]
+        if self.sender:
+            report.sent_bytes = stats[0].bytes_moved - self._sent_bytes
+            self._sent_bytes = stats[0].bytes_moved
+        used, peak = sum(s.staging_used for s in stats), sum(s.staging_peak for s in stats)
+        if not used == peak == self._staging_used:
+            report.staging.append((self._rank, used, peak))
+            self._staging_used = used
+        return None if report == Report() else report
 
     def close(self) -> None:
         for endpoint in (self.sender, self.receiver):
@@ -101,10 +123,20 @@ class Worker:
         return self.sender.offer(send.ticket, send.blocks, send.num_tokens, digest=send.digest)
 
     def _receive(self, receive: Receive) -> Future[int]:
-        remote = read_remote(receive.params)
-        return self._receiver().receive(
-            remote.ticket, remote.senders, receive.blocks, receive.tokens, digest=receive.digest
-        )
+        if isinstance(remote := receive.remote, AltKVError):
+            raise remote
+        try:
+            return self._receiver().receive(
+                remote.ticket, remote.senders, receive.blocks, receive.tokens, digest=receive.digest
+            )
+        except AltKVError:
+            self._tell(Receiver.release, remote.ticket, remote.senders)
+            raise
+
+    def _tell(self, method: Callable[..., None], *arguments: Any) -> None:
+        """What is wrong here is wrong for the request's receive too, and is reported with that."""
+        with contextlib.suppress(AltKVError):
+            method(self._receiver(), *arguments)
 
     def _receiver(self) -> Receiver:
         if self.receiver is None:
@@ -112,20 +144,33 @@ class Worker:
         return self.receiver
 
 
-def _track(request_id: str, start: Callable[[], Future[Any]], finished: Finished) -> None:
+def _track(request_id: str, start: Callable[[], Future[Any]], ended: deque[Ended]) -> None:
     """A request that is refused at once fails like any other, and the engine keeps serving."""
+    started = time.monotonic()
+
+    def end(future: Future[Any]) -> None:
+        if isinstance(error := future.exception(), AltKVError):
+            ended.append(Ended(request_id, Outcome(failure=error.cause), str(error)))
+        else:
+            ended.append(
+                Ended(request_id, Outcome(future.result() or 0, time.monotonic() - started), "")
+            )
+
     try:
         future = start()
     except AltKVError as error:
         future = Future()
         future.set_exception(error)
-    future.add_done_callback(lambda done: finished.append((request_id, done)))
+    future.add_done_callback(end)
 
 
 def _listening_address(host: str, rank: int, parallel: Any) -> tuple[str, int]:
     """Rank 0 takes vLLM's side-channel port, if one is set. Tickets carry every rank's address."""
     if rank == 0:
-        port = int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 0))
+        text = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT") or "0"
+        if not text.strip().isdecimal():
+            raise AltKVError(f"VLLM_NIXL_SIDE_CHANNEL_PORT must be a port's number, not {text!r}")
+        port = int(text)
         return host, port and port + parallel.data_parallel_index
     try:
         socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]).close()

@@ -1,0 +1,55 @@
+"""Who may be a peer: a list of networks, and a secret that both sides prove without sending it."""
+
+import hmac
+import ipaddress
+from collections.abc import Sequence
+
+import msgspec
+
+from altkv.errors import AltKVError
+
+MIN_SECRET = 16  # characters: anyone who can reach a sender can try guesses against its proof
+
+
+class Admission:
+    def __init__(self, secret: str | None, allowed_peers: Sequence[str] | None) -> None:
+        if secret is not None and not (
+            isinstance(secret, str) and len(secret) >= MIN_SECRET and secret.isprintable()
+        ):
+            raise AltKVError(
+                f"secret must be printable text of at least {MIN_SECRET} characters: "
+                "make one with `openssl rand -hex 16`"
+            )
+        self._key = None if secret is None else secret.encode()
+        self._networks = None if allowed_peers is None else _networks(allowed_peers)
+
+    def check_peer(self, ip: str) -> None:
+        if self._networks is not None and not any(
+            ipaddress.ip_address(ip) in network for network in self._networks
+        ):
+            raise AltKVError(f"{ip} is not in allowed_peers", cause="denied")
+
+    def prove(self, *facts: object) -> bytes:
+        """Vouch for `facts`. With no secret the proof is empty."""
+        body = msgspec.msgpack.encode(facts)
+        return hmac.digest(self._key, body, "sha256") if self._key else b""
+
+    def verify(self, who: str, proof: bytes, *facts: object) -> None:
+        if hmac.compare_digest(proof, self.prove(*facts)):
+            return
+        if not self._key:
+            problem = "has a secret and this side has none"
+        else:
+            problem = "does not prove this side's secret" if proof else "has no secret"
+        raise AltKVError(f"{who} {problem}: give every engine the same secret", cause="denied")
+
+
+def _networks(peers: Sequence[str]) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+    try:
+        if not (isinstance(peers, list | tuple) and peers and all(type(p) is str for p in peers)):
+            raise ValueError(f"not {peers!r:.80}")
+        return [ipaddress.ip_network(peer) for peer in peers]
+    except ValueError as error:
+        raise AltKVError(
+            f"allowed_peers must list IP addresses or networks, such as ['10.0.0.0/24']: {error}"
+        ) from None

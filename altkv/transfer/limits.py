@@ -1,0 +1,12 @@
+"""Bounds on what a peer or a client can make a rank hold. Each is well above real use."""
+
+MAX_MESSAGE_BYTES = 1 << 22
+MAX_STRANGER_BYTES = 1 << 13  # in a message from a peer that has not been admitted
+MAX_UNSENT_BYTES = 1 << 24  # waiting for one peer to read them
+MAX_NAME = 256  # characters in a ticket or a digest
+MAX_REASON = 2000  # characters
+MAX_CONNECTIONS = 4096
+MAX_REQUESTS = 16384  # that wait at one rank
+MAX_BLOCKS = 1 << 20  # in one request
+MAX_CHUNKS = 64  # that one receiver rank has asked of one sender rank
+MAX_RENEWALS = 1024  # tickets in one message

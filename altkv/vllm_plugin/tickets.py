@@ -1,0 +1,59 @@
+"""What passes from a prefill engine to a decode engine, through the router and perhaps a client."""
+
+import hashlib
+import ipaddress
+from typing import Annotated, Any
+
+import msgspec
+import torch
+
+from altkv.errors import AltKVError
+from altkv.spec import LIMITS
+from altkv.transfer.addresses import split_address
+from altkv.transfer.admission import Admission
+from altkv.transfer.messages import Name, check_name
+
+
+class Remote(msgspec.Struct, frozen=True):
+    """The part of `kv_transfer_params` that prefill writes and decode reads."""
+
+    ticket: Name
+    senders: Annotated[list[Name], msgspec.Meta(min_length=1, max_length=LIMITS["tp"])]
+    signature: Name = ""  # with a secret, so that no client can make decode connect elsewhere
+
+
+def write_params(ticket: str, senders: list[str], admission: Admission) -> dict[str, Any]:
+    remote = Remote(ticket, senders, admission.prove("ticket", ticket, senders).hex())
+    altkv = msgspec.to_builtins(remote)
+    return {"do_remote_prefill": True, "do_remote_decode": False, "altkv": altkv}
+
+
+def read_params(params: dict[str, Any], admission: Admission) -> Remote:
+    """`kv_transfer_params` comes from HTTP clients, so it may hold anything."""
+    try:
+        remote = msgspec.convert(params.get("altkv"), Remote)
+        check_name("ticket", remote.ticket)
+        for sender in remote.senders:
+            ipaddress.ip_address(split_address(sender)[0])  # looking up a name would block a step
+        signature, facts = bytes.fromhex(remote.signature), (remote.ticket, remote.senders)
+        admission.verify("the ticket", signature, "ticket", *facts)
+    except (msgspec.ValidationError, ValueError, AltKVError) as error:
+        raise AltKVError(
+            f"kv_transfer_params has no usable 'altkv' entry ({error!s:.300}): pass on, unchanged, "
+            "what a prefill engine with AltKVConnector returned",
+            cause=getattr(error, "cause", "refused"),
+        ) from None
+    return remote
+
+
+def prompt_digest(request: Any) -> str:
+    """Identify what a prompt's cache was computed from. Decode files the bytes under its own."""
+    media = [
+        (f.identifier, f.mm_position.offset, f.mm_position.length) for f in request.mm_features
+    ]
+    adapter = request.lora_request.lora_name if request.lora_request else None
+    tokens = list(request.prompt_token_ids or ())
+    digest = hashlib.sha256(msgspec.msgpack.encode((tokens, adapter, media, request.cache_salt)))
+    if request.prompt_embeds is not None:
+        digest.update(request.prompt_embeds.cpu().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()
