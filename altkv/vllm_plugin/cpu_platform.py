@@ -74,20 +74,25 @@ class AltKVCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """Sample greedily with an argmax. Interpreted, the sampler would take most of a step."""
+        """Sample in torch. Interpreted, the sampler takes seconds, and its top-k kernel fails."""
         from vllm.v1.sample.ops import topk_topp_sampler
-        from vllm.v1.worker.gpu.sample import gumbel, sampler
+        from vllm.v1.worker.gpu.sample import sampler
 
-        def sample(
-            logits: torch.Tensor,
-            requests: torch.Tensor,
-            temperature: torch.Tensor,
-            *args: Any,
-            **kwargs: Any,
-        ) -> Any:
-            if temperature[requests].any():
-                return gumbel.gumbel_sample(logits, requests, temperature, *args, **kwargs)
-            return logits.argmax(dim=-1)
+        topk_topp_sampler.HAS_TRITON = False
+        sampler.gumbel_sample = _sample
 
-        sampler.gumbel_sample = sample
-        topk_topp_sampler.HAS_TRITON = False  # its kernel fails in the interpreter: use its torch
+
+def _sample(
+    logits: torch.Tensor,  # already divided by the temperature
+    requests: torch.Tensor,
+    temperature: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    **options: Any,
+) -> torch.Tensor:
+    tokens = logits.argmax(dim=-1)
+    for row in temperature[requests].nonzero().flatten().tolist():
+        seed = hash((int(seeds[requests[row]]), int(positions[row])))
+        generator = torch.Generator().manual_seed(seed)
+        tokens[row] = torch.multinomial(logits[row].softmax(-1), 1, generator=generator)[0]
+    return tokens

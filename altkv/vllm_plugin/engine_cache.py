@@ -53,7 +53,7 @@ def adopt_cache(
     names, page = group.layer_names, group.distinct_specs[0]
     layers = [vllm_config.compilation_config.static_forward_context[name] for name in names]
     for layer in layers:
-        _check_backend(layer)
+        check_backend(layer)
     if (kernel_block := tensors[names[0]].shape[AXES.index("N")]) != group.block_size:
         raise AltKVError(
             f"the attention backend splits blocks of {group.block_size} tokens into blocks of "
@@ -93,7 +93,7 @@ def model_identity(vllm_config: Any) -> str:
     return f"{config.model}@{revision}" if revision else str(config.model)
 
 
-def _check_backend(layer: Any) -> None:
+def check_backend(layer: Any) -> None:
     backend = layer.get_attn_backend()
     path = f"{backend.__module__}.{backend.__qualname__}"
     if path not in KNOWN_BACKENDS:
