@@ -99,7 +99,9 @@ class Peers:
 
     def tick(self, now: float) -> None:
         for peer in self:
-            if peer.owed and now >= min(peer.owed.values()):
+            if peer.error:  # its requests have released it by now, and the next may fare better
+                self.give_up(peer, peer.error)
+            elif peer.owed and now >= min(peer.owed.values()):
                 reason = f"nothing arrived for {self._timeout:g} s: check the sender and the link"
                 self.give_up(peer, TransferError(reason, cause="timeout"))
 

@@ -35,5 +35,4 @@ def cpu_platform() -> str | None:
     # vLLM's model runner is written in Triton, which has to be told before it is imported.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", TORCH_COMPILE_DISABLE="1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "1")  # data-parallel engines may share a node
     return "altkv.vllm_plugin.cpu_platform.AltKVCpuPlatform"

@@ -16,6 +16,7 @@ from altkv.vllm_plugin.version import check_version
 check_version()
 
 from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.cpu_resource_utils import get_memory_affinity
 
 DEFAULT_CACHE_BYTES = 1 << 28  # vLLM would otherwise take most of the machine's memory
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
@@ -50,6 +51,11 @@ class AltKVCpuPlatform(CpuPlatform):
     @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:
         return []
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        """Data-parallel engines share a NUMA node. vLLM would want one for each."""
+        return int(get_memory_affinity()[0])
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
