@@ -11,7 +11,7 @@ from typing import Protocol, TypeAlias
 import torch
 
 from altkv.errors import AltKVError
-from altkv.layout import Region
+from altkv.layout import Conversion, Region
 from altkv.slots import AnySlots
 
 Regions: TypeAlias = Sequence[Region[torch.Tensor]]  # one for each part of a page
@@ -44,7 +44,7 @@ class Kernels(Protocol):
         or one for each head) the rows are quantised; without, their bits are copied.
         """
 
-    def reshard(self, src: Regions, dst: Regions) -> Move:
+    def reshard(self, src: Regions, dst: Regions, conversion: Conversion | None = None) -> Move:
         """Prepare to copy every layer and head of `src` to `dst`, which have the same sizes."""
 
 

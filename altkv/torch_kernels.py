@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from altkv.bridge.pages import page_view
-from altkv.layout import Region
+from altkv.bridge.pages import BITS, page_view
+from altkv.layout import Conversion, Region
 from altkv.slots import AnySlots, expand
 
 
@@ -36,20 +36,38 @@ def write(
 
 
 def reshard(
-    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+    src: Sequence[Region[torch.Tensor]],
+    dst: Sequence[Region[torch.Tensor]],
+    conversion: Conversion | None = None,
 ) -> Callable[[AnySlots, AnySlots], None]:
     device = src[0].memories[0].device
+    dtypes = src[0].memories[0].dtype, dst[0].memories[0].dtype
+    if conversion:  # as [part, layer, source/target, head, 1]
+        scales = torch.tensor(conversion[2:], dtype=torch.float32, device=device)
+        scales = scales.view(2, len(src), len(src[0].memories), -1, 1).permute(1, 2, 0, 3, 4)
 
     @torch.inference_mode()
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         sources, targets = expand(src_slots, device), expand(dst_slots, device)
-        for source, target in zip(src, dst, strict=True):
+        for part, (source, target) in enumerate(zip(src, dst, strict=True)):
             src_index, dst_index = _index(source, sources), _index(target, targets)
             for layer in range(len(source.memories)):
-                view = page_view(target, layer)
-                view[dst_index] = page_view(source, layer)[src_index].reshape(-1, *view.shape[3:])
+                view, bits = page_view(target, layer), page_view(source, layer)[src_index]
+                if conversion:
+                    values = bits.flatten(2).view(dtypes[0])
+                    bits = convert(values, scales[part, layer], dtypes[1])
+                view[dst_index] = bits.reshape(-1, *view.shape[3:])
 
     return move
+
+
+def convert(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The bits that a `Conversion` makes of `[tokens, heads, channels]`."""
+    real, bits = values.float() * scales[0], BITS[dtype.itemsize]
+    new = quantise(real, scales[1], dtype) if dtype.itemsize == 1 else (real / scales[1]).to(dtype)
+    if dtype != values.dtype:
+        return new.view(bits)
+    return torch.where(scales[0] == scales[1], values.view(bits), new.view(bits))
 
 
 def quantise(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     blocks: int
     heads: int
     block_size: int
-    widths: tuple[int, int]  # channels of K and of V
+    widths: tuple[int, ...]  # channels of K and of V, or of a latent alone
     itemsize: int
 
     @property
@@ -78,10 +78,14 @@ class Layout:
             for order in self.orders
         )
 
+    def extent(self, shape: Shape) -> int:
+        """The elements that `dense` takes, with any padding that is part of the layout."""
+        return shape.elements
+
     def dense(self, shape: Shape) -> tuple[Part, ...]:
-        """Lay out K and V with no gaps, in `shape.elements` elements."""
+        """Lay out the parts from element 0, in `extent(shape)` elements."""
         outer = self.orders[0].partition("K")[0]
-        if "D" in outer and shape.widths[0] != shape.widths[1]:
+        if "D" in outer and shape.widths[0] != shape.widths[-1]:
             raise AltKVError(
                 f"layout {self.name} interleaves K and V by channel, so they cannot have "
                 f"{shape.widths[0]} and {shape.widths[1]} channels: put K before D"
@@ -91,7 +95,7 @@ class Layout:
 
         # The axes inside K belong to one part each. Those outside step over both parts at once.
         insides, starts, end = [], [], 0
-        for order, width in zip(self.orders, shape.widths, strict=True):
+        for order, width in zip(self.orders, shape.widths, strict=False):
             axes, extent = self._nest(order.partition("K")[2], sizes | {"D": width}, run, 1)
             insides.append(axes)
             starts.append(end)
