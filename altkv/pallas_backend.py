@@ -12,7 +12,7 @@ from altkv.bridge import dlpack
 from altkv.bridge.pages import PageCopy
 from altkv.bridge.views import strides_of
 from altkv.errors import AltKVError
-from altkv.layout import Region
+from altkv.layout import Conversion, Region
 from altkv.pallas_kernels import Buffer, Cast, chip_of
 from altkv.pallas_runs import check_copy_allowed, record
 from altkv.slots import CPU, AnySlots, expand
@@ -92,25 +92,27 @@ def write(
 
     # JAX would cut int64 to int32 without a word, so the kernel is given both halves.
     words = target.slots.as_strided(slots.shape, (1,)).view(torch.int32).view(len(slots), -1)
-    dtypes = rows[0].dtype, cache[0].memories[layer].dtype
+    given, stored = rows[0].dtype, cache[0].memories[layer].dtype
     lowerings = pallas_kernels.write(
         target.regions,
         source.regions,
         dlpack.array_of(words),
         num_slots=num_slots,
-        cast=Cast(*map(dtype_name, dtypes)) if scales else None,
+        cast=Cast(dtype_name(given), dtype_name(stored)) if scales else None,
         scales=[dlpack.array_of(scale.reshape(-1)) for scale in scales or ()],
     )
     target.end()
     record("write", lowerings, copied + target.copied_bytes)
 
 
-def reshard(src: Sequence[Region[Any]], dst: Sequence[Region[Any]]) -> Any:
+def reshard(
+    src: Sequence[Region[Any]], dst: Sequence[Region[Any]], conversion: Conversion | None = None
+) -> Any:
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         target = Loan(dst, _listed(dst_slots), writing=True)
         source = Loan(src, _listed(src_slots), writing=False)
         lowerings = pallas_kernels.reshard(
-            source.regions, _numpy(source.slots), target.regions, _numpy(target.slots)
+            source.regions, _numpy(source.slots), target.regions, _numpy(target.slots), conversion
         )
         target.end()
         record("reshard", lowerings, source.copied_bytes + target.copied_bytes)

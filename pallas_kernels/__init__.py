@@ -3,7 +3,7 @@
 It reads the same layout values as the Triton backend, and shares none of its arithmetic.
 """
 
-from altkv.pallas_kernels.fp8 import Cast
+from altkv.pallas_kernels.floats import Cast
 from altkv.pallas_kernels.launch import Buffer, check_slot, reshard, write
 from altkv.pallas_kernels.moves import BITS, Chip, chip_of
 

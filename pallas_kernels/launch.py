@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 
 from altkv.errors import AltKVError
-from altkv.layout import Region
+from altkv.layout import Conversion, Region
 from altkv.pallas_kernels import tiled
-from altkv.pallas_kernels.fp8 import Cast
+from altkv.pallas_kernels.floats import Cast
 from altkv.pallas_kernels.moves import BITS, INDEX_LIMIT, Chip, End, Job, Kernel, Operands
 
 SHORTEST_RESHARD = 16
@@ -46,19 +46,27 @@ def write(
     Args:
         slots: int32 `[tokens]`, or int64 as int32 `[tokens, 2]`, low word first. One outside
             `range(num_slots)` is skipped.
-        scales: With `cast`, for K and for V: float32 `[]` or `[heads]`.
+        scales: With `cast`, for each part, the divisor: float32 `[]` or `[heads]`.
     """
     check_slot(num_slots - 1)
-    return _launch_all("write", rows, None, cache, slots, num_slots, cast, scales)
+    tables = [scales] if cast else []
+    return _launch_all("write", rows, None, cache, slots, num_slots, cast, tables)
 
 
-def reshard(src: Regions, src_slots: Any, dst: Regions, dst_slots: Any) -> set[str]:
+def reshard(
+    src: Regions, src_slots: Any, dst: Regions, dst_slots: Any, conversion: Conversion | None = None
+) -> set[str]:
     """Copy every layer and head between two lists of slots. Return the lowerings used.
 
     Each list is a NumPy array, or an int32 JAX one. A token with a negative slot is skipped.
     """
     sources, targets = _padded(src_slots), _padded(dst_slots)
-    return _launch_all("reshard", src, sources, dst, targets, INDEX_LIMIT - 1, None, ())
+    cast, tables = None, []
+    if conversion:
+        scales = np.array(conversion[2:], np.float32).reshape(2, len(src), len(src[0].memories), -1)
+        cast = Cast(*conversion[:2], *(scales != 1).any((1, 2, 3)).tolist())
+        tables = [scales[side] for side in cast.scales]
+    return _launch_all("reshard", src, sources, dst, targets, INDEX_LIMIT - 1, cast, tables)
 
 
 def check_slot(slot: int) -> None:
@@ -85,8 +93,9 @@ def _launch_all(
     dst_slots: Any,
     num_slots: int,
     cast: Cast | None,
-    scales: Sequence[jax.Array],
+    tables: Sequence[Any],
 ) -> set[str]:
+    """A table has each part's scales: `[layer, head]`, or for one layer `[head]` or `[]`."""
     # Plan them all first, so that a refusal comes before any byte has changed.
     launches = []
     for buffer, layers, parts in _groups(src, dst):
@@ -96,11 +105,15 @@ def _launch_all(
 
     for buffer, layers, parts, kernel, starts in launches:
         sources = tuple(src[part].memories[layers[0]].array for part in parts)
-        chosen = [scales[part] for part in parts] if cast else None
+        chosen = tuple([_of_layers(table[part], layers) for part in parts] for table in tables)
         operands = Operands(_table(starts, buffer.array), src_slots, dst_slots, chosen, sources)
         run = _run_donating if buffer.donated else _run_keeping
-        buffer.array = run(kernel, dst[0].strides.head.size, operands, buffer.array)
+        buffer.array = run(kernel, (len(layers), dst[0].strides.head.size), operands, buffer.array)
     return {kernel.lowering for *_, kernel, _ in launches}
+
+
+def _of_layers(scales: Any, layers: Sequence[int]) -> Any:
+    return scales[list(layers)] if scales.ndim == 2 else scales
 
 
 def _groups(src: Regions, dst: Regions) -> list[tuple[Buffer, tuple[int, ...], list[int]]]:
@@ -148,11 +161,14 @@ def _uploaded(starts: tuple[int, ...], sharding: Any) -> Any:
         return jax.device_put(np.array(starts, dtype=np.int32), sharding)
 
 
-def _run(kernel: Kernel, heads: int, operands: Operands, memory: jax.Array) -> jax.Array:
+def _run(
+    kernel: Kernel, scale_shape: tuple[int, int], operands: Operands, memory: jax.Array
+) -> Any:
     """On a GPU, none of these reshapes and casts of a memory moves a byte."""
-    scales = operands.scales
-    if scales is not None:
-        scales = _bits(jnp.stack([jnp.broadcast_to(scale, (heads,)) for scale in scales]))
+    scales = tuple(
+        _bits(jnp.stack([jnp.broadcast_to(part, scale_shape) for part in table]))
+        for table in operands.scales
+    )
     operands = operands._replace(
         dst_slots=operands.dst_slots.reshape(-1),
         scales=scales,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from altkv.layout import Strides
-from altkv.pallas_kernels.fp8 import Cast
+from altkv.pallas_kernels.floats import Cast
 
 # "old_gpu" is one that Mosaic GPU does not serve, and "tpu_interpreter" runs on the CPU.
 Chip: TypeAlias = Literal["cpu", "gpu", "old_gpu", "tpu", "tpu_interpreter"]
@@ -69,7 +69,7 @@ class Operands(NamedTuple):
     starts: Ref  # int32, in a form of the kernel's choosing
     src_slots: Ref | None  # without them, token `i` comes from slot `i`
     dst_slots: Ref
-    scales: Ref | None  # [part, head], the bits of float32
+    scales: tuple[Ref, ...]  # those that the cast reads, each [part, layer, head], as bits
     sources: tuple[Ref, ...]  # one for each part
 
 

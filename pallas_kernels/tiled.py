@@ -1,4 +1,4 @@
-"""The kernel for GPUs and the interpreter: a program moves one tile of a few tokens, K and V."""
+"""The kernel for GPUs and the interpreter: a program moves one tile of a few tokens' parts."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from altkv.errors import AltKVError
-from altkv.pallas_kernels.fp8 import quantise
+from altkv.pallas_kernels.floats import convert
 from altkv.pallas_kernels.moves import INDEX_LIMIT, Chip, End, Job, Operands, Ref, split
 from altkv.pallas_kernels.sheets import Sheet, Tile, largest_tile
 
@@ -27,7 +27,7 @@ MAX_TOKENS = 4
 def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["TiledKernel", list[int]]:
     """Choose a kernel, and give it its table of starts."""
     tile = largest_tile(src, dst)
-    tokens = max(1, min(MAX_TOKENS, PROGRAM_BYTES // (tile.size * src.itemsize)))
+    tokens = max(1, min(MAX_TOKENS, PROGRAM_BYTES // (tile.size * max(src.itemsize, dst.itemsize))))
     lowering: Literal["interpreter", "mosaic_gpu", "triton"]
     if chip == "cpu":
         lowering, tokens = "interpreter", 1  # more would only take longer to compile
@@ -78,9 +78,8 @@ class TiledKernel:
         grid = (self.job.layers, -(-self.job.count // self.tokens) * self.tiles)
         if grid[1] >= INDEX_LIMIT:
             raise AltKVError(f"Pallas cannot move {self.job.count:,} tokens at once: use fewer")
-        scales = operands.scales
-        if scales is not None:  # Mosaic GPU cannot broadcast along a row
-            scales = jnp.broadcast_to(scales[..., None], (*scales.shape, self.dst.tile.channels))
+        width = self.dst.tile.channels  # Mosaic GPU cannot broadcast along a row
+        scales = tuple(jnp.broadcast_to(s[..., None], (*s.shape, width)) for s in operands.scales)
         sources = tuple(source.reshape(self.src.shape) for source in operands.sources)
         run = self._run_mosaic if self.lowering == "mosaic_gpu" else self._run_pallas_call
         operands = operands._replace(scales=scales, sources=sources)
@@ -103,12 +102,14 @@ class TiledKernel:
             entry = 2 * ((end * job.parts + part) * job.layers + layer)
             return refs.starts[entry], refs.starts[entry + 1]
 
-        def load(part: int, slot: jax.Array) -> Any:
-            values = spread(refs.sources[part][self.src.index(start(0, part), slot, head, cell)])
-            if job.cast is None or refs.scales is None:
-                return values
+        def load(part: int) -> list[Any]:
+            places = [self.src.index(start(0, part), slot, head, cell) for slot, _, _ in moves]
+            tiles = [spread(refs.sources[part][place]) for place in places]
+            if job.cast is None:
+                return tiles
             rows = (head, 0) if tile.size == 1 else (pl.ds(head, tile.heads),)
-            return quantise(values, spread(refs.scales[part, *rows]), job.cast)
+            scales = [spread(table[part, layer, *rows]) for table in refs.scales]
+            return [convert(values, scales, job.cast) for values in tiles]
 
         def store(stores: list[tuple[Any, jax.Array]]) -> None:
             for index, values in stores:
@@ -120,7 +121,7 @@ class TiledKernel:
 
         def move_all() -> None:
             # Every load is issued before the first store, so that they wait for memory together.
-            loaded = [[load(part, slot) for part in range(job.parts)] for slot, _, _ in moves]
+            loaded = zip(*map(load, range(job.parts)), strict=True)
             for (_, slot, real), parts in zip(moves, loaded, strict=True):
                 places = [self.dst.index(start(1, p), slot, head, cell) for p in range(job.parts)]
                 self._when(real, functools.partial(store, list(zip(places, parts, strict=True))))

@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from altkv.errors import AltKVError
 from altkv.layout import Strides
-from altkv.pallas_kernels.fp8 import quantise
+from altkv.pallas_kernels.floats import convert
 from altkv.pallas_kernels.moves import Chip, End, Job, Operands, Ref, split
 
 
@@ -108,8 +108,8 @@ class RowKernel:
                 pltpu.sync_copy(memory.at[dst_row], outgoing)
                 for head in range(self.dst.strides.head.size):
                     values = incoming[self.src.head(part, head)]
-                    if job.cast is not None and refs.scales is not None:
-                        scale = jnp.full(values.shape, refs.scales[part, head])
-                        values = quantise(values, scale, job.cast)
+                    if job.cast is not None:
+                        scales = [jnp.full(values.shape, s[part, layer, head]) for s in refs.scales]
+                        values = convert(values, scales, job.cast)
                     outgoing[self.dst.head(part, head)] = values
                 pltpu.sync_copy(outgoing, memory.at[dst_row])

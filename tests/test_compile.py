@@ -50,6 +50,7 @@ def compile_for(monkeypatch):
         monkeypatch.setattr(write, "launch", compile_only)
         monkeypatch.setattr(write, "casts_fp8", lambda device: arch >= 90)
         monkeypatch.setattr(write, "write_tile", lambda *a: tiles.write_tile(*a[:-1], GPU))
+        monkeypatch.setattr(reshard, "casts_fp8", lambda device: arch >= 90)
         monkeypatch.setattr(reshard, "launch", compile_only)
         monkeypatch.setattr(reshard, "reshard_tile", lambda *a: tiles.reshard_tile(*a[:-1], GPU))
         return listings

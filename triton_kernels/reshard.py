@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from altkv.layout import Region, Slots
+from altkv.layout import Conversion, Region, Slots
 from altkv.triton_kernels.addressing import as_bits, tile_offsets
 from altkv.triton_kernels.checksum import add_rows, weigh
+from altkv.triton_kernels.floats import Cast, convert, float_format
 from altkv.triton_kernels.launch import launch, pointer
-from altkv.triton_kernels.tiles import reshard_tile
+from altkv.triton_kernels.tiles import casts_fp8, reshard_tile
 
 VECTOR_BYTES = 16
+
+Regions: TypeAlias = Sequence[Region[torch.Tensor]]
 
 
 @triton.jit
@@ -30,7 +33,7 @@ def load_slots(
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
 @triton.jit(
     do_not_specialize=["src_skipped", "dst_skipped", "num_rows"],
-    do_not_specialize_on_alignment=["src_blocks", "dst_blocks", "total"],
+    do_not_specialize_on_alignment=["src_blocks", "dst_blocks", "scales", "total"],
 )
 def reshard_kernel(
     src: tl.tensor,
@@ -38,6 +41,7 @@ def reshard_kernel(
     starts: tl.tensor,  # [src/dst, part, layer]: offsets from `src` and `dst`, in units of ALIGN
     src_blocks: tl.tensor,
     dst_blocks: tl.tensor,
+    scales: tl.tensor,  # with CAST: [part, layer, head, source/target]
     total: tl.tensor,  # where to add the checksum, as in `add_rows`, or None
     src_skipped: tl.int32,
     dst_skipped: tl.int32,
@@ -47,12 +51,16 @@ def reshard_kernel(
     SRC_BLOCK_SIZE: tl.constexpr,
     DST_BLOCK_SIZE: tl.constexpr,
     PARTS: tl.constexpr,  # which parts of a page these are
+    CAST: tl.constexpr,
+    PACKING: tl.constexpr,  # whether the checksum is of what is stored, not of what is loaded
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    if CAST is not None:  # a thread stores the values that it loaded, whatever their two sizes
+        channel = tl.max_contiguous(channel, min(ALIGN, CHANNELS))
     layer, layers = tl.program_id(2), tl.num_programs(2)
     token, head = row // SRC.head.size, row % SRC.head.size
 
@@ -71,16 +79,20 @@ def reshard_kernel(
             bits = tl.load(source + src_start, mask=mask)
         else:
             bits = tl.load(source + src_start, mask=mask, other=0)
-            weighed += weigh(bits, channel, PARTS[part])
-        tl.store(target + dst_start, bits, mask=mask)
+        new = bits
+        if CAST is not None:
+            new = convert(bits, scales + 2 * ((part * layers + layer) * SRC.head.size + head), CAST)
+        if total is not None:
+            weighed += weigh(new if PACKING else bits, channel, PARTS[part])
+        tl.store(target + dst_start, new, mask=mask)
     if total is not None:
         add_rows(total, weighed, row, layer)
 
 
 def reshard(
-    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+    src: Regions, dst: Regions, conversion: Conversion | None = None
 ) -> Callable[[Slots[Any], Slots[Any]], None]:
-    launches = _launches(src, dst)
+    launches = _launches(src, dst, conversion, packing=False)
 
     def move(src_slots: Slots[Any], dst_slots: Slots[Any]) -> None:
         for run in launches:
@@ -90,10 +102,13 @@ def reshard(
 
 
 def summing_reshard(
-    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+    src: Regions, dst: Regions, conversion: Conversion | None = None, *, packing: bool = False
 ) -> Callable[[Slots[Any], Slots[Any], int, int], torch.Tensor]:
-    """`reshard`, whose moves also take a seed and a first token, and return their checksum."""
-    launches, heads = _launches(src, dst), src[0].strides.head.size
+    """`reshard`, whose moves also take a seed and a first token, and return their checksum.
+
+    That is of the bits on the wire, which is `dst` when `packing` and `src` otherwise.
+    """
+    launches, heads = _launches(src, dst, conversion, packing=packing), src[0].strides.head.size
 
     def move(src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first: int) -> torch.Tensor:
         total: Any = np.array([0, (seed + first * heads) % (1 << 64)], np.uint64).view(np.int64)
@@ -106,37 +121,47 @@ def summing_reshard(
 
 
 def _launches(
-    src: Sequence[Region[torch.Tensor]], dst: Sequence[Region[torch.Tensor]]
+    src: Regions, dst: Regions, conversion: Conversion | None, *, packing: bool
 ) -> list["_Launch"]:
     """Parts with the same strides, as K and V usually are, share a launch."""
     groups: dict[object, list[int]] = {}
     for part, (source, target) in enumerate(zip(src, dst, strict=True)):
         groups.setdefault((source.strides, target.strides), []).append(part)
-    return [
-        _Launch([src[p] for p in parts], [dst[p] for p in parts], tuple(parts))
-        for parts in groups.values()
-    ]
+    return [_Launch(src, dst, parts, conversion, packing) for parts in groups.values()]
 
 
 class _Launch:
     def __init__(
         self,
-        src: Sequence[Region[torch.Tensor]],
-        dst: Sequence[Region[torch.Tensor]],
-        parts: tuple[int, ...],
+        src: Regions,
+        dst: Regions,
+        parts: list[int],
+        conversion: Conversion | None,
+        packing: bool,
     ) -> None:
-        self._memory, self._strides = src[0].memories[0], src[0].strides
-        self._layers = len(src[0].memories)
-        starts = _starts(src) + _starts(dst)
-        align = math.gcd(VECTOR_BYTES // self._memory.element_size(), *starts)
+        source, target = src[parts[0]], dst[parts[0]]
+        self._memory, self._strides = source.memories[0], source.strides
+        self._layers, memories = len(source.memories), (source.memories[0], target.memories[0])
+        starts = _starts([src[p] for p in parts]) + _starts([dst[p] for p in parts])
+        align = math.gcd(*(VECTOR_BYTES // m.element_size() for m in memories), *starts)
         self._starts = np.array(starts, dtype=np.int64) // align
-        self._vector = math.gcd(align, _vector(src[0]), _vector(dst[0]))
+        self._vector = math.gcd(align, _vector(source), _vector(target))
+        self._scales, cast = None, None
+        if conversion:
+            scales = np.array(conversion[2:], np.float32).T.reshape(len(src), -1, 2)[parts]
+            self._scales = scales.flatten().view(np.int64)  # to travel with the other tables
+            native = casts_fp8(self._memory.device)
+            old, new = (float_format(memory.dtype, native=native) for memory in memories)
+            multiplies, divides = (scales != 1).any((0, 1)).tolist()
+            cast = Cast(old, new, multiplies, divides, same_format=old == new)
         self._fixed = {
-            "src": pointer(self._memory),
-            "dst": pointer(dst[0].memories[0]),
-            "SRC": self._strides,
-            "DST": dst[0].strides,
-            "PARTS": parts,
+            "src": pointer(memories[0]),
+            "dst": pointer(memories[1]),
+            "SRC": source.strides,
+            "DST": target.strides,
+            "PARTS": tuple(parts),
+            "CAST": cast,
+            "PACKING": packing and cast is not None,
             "ALIGN": align,
         }
 
@@ -146,7 +171,9 @@ class _Launch:
         num_rows = len(src_slots) * self._strides.head.size
         tile = reshard_tile(num_rows, width, self._vector, device)
         tables = [slots.blocks[slots.used] for slots in (src_slots, dst_slots)]
-        starts, src_blocks, dst_blocks, total = _upload([self._starts, *tables, total], device)
+        starts, scales, src_blocks, dst_blocks, total = _upload(
+            [self._starts, self._scales, *tables, total], device
+        )
         launch(
             reshard_kernel,
             (*tile.grid(num_rows, width), self._layers),
@@ -154,6 +181,7 @@ class _Launch:
             starts=starts,
             src_blocks=src_blocks,
             dst_blocks=dst_blocks,
+            scales=None if scales is None else scales.view(torch.float32),
             total=total,
             src_skipped=src_slots.skipped,
             dst_skipped=dst_slots.skipped,
@@ -171,15 +199,14 @@ class _Launch:
 def _vector(region: Region[torch.Tensor]) -> int:
     """The longest run of channels that is adjacent and aligned in every row."""
     strides, channel = region.strides, region.strides.channel
-    if channel.stride != 1 or channel.run or region.memories[0].data_ptr() % VECTOR_BYTES:
+    if channel.stride != 1 or region.memories[0].data_ptr() % VECTOR_BYTES:
         return 1
     token = strides.token
-    return math.gcd(
-        channel.size, strides.block, strides.head.stride, token.stride, token.run_stride
-    )
+    steps = strides.block, strides.head.stride, token.stride, token.run_stride, channel.run_stride
+    return math.gcd(channel.run or channel.size, *steps)
 
 
-def _starts(regions: Sequence[Region[torch.Tensor]]) -> list[int]:
+def _starts(regions: Regions) -> list[int]:
     """Where each part and layer starts, from the first memory, even in another allocation."""
     first = regions[0].memories[0]
     origin, itemsize = first.data_ptr(), first.element_size()

@@ -1,4 +1,4 @@
-"""The values that cases carry, and what they must become in fp8. No kernel's cast is used."""
+"""The values that cases carry, and what conversion must make of them. No kernel's cast is used."""
 
 import functools
 
@@ -48,7 +48,7 @@ def quotients(
     values = torch.exp2(torch.rand(shape, generator=generator) * 11 - 4) * signs
     if not extreme:
         return values
-    ties, limit = _ties(dtype), torch.finfo(TORCH_DTYPES[dtype]).max
+    ties, limit = _ties(dtype).float(), torch.finfo(TORCH_DTYPES[dtype]).max
     on_a_tie = ties[torch.randint(len(ties), shape, generator=generator)] * signs
     values = torch.where(torch.rand(shape, generator=generator) < 0.5, on_a_tie, values)
     large = [limit * factor for factor in (2.5, -2.5, 1, 1.03, 1.04, 1.08)]
@@ -58,24 +58,41 @@ def quotients(
 
 
 def nearest_codes(values: torch.Tensor, scales: torch.Tensor, dtype: str) -> torch.Tensor:
-    """`values / scales` in float32, then the nearest finite value in the format's own table."""
+    """`values / scales` in float32, then the nearest value in the format's own table."""
+    kind = TORCH_DTYPES[dtype]
     with np.errstate(all="ignore"):
         quotient = values.float().numpy() / scales.float().numpy()
         size = np.abs(quotient).astype(np.float64)
-    ties = _ties(dtype).double().numpy()
+    if kind.itemsize == 4:
+        return one_nan(torch.from_numpy(quotient).view(torch.int32), dtype)
+    ties, sign = _ties(dtype).numpy(), 1 << 8 * kind.itemsize - 1
     down, up = np.searchsorted(ties, size, side="left"), np.searchsorted(ties, size, side="right")
-    codes = np.where(down % 2 == 0, down, up) + 128 * np.signbit(quotient)
-    return torch.from_numpy(np.where(np.isnan(quotient), 0x7F, codes).astype(np.uint8))
+    codes = np.where(down % 2 == 0, down, up) + sign * np.signbit(quotient)
+    return torch.from_numpy(np.where(np.isnan(quotient), sign - 1, codes)).to(BITS[kind.itemsize])
+
+
+def converted(
+    bits: torch.Tensor, source: str, source_scales: torch.Tensor, target: str, scales: torch.Tensor
+) -> torch.Tensor:
+    """What `bits` must become in a cache with another dtype or other scales."""
+    with np.errstate(all="ignore"):
+        real = bits.view(TORCH_DTYPES[source]).float().numpy() * source_scales.numpy()
+    codes = nearest_codes(torch.from_numpy(real), scales, target)
+    return torch.where(source_scales == scales, bits, codes) if source == target else codes
 
 
 def one_nan(codes: torch.Tensor, dtype: str) -> torch.Tensor:
     """Give every NaN the code that `nearest_codes` does: converted NaNs are all alike."""
-    return torch.where(codes.view(TORCH_DTYPES[dtype]).float().isnan(), 0x7F, codes)
+    nan = (1 << 8 * codes.element_size() - 1) - 1
+    return torch.where(codes.view(TORCH_DTYPES[dtype]).float().isnan(), nan, codes)
 
 
 @functools.cache
 def _ties(dtype: str) -> torch.Tensor:
-    """The midpoints between the format's positive values."""
-    table = torch.arange(128, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).float()
+    """The midpoints between the format's positive values. Only fp8 stops short of infinity."""
+    kind = TORCH_DTYPES[dtype]
+    table = torch.arange(1 << 8 * kind.itemsize - 1).to(BITS[kind.itemsize]).view(kind).double()
     table = table[table.isfinite()]
+    if kind.itemsize > 1:
+        table = torch.cat([table, 2 * table[-1:] - table[-2:-1]])
     return (table[:-1] + table[1:]) / 2

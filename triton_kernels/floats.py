@@ -1,0 +1,151 @@
+"""Changing number formats, with the chip's casts where it has them and with integers elsewhere.
+
+The interpreter's own casts are wrong (fp8 is misrounded, bfloat16 is mangled), so it takes the
+integer path. Both paths are tested on every 8-bit and 16-bit value.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    mantissa_bits: int
+    bias: int
+    limit: float
+    native: bool  # whether the device can cast between this format and float32
+
+
+@functools.cache
+def float_format(dtype: torch.dtype, *, native: bool) -> Format:
+    info = torch.finfo(dtype)
+    mantissa_bits, bias = {
+        torch.float32: (23, 127),
+        torch.bfloat16: (7, 127),
+        torch.float16: (10, 15),
+        torch.float8_e4m3fn: (3, 7),
+        torch.float8_e5m2: (2, 15),
+    }[dtype]
+    return Format(info.bits, mantissa_bits, bias, info.max, native)
+
+
+@triton.jit
+def widen(bits: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """From the bits of values in the format F to float32."""
+    if F.bias == 127:
+        value = (bits.to(tl.uint32) << (32 - F.bits)).to(tl.float32, bitcast=True)
+    elif F.bias == 15:
+        value = (bits.to(tl.uint16) << (16 - F.bits)).to(tl.float16, bitcast=True).to(tl.float32)
+    elif F.native:
+        value = bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:  # e4m3 fits within float16, whose bias is 8 more
+        size = bits.to(tl.int32) & 0x7F
+        half = tl.where(size == 0x7F, 0x7E00, size << 7) | (bits.to(tl.int32) >> 7 << 15)
+        value = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    return value
+
+
+@triton.jit
+def narrow(value: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """From float32 to the bits of the nearest value in the format F. fp8 saturates."""
+    if F.bits == 32:
+        bits = value.to(tl.uint32, bitcast=True)
+    elif F.mantissa_bits == 10:
+        bits = value.to(tl.float16).to(tl.uint16, bitcast=True)
+    elif F.bits == 16 and F.native:
+        bits = value.to(tl.bfloat16).to(tl.uint16, bitcast=True)
+    elif F.bits == 16:
+        wide = value.to(tl.int32, bitcast=True)
+        rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
+        bits = tl.where(value != value, 0x7FC0, rounded).to(tl.uint16)
+    # The chip's cast rounds to nearest even, saturates and keeps NaN, which is the whole rule.
+    elif not F.native:
+        bits = encode(value, F)
+    elif F.mantissa_bits == 3:
+        bits = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        bits = value.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    return bits
+
+
+@triton.jit
+def quantise(value: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """From float32 to the bits of `value / scale` in the format F."""
+    if F.bits == 8 and F.native:
+        quotient = divide(value, scale)
+    else:
+        quotient = tl.div_rn(value, tl.broadcast_to(scale, value.shape))
+    return narrow(quotient, F)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """What a kernel is compiled for in a `Conversion`. The scales themselves are data."""
+
+    source: Format
+    target: Format
+    multiplies: bool  # false if every source scale is 1
+    divides: bool
+    same_format: bool
+
+
+@triton.jit
+def convert(bits: tl.tensor, scales: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
+    """Convert a tile. `scales` points to each row's source scale, and its target's follows."""
+    source_scale, target_scale = tl.load(scales)[:, None], tl.load(scales + 1)[:, None]
+    value = widen(bits, CAST.source)
+    if CAST.multiplies:
+        value *= source_scale
+    new = quantise(value, target_scale, CAST.target) if CAST.divides else narrow(value, CAST.target)
+    if CAST.same_format:
+        new = tl.where(source_scale == target_scale, bits, new)
+    return new
+
+
+@triton.jit
+def divide(value: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The correctly rounded quotient, wherever fp8 could tell the difference.
+
+    Triton's `/` only approximates, and `tl.div_rn` branches for every value, slowly for a zero.
+    This multiplies by the rounded reciprocal and corrects the result by its exact remainder: the
+    first correction brings it within one place, and from there the second rounds correctly
+    (Markstein's theorem). It needs a true fused multiply-add, which the interpreter lacks.
+    """
+    # Keep every step clear of overflow and underflow. Both formats saturate below 65536.
+    shift = tl.where(scale < 2.0**-60, 2.0**64, tl.where(scale > 2.0**60, 2.0**-64, 1.0))
+    scale *= shift
+    bound = tl.broadcast_to(scale * 65536.0, value.shape)
+    value = tl.clamp(value * shift, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+
+    # The signs are arranged so that a negative zero stays negative.
+    reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    quotient = value * reciprocal
+    for _ in tl.static_range(2):
+        excess = tl.fma(quotient, scale, value * -1.0)
+        quotient = tl.fma(excess, reciprocal * -1.0, quotient)
+    return quotient
+
+
+@triton.jit
+def encode(value: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    magnitude = tl.minimum(tl.abs(value), FP8.limit)
+    bits = magnitude.to(tl.int32, bitcast=True)
+
+    # A normal number: round the dropped mantissa bits to even, then change the exponent's bias.
+    dropped = 23 - FP8.mantissa_bits
+    rounded = (bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped
+    normal = rounded - ((127 - FP8.bias) << FP8.mantissa_bits)
+
+    # A subnormal: add a power of two whose last bit is worth one fp8 step, and the adder rounds.
+    anchor = tl.full([], (127 + 24 - FP8.bias - FP8.mantissa_bits) << 23, tl.int32)
+    total = magnitude + anchor.to(tl.float32, bitcast=True)
+    subnormal = total.to(tl.int32, bitcast=True) - anchor
+
+    code = tl.where(bits < ((128 - FP8.bias) << 23), subnormal, normal)
+    code = tl.where(value != value, 0x7F, code)
+    return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
