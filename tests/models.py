@@ -15,24 +15,88 @@ def greedy_tokens(name, prompt, count):
     return prompt_ids, ids[len(prompt_ids) :]
 
 
-def save_small_llama(folder):
-    """A seeded model whose weights are large enough for every cached token to matter."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+# Weights large enough for every cached token to matter.
+COMMON = {"vocab_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.08}
+SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
+WINDOW = 32
+MAMBA = SMALL | {
+    "hybrid_override_pattern": "M*M-M*",
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 32,
+    "chunk_size": 32,
+}
 
-    config = LlamaConfig(
-        vocab_size=512,
-        hidden_size=512,
-        intermediate_size=1024,
-        num_hidden_layers=4,
-        num_attention_heads=8,
-        num_key_value_heads=4,
-        max_position_embeddings=2048,
-        initializer_range=0.08,
-    )
+# name: transformers' model type and its settings
+MODELS = {
+    "llama": (
+        "llama",
+        SMALL
+        | {"hidden_size": 512, "intermediate_size": 1024}
+        | {"num_hidden_layers": 4, "num_key_value_heads": 4},
+    ),
+    "two-heads": ("llama", SMALL | {"num_hidden_layers": 5, "num_key_value_heads": 2}),
+    "gemma3": (
+        "gemma3_text",
+        SMALL
+        | {"num_hidden_layers": 5, "num_key_value_heads": 4, "head_dim": 64}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]}
+        | {"sliding_window": WINDOW, "query_pre_attn_scalar": 64, "tie_word_embeddings": False},
+    ),
+    # Its full layers have fewer and larger heads, and its last two layers share earlier caches.
+    "gemma4": (
+        "gemma4_text",
+        SMALL
+        | {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "sliding_window": WINDOW}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 3}
+        | {"num_key_value_heads": 4, "head_dim": 32, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "global_head_dim": 64}
+        | {"hidden_size_per_layer_input": 0, "tie_word_embeddings": False},
+    ),
+    "mla": (
+        "deepseek_v3",
+        SMALL
+        | {"num_hidden_layers": 3, "first_k_dense_replace": 3, "num_key_value_heads": 8}
+        | {"q_lora_rank": 64},
+    ),
+    "mamba": ("nemotron_h", MAMBA | {"n_groups": 2}),
+    "mamba-one-group": ("nemotron_h", MAMBA | {"n_groups": 1}),
+    "delta-net": (
+        "qwen3_5_text",
+        SMALL
+        | {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 64}
+        | {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 64},
+    ),
+}
+
+
+def save_model(name, folder):
+    """One of `MODELS` with seeded weights, and a tokenizer whose words are w0, w1 and so on."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    kind, settings = MODELS[name]
     torch.manual_seed(0)
-    LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **COMMON | settings))
+    for key, weight in model.named_parameters():
+        if key.endswith("A_log"):  # slow decay, so that the state remembers the whole prompt
+            weight.data.uniform_(-5, -2)
+    model.bfloat16().save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(512)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return str(folder)
+
+
+def logprobs_of(folder, prompt, tokens):
+    """transformers' log-probability, in float32, of each of `tokens` after `prompt`."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens]

@@ -13,7 +13,7 @@ import torch
 from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over
 from altkv.layout import VLLM_LAYOUTS
-from models import save_small_llama
+from models import save_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -65,7 +65,7 @@ def start(model, logs, name, backend, kernel, layout, block, dtype, *, flags, co
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_small_llama(tmp_path_factory.mktemp("model"))
+    return save_model("llama", tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAt
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
 from altkv.vllm_plugin.cache_update import CacheUpdate
+from altkv.vllm_plugin.kernel_blocks import KernelBlocks
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -31,7 +32,7 @@ class TritonImpl(CacheUpdate, TritonAttentionImpl):
 
 
 # Both keep vLLM's name for the attention kernel, which is how vLLM looks up what that can do.
-class FlashBackend(FlashAttentionBackend):
+class FlashBackend(KernelBlocks, FlashAttentionBackend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = CACHE_DTYPES
     supports_kv_cache_update_bypass = False
 
@@ -40,7 +41,7 @@ class FlashBackend(FlashAttentionBackend):
         return FlashImpl
 
 
-class TritonBackend(TritonAttentionBackend):
+class TritonBackend(KernelBlocks, TritonAttentionBackend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = CACHE_DTYPES
 
     @staticmethod
@@ -50,15 +51,19 @@ class TritonBackend(TritonAttentionBackend):
 
 def choose(config: dict[str, Any]) -> Any:
     """What `ALTKV_ATTENTION` names; else FlashAttention 3 or later if it can run; else Triton."""
-    named = {"flash": FlashBackend, "triton": TritonBackend}
+    named: dict[str, Any] = {"flash": FlashBackend, "triton": TritonBackend}
+    if config["use_mla"]:
+        from altkv.vllm_plugin.attention_mla import FlashMLABackend, TritonMLABackend
+
+        named = {"flash": FlashMLABackend, "triton": TritonMLABackend}
     if choice := os.environ.get("ALTKV_ATTENTION"):
         if choice not in named:
             raise AltKVError(f"ALTKV_ATTENTION is {choice!r}: use flash or triton, or unset it")
         return named[choice]
     recent = (get_flash_attn_version() or 0) >= 3
-    if recent and not FlashBackend.validate_configuration(**config):
-        return FlashBackend
-    return TritonBackend
+    if recent and not named["flash"].validate_configuration(**config):
+        return named["flash"]
+    return named["triton"]
 
 
 class Backend(TritonBackend):

@@ -18,6 +18,8 @@ from altkv.vllm_plugin.pages import cache_dtype, layer_regions
 
 logger = init_logger(f"vllm.{__name__}")
 
+Pair = tuple[torch.Tensor, torch.Tensor]
+
 
 def kernel_backend() -> str | None:
     """The kernels that `ALTKV_BACKEND` names, for the cache update and the connector."""
@@ -27,10 +29,9 @@ def kernel_backend() -> str | None:
     return check_backend(name) if name else None
 
 
-class CacheUpdate:
-    """Goes before a vLLM attention implementation, and replaces its writer with altkv's."""
+class Writer:
+    """Goes before a vLLM attention implementation, whose writer its subclasses replace."""
 
-    attn_type: str
     kv_cache_dtype: str
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -45,25 +46,19 @@ class CacheUpdate:
         if self.kv_cache_dtype.startswith("fp8"):
             self.fp8 = TORCH_DTYPES[cache_dtype(self.kv_cache_dtype, torch.float32)]
 
-    def do_kv_cache_update(
-        self,
-        layer: Any,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
+    def _write(
+        self, pages: torch.Tensor, rows: Pair, slot_mapping: torch.Tensor, scales: Pair
     ) -> None:
-        if self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
-            return  # these layers have no cache
-        memory = kv_cache.view(self.fp8) if self.fp8 else kv_cache
+        """Put two tensors of `[tokens, heads, channels]` side by side in the pages' rows."""
+        memory = pages.view(self.fp8) if self.fp8 else pages
         write = partial(
             write_regions,
-            layer_regions(memory, (key.shape[-1], value.shape[-1])),
-            (key, value),
+            layer_regions(memory, (rows[0].shape[-1], rows[1].shape[-1])),
+            rows,
             slot_mapping,
             layer=0,
             num_slots=memory.shape[0] * memory.shape[2],
-            scales=(layer._k_scale, layer._v_scale) if self.fp8 else None,
+            scales=scales if self.fp8 else None,
             backend=self.backend,
         )
         if self.backend != "pallas":
@@ -74,3 +69,36 @@ class CacheUpdate:
         for run in runs:
             how = "by copying pages" if run.copied_bytes else "in place"
             logger.info_once("altkv's Pallas kernel (%s) writes the cache %s", run.lowering, how)
+
+
+class CacheUpdate(Writer):
+    attn_type: str
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if self.attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):  # no cache
+            self._write(kv_cache, (key, value), slot_mapping, (layer._k_scale, layer._v_scale))
+
+
+class LatentUpdate(Writer):
+    """MLA's latent arrives in two pieces. Written as if they were K and V, they need no joining."""
+
+    def do_kv_cache_update(
+        self,
+        compressed: torch.Tensor,  # [tokens, channels]
+        rope: torch.Tensor,  # [tokens, 1, channels]
+        kv_cache: torch.Tensor,  # [blocks, block size, channels]
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+        skip_scale: bool = False,  # only a hint that the scale is 1
+    ) -> None:
+        if kv_cache.numel():  # a profiling run has none
+            rows = compressed[:, None], rope
+            self._write(kv_cache[:, None], rows, slot_mapping.flatten(), (k_scale, k_scale))

@@ -38,15 +38,17 @@ class AltKVCpuPlatform(CpuPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         from altkv.vllm_plugin.torch_attention import TorchBackend
+        from altkv.vllm_plugin.torch_mla import TorchMLABackend
 
         if selected_backend is not None and selected_backend.name != "CUSTOM":
             raise AltKVError(
                 f"attention backend {selected_backend.name} cannot run with ALTKV_CPU=1: use CUSTOM"
             )
         config = attn_selector_config._asdict()
-        if reasons := TorchBackend.validate_configuration(device_capability=None, **config):
+        backend = TorchMLABackend if attn_selector_config.use_mla else TorchBackend
+        if reasons := backend.validate_configuration(device_capability=None, **config):
             raise AltKVError(f"this model needs a GPU; with ALTKV_CPU=1, {', '.join(reasons)}")
-        return ".".join(TorchBackend.full_cls_name())
+        return ".".join(backend.full_cls_name())
 
     @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:
@@ -75,17 +77,27 @@ class AltKVCpuPlatform(CpuPlatform):
         # vLLM spawns so that each worker can bind its OpenMP threads. None does here, and forking
         # saves every worker from importing vLLM again.
         method = os.environ.get(START_METHOD, "fork")
+        cache, scheduler = vllm_config.cache_config, vllm_config.scheduler_config
+        asked = cache.block_size, cache.enable_prefix_caching, scheduler.enable_chunked_prefill
         super().check_and_update_config(vllm_config)
         os.environ[START_METHOD] = method
+        # vLLM's own MLA kernel for the CPU has limits here that attention in torch does not.
+        cache.block_size, cache.enable_prefix_caching, scheduler.enable_chunked_prefill = asked
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Sample in torch. Interpreted, the sampler takes seconds, and its top-k kernel fails."""
+        from vllm.model_executor.layers import utils
         from vllm.v1.sample.ops import topk_topp_sampler
         from vllm.v1.worker.gpu.sample import sampler
 
+        from altkv.vllm_plugin import torch_recurrent
+
         topk_topp_sampler.HAS_TRITON = False
         sampler.gumbel_sample = _sample
+        # These kernels are in the CPU wheel only. vLLM picks the second on processors with AMX.
+        torch_recurrent.install()
+        utils.check_cpu_sgl_kernel = lambda *shape: False
 
 
 def _sample(

@@ -1,6 +1,5 @@
 """`--attention-backend CUSTOM` on the CPU platform: altkv's `write`, and attention in torch."""
 
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -13,12 +12,14 @@ from vllm.v1.attention.backend import (
 
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.cache_update import CacheUpdate
+from altkv.vllm_plugin.kernel_blocks import KernelBlocks
+from altkv.vllm_plugin.torch_pages import PageReader
 
 
 class TorchAttention(AttentionImpl):
-    """Reads the cache through vLLM's own view, so it does not share altkv's addressing."""
-
     fp8: torch.dtype | None
+    supports_dcp = True
+    can_return_lse_for_decode = True  # vLLM demands this under DCP, where `PageReader` needs none
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class TorchAttention(AttentionImpl):
             raise AltKVError("this model needs a GPU: ALTKV_CPU=1 has no ALiBi or soft cap")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.attn_type = scale, kv_cache_dtype, attn_type
+        self._window, self._reader = sliding_window, PageReader(self.dcp_world_size)
 
     def forward(
         self,
@@ -52,20 +54,13 @@ class TorchAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # a profiling run
             return output.zero_()
-        spans = pairwise(attn_metadata.query_start_loc.tolist())
-        lengths, tables = attn_metadata.seq_lens.tolist(), attn_metadata.block_table_tensor
-        for (start, stop), length, table in zip(spans, lengths, tables, strict=False):
-            if start == stop:
-                continue
-            blocks = table[: -(-length // kv_cache.shape[2])].long()
-            pages = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
+        for rows, pages, mask in self._reader.requests(kv_cache, attn_metadata, self._window):
             keys, values = self._real_values(layer, pages, query.dtype)
-            positions = torch.arange(length)
-            output[start:stop] = torch.nn.functional.scaled_dot_product_attention(
-                query[start:stop].transpose(0, 1)[None],
+            output[rows] = torch.nn.functional.scaled_dot_product_attention(
+                query[rows].transpose(0, 1)[None],
                 keys[None],
                 values[None],
-                attn_mask=positions <= positions[start - stop :, None],
+                attn_mask=mask,
                 scale=self.scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
@@ -76,8 +71,8 @@ class TorchAttention(AttentionImpl):
     ) -> list[torch.Tensor]:
         """K and V, each `[heads, tokens, channels]`."""
         if not self.fp8:
-            return list(pages.chunk(2, dim=-1))
-        parts = pages.view(self.fp8).float().chunk(2, dim=-1)
+            return list(pages.tensor_split([self.head_size], dim=-1))
+        parts = pages.view(self.fp8).float().tensor_split([self.head_size], dim=-1)
         scales = (layer._k_scale, layer._v_scale)
         return [(p * s.reshape(-1, 1, 1)).to(dtype) for p, s in zip(parts, scales, strict=True)]
 
@@ -96,7 +91,7 @@ class TorchMetadataBuilder(AttentionMetadataBuilder):
         return common_attn_metadata
 
 
-class TorchBackend(AttentionBackend):
+class TorchBackend(KernelBlocks, AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.float16, torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
     forward_includes_kv_cache_update = False
@@ -112,3 +107,7 @@ class TorchBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[TorchMetadataBuilder]:
         return TorchMetadataBuilder
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

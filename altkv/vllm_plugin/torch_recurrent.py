@@ -1,0 +1,131 @@
+"""Mamba 2 and gated delta nets in torch, a token at a time, for the CPU platform.
+
+They stand in for kernels that the CUDA wheel lacks, and keep state as vLLM's GPU kernels do.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, silu, softplus
+from vllm import _cpu_ops
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops import ssd_combined
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
+from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+
+from altkv.errors import AltKVError
+
+
+def install() -> None:
+    causal_conv1d.causal_conv1d_update_cpu_vec = _conv_update
+    ssd_combined._mamba_chunk_scan_combined_fwd = _mamba_scan
+    _cpu_ops.selective_state_update_cpu = _mamba_update
+    gdn_attention.cpu_gdn_attention_core = _delta_net
+    vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)  # vLLM packs the weights if it finds this
+
+
+def _conv_update(
+    x: Tensor,  # [requests, channels]
+    state: Tensor,  # [blocks, channels, rows]
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    blocks: Tensor,
+    *padding: Any,
+) -> Tensor:
+    _refuse_speculation(state.shape[-1] >= weight.shape[-1])
+    blocks = blocks.flatten().long()
+    rows = torch.cat([state[blocks], x[..., None].to(state.dtype)], dim=-1)
+    state[blocks] = rows[..., 1:]
+    output = (rows.float() * weight).sum(-1) + (0 if bias is None else bias)
+    return (silu(output) if activation else output).to(x.dtype)
+
+
+def _mamba_step(
+    state: Tensor,  # [heads, head_dim, state size], in float32, updated in place
+    x: Tensor,
+    dt: Tensor,  # one for each head, like `a` and `d`
+    a: Tensor,
+    b: Tensor,  # [groups, state size], like `c`
+    c: Tensor,
+    d: Tensor,
+) -> Tensor:
+    b, c = (part.repeat_interleave(len(state) // len(part), 0)[:, None] for part in (b, c))
+    state.mul_((dt * a).exp()[:, None, None]).add_((dt[:, None] * x)[..., None] * b)
+    return (state * c).sum(-1) + d[:, None] * x
+
+
+def _mamba_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, size: int, out: Tensor, **named: Any
+) -> Tensor:
+    """The state after each request, or after each chunk when vLLM wants one for its cache."""
+    dt = softplus(dt.float() + named["dt_bias"])
+    initial, states = named["initial_states"], []
+    firsts = {start: n for n, start in enumerate(named["cu_seqlens"].tolist())}
+    state = torch.zeros(*x.shape[1:], b.shape[-1])
+    for start, stop in pairwise(named["cu_chunk_seqlens"].tolist()):
+        if start in firsts:
+            state.copy_(0 if initial is None else initial[firsts[start]])
+        for t in range(start, stop):
+            out[t] = _mamba_step(state, x[t], dt[t], a, b[t], c[t], named["D"])
+        states.append(state.to(named["state_dtype"], copy=True))
+    every = torch.stack(states)
+    return every if named["return_intermediate_states"] else every[named["last_chunk_indices"]]
+
+
+def _mamba_update(states: Tensor, *inputs: Any) -> None:
+    """vLLM has broadcast each head's `dt`, `a` and `d` over its channels."""
+    x, dt, a, b, c, d, _, dt_bias, _, sources, targets, _, out, *_ = inputs
+    targets = sources if targets is None else targets
+    dt = softplus(dt.float() + dt_bias)[..., 0]
+    for t, (source, target) in enumerate(zip(sources.flatten(), targets.flatten(), strict=True)):
+        state = states[source].to(torch.float32, copy=True)
+        out[t] = _mamba_step(state, x[t], dt[t], a[:, 0, 0], b[t], c[t], d[:, 0])
+        states[target] = state
+
+
+def _delta_net(
+    mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType
+) -> None:
+    context = get_forward_context()
+    if context.attn_metadata is None:  # a profiling run
+        return
+    layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
+    _refuse_speculation(layer.num_spec > 0)
+    batch = context.attn_metadata[layer.prefix]
+    starts, blocks = batch.non_spec_query_start_loc, batch.non_spec_state_indices_tensor
+    resumed = batch.has_initial_state
+    if resumed is None:
+        resumed = torch.ones(len(blocks), dtype=torch.bool)
+
+    conv, states = layer.kv_cache
+    mixed = causal_conv1d.causal_conv1d_fn_cpu(
+        mixed_qkv.T,
+        layer.conv1d.weight[:, 0],
+        layer.conv1d.bias,
+        conv if is_conv_state_dim_first() else conv.mT,
+        starts,
+        blocks,
+        resumed,
+        layer.activation,
+    )
+    q, k, v = (part[0].float() for part in layer.rearrange_mixed_qkv(mixed.T))
+    q, k = (normalize(p, dim=-1).repeat_interleave(v.shape[1] // p.shape[1], 1) for p in (q, k))
+    decay = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
+    strength = b.float().sigmoid()
+    for block, old, span in zip(blocks, resumed, pairwise(starts.tolist()), strict=False):
+        state = states[block].float() if old else torch.zeros(states.shape[1:])  # [heads, v, k]
+        for t in range(*span):
+            state = state * decay[t, :, None, None]
+            error = v[t] - (state * k[t, :, None]).sum(-1)
+            state = state + (strength[t, :, None] * error)[..., None] * k[t, :, None]
+            core_attn_out[t] = (state * q[t, :, None]).sum(-1) * layer.head_k_dim**-0.5
+        states[block] = state
+
+
+def _refuse_speculation(speculating: bool) -> None:
+    if speculating:
+        raise AltKVError("ALTKV_CPU=1 cannot speculate with a recurrent model: use a GPU")
