@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from altkv.check.report import CheckFailed
 from altkv.errors import AltKVError, TransferError
+from altkv.groups import MixedSpec, StateSpec
 from altkv.layout import layout_from_stride_order, stride_order_of
 from altkv.pallas_runs import PallasRun, watch_pallas
 from altkv.plan import Piece, Plan, plan_transfer
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from altkv.cache import PagedCache
     from altkv.check.run import check_kernel
     from altkv.jax_cache import JaxCache as JaxCache
+    from altkv.mixed import MixedCache, StateCache
     from altkv.ops import read, reshard, write
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 _LAZY = {
     "PagedCache": "altkv.cache",
     "JaxCache": "altkv.jax_cache",
+    "MixedCache": "altkv.mixed",
+    "StateCache": "altkv.mixed",
     "check_kernel": "altkv.check.run",
     "read": "altkv.ops",
     "reshard": "altkv.ops",
@@ -35,12 +39,16 @@ __all__ = [
     "AltKVError",
     "CacheSpec",
     "CheckFailed",
+    "MixedCache",
+    "MixedSpec",
     "PagedCache",
     "PallasRun",
     "Piece",
     "Plan",
     "Receiver",
     "Sender",
+    "StateCache",
+    "StateSpec",
     "TransferError",
     "check_kernel",
     "layout_from_stride_order",

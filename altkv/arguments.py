@@ -5,9 +5,10 @@ from typing import Any
 
 from altkv.cache import Cache
 from altkv.errors import AltKVError, check_int, check_type
-from altkv.layout import Region
-from altkv.plan import check_compatible
-from altkv.scales import check_same_scales, select_scales
+from altkv.layout import Conversion, Region
+from altkv.mixed import Sectioned
+from altkv.plan import Lane, check_compatible, lanes, match_sections
+from altkv.scales import check_same_scales, conversion_between, select_scales
 from altkv.slots import HostSlots, Indices, host_indices, token_slots
 from altkv.spec import Holding
 
@@ -22,6 +23,15 @@ def check_layer(cache: Cache[Any], layer: int) -> int:
     return check_int("layer", layer, 0, len(cache.holding.layers) - 1)
 
 
+def new_rows(cache: Cache[Any], key: Any, value: Any) -> tuple[Any, ...]:
+    """What `write` was given for each part of a page."""
+    if len(cache.regions) == 2:
+        return key, value
+    if value is not None:
+        raise AltKVError("this cache holds only latents: pass them as key, and None as value")
+    return (key,)
+
+
 def check_rows(
     regions: Sequence[Region[Any]],
     rows: Sequence[Any],
@@ -31,7 +41,7 @@ def check_rows(
     convertible: Sequence[object],
 ) -> None:
     """Refuse new keys and values that do not fit a cache of `dtype`, or their list of slots."""
-    for name, array, region in zip(("key", "value"), rows, regions, strict=True):
+    for name, array, region in zip(("key", "value"), rows, regions, strict=False):
         row = (region.strides.head.size, region.strides.channel.size)
         if array.shape[1:] != row:
             raise AltKVError(
@@ -40,7 +50,7 @@ def check_rows(
             )
         if array.dtype != dtype and array.dtype not in convertible:
             raise AltKVError(f"{name} is {array.dtype} and the cache is {dtype}: convert it first")
-    key, value = rows
+    key, value = rows[0], rows[-1]
     if key.dtype != value.dtype or key.shape[0] != value.shape[0]:
         raise AltKVError(
             f"key has {key.shape[0]} tokens of {key.dtype} and value has {value.shape[0]} of "
@@ -64,9 +74,23 @@ def cache_slots(
     return token_slots(name, blocks, tokens, block_size=size, num_blocks=count, distinct=distinct)
 
 
+def common_lanes(src: Sectioned, dst: Sectioned) -> list[tuple[Lane, Conversion | None]]:
+    """All that both hold, and how its values change on the way."""
+    found = []
+    for lane in lanes(match_sections(src.sections, dst.sections), src.rank, dst.rank):
+        source, target = src.caches[lane.match.source], dst.caches[lane.match.target]
+        ours, theirs = (select_scales(c.scales, c.holding, lane.share) for c in (source, target))
+        found.append((lane, conversion_between(source.spec, ours, target.spec, theirs)))
+    return found
+
+
 def common_share(src: Cache[Any], dst: Cache[Any]) -> Holding:
     """The layers and heads that both hold. Their bits must mean the same in both."""
     check_compatible(src.spec, dst.spec)
+    if src.spec.dtype != dst.spec.dtype or any(c.spec.dcp > 1 or c.spec.window for c in (src, dst)):
+        raise AltKVError(
+            f"dtype is {src.spec.dtype} at the source and {dst.spec.dtype} at the destination"
+        )
     if share := dst.holding & src.holding:
         ours, theirs = (select_scales(cache.scales, cache.holding, share) for cache in (src, dst))
         check_same_scales(ours, theirs, share)

@@ -22,6 +22,11 @@ MAX_BLOCKS = 1 << 40
 Memory = TypeVar("Memory")
 
 
+def torch_dtype(name: str) -> torch.dtype:
+    """A format with inline scales is kept as plain bytes."""
+    return TORCH_DTYPES.get(name, torch.uint8)
+
+
 class Cache(Generic[Memory]):
     """What a cache is, whichever framework holds its memory."""
 
@@ -64,7 +69,7 @@ class PlacedCache(Cache[Memory]):
     ) -> None:
         super().__init__(spec, rank, num_blocks, regions, scales)
         self.device = check_device(device)
-        self.dtype = TORCH_DTYPES[spec.dtype]
+        self.dtype = torch_dtype(spec.dtype)
 
 
 class PagedCache(PlacedCache[torch.Tensor]):
@@ -89,7 +94,7 @@ class PagedCache(PlacedCache[torch.Tensor]):
         super().__init__(spec, rank, num_blocks, regions, scales, regions[0].memories[0].device)
         # K's and V's scales for each layer, on the device, so that a write never uploads them.
         self.device_scales: list[tuple[torch.Tensor, ...]] | None = None
-        if spec.itemsize == 1:
+        if spec.scaled:
             table = torch.tensor(scales, device=self.device)
             self.device_scales = [layer.unbind() for layer in table.unbind(1)]
 
@@ -106,17 +111,17 @@ class PagedCache(PlacedCache[torch.Tensor]):
     ) -> "PagedCache":
         """Allocate a zeroed cache, dense in the order of `spec.layout`.
 
-        A scale is one number, one for each layer, or a `[layers, heads]` table over this rank's
-        heads or the model's. Only fp8 caches have scales.
+        A scale is one number, one for each layer, or a `[layers, heads]` table, over this rank's
+        layers and heads or the model's. Only fp8 caches have scales.
         """
         check_type("spec", spec, CacheSpec, "a CacheSpec")
         scales = scale_table(spec, rank, k_scale, v_scale)
-        shape = spec.shape(check_int("num_blocks", num_blocks, 1, MAX_BLOCKS))
-        buffer = allocate_bytes(
-            shape.elements * shape.itemsize, check_device(device), remedy="use fewer blocks"
-        )
-        memory = buffer.view(TORCH_DTYPES[spec.dtype])
-        return cls(spec, rank, shape.blocks, dense_regions(memory, spec.layout, shape), scales)
+        num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
+        shape = spec.shape(num_blocks, rank)
+        size = Layout.parse(spec.layout).extent(shape) * shape.itemsize
+        buffer = allocate_bytes(size, check_device(device), remedy="use fewer blocks")
+        memory = buffer.view(torch_dtype(spec.dtype))
+        return cls(spec, rank, num_blocks, dense_regions(memory, spec.layout, shape), scales)
 
     @classmethod
     def adopt(
@@ -133,7 +138,8 @@ class PagedCache(PlacedCache[torch.Tensor]):
 
         Args:
             tensors: A tensor for each layer, a `(key, value)` pair for each layer, or one tensor
-                with an L axis. They may be permuted views with gaps.
+                with an L axis. They may be permuted views with gaps. With `kernel_block`, axis B
+                counts those.
             axes: What each dimension of a tensor means, such as `"BHNC"` for vLLM 0.35. It is
                 required: a layout is never guessed from a shape.
         """
@@ -143,8 +149,8 @@ class PagedCache(PlacedCache[torch.Tensor]):
             tensors,
             axes,
             layout=Layout.parse(spec.layout),
-            shape=spec.shape(1),
-            dtype=TORCH_DTYPES[spec.dtype],
+            shape=spec.shape(1, rank),
+            dtype=torch_dtype(spec.dtype),
         )
         return cls(spec, rank, num_blocks, regions, scales)
 

@@ -21,8 +21,9 @@ from altkv.layout import Region
 MODULUS = 1 << 64
 
 
-def seed_of(ticket: str) -> int:
-    return int.from_bytes(hashlib.blake2b(ticket.encode(), digest_size=8).digest(), "little")
+def seed_of(ticket: str, wire: int = 0) -> int:
+    digest = hashlib.blake2b(ticket.encode(), digest_size=8, salt=wire.to_bytes(8)).digest()
+    return int.from_bytes(digest, "little")
 
 
 def checksum(

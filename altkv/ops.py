@@ -11,18 +11,21 @@ import numpy as np
 import torch
 
 from altkv.arguments import (
-    cache_slots,
-    check_cache,
     check_layer,
     check_not_past_end,
     check_rows,
-    common_share,
+    common_lanes,
+    new_rows,
 )
 from altkv.backends import Kernels, Move, Regions, check_jax_backend, kernels
 from altkv.cache import PagedCache, PlacedCache, dense_regions
 from altkv.errors import AltKVError, check_type
 from altkv.layout import Axis, Region, Slots, Strides
+from altkv.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
+from altkv.plan import Lane
 from altkv.slots import CPU, HostSlots, Indices, expand, first_slots, host_indices, upload
+from altkv.spec import INLINE_BYTES, Holding
+from altkv.tables import Blocks
 
 if TYPE_CHECKING:
     from jax import Array
@@ -32,13 +35,14 @@ if TYPE_CHECKING:
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class _Pair(NamedTuple):
-    move: Move | None  # None if the two caches share nothing
+class _Prepared(NamedTuple):
+    lane: Lane
+    move: Move
     same_memory: bool
 
 
 # By source, destination and backend. Preparing at every call would leave a GPU waiting.
-_PAIRS: WeakKeyDictionary[PagedCache, WeakKeyDictionary[PagedCache, dict[Kernels, _Pair]]]
+_PAIRS: WeakKeyDictionary[Any, WeakKeyDictionary[Any, dict[Kernels, list[_Prepared]]]]
 _PAIRS = WeakKeyDictionary()
 
 
@@ -47,7 +51,7 @@ def write(
     cache: PagedCache,
     layer: int,
     key: torch.Tensor,
-    value: torch.Tensor,
+    value: torch.Tensor | None,
     slots: Indices,
     *,
     backend: str | None = None,
@@ -57,7 +61,7 @@ def write(
     cache: JaxCache,
     layer: int,
     key: Array,
-    value: Array,
+    value: Array | None,
     slots: Indices | Array,
     *,
     backend: str | None = None,
@@ -72,7 +76,8 @@ def write(
     Args:
         key, value: `[tokens, this rank's heads, channels]`, whatever the cache's layout, with any
             strides. They have the cache's dtype, or any float dtype if the cache is fp8: they are
-            then divided by its scales, clamped and rounded.
+            then divided by its scales, clamped and rounded. A latent is a `key` whose `value` is
+            None. A format with inline scales takes its rows' bytes, as uint8.
         slots: `block * block_size + offset` for each token, all different. A slot that is
             negative or past the end is skipped, as are rows after the last slot. `jit` itself
             cuts an int64 argument to 32 bits unless x64 is on, so pass it int32.
@@ -84,7 +89,7 @@ def write(
         return _jax_ops(backend).write(cache, layer, key, value, slots)
     write_regions(
         cache.regions,
-        (key, value),
+        new_rows(cache, key, value),
         _device_slots(slots, cache.device),
         layer=layer,
         num_slots=cache.num_slots,
@@ -107,7 +112,7 @@ def write_regions(
     """`write`, for a caller that keeps the memory and the scales itself."""
     memory = regions[0].memories[layer]
     dtype, device = memory.dtype, memory.device
-    for name, tensor in zip(("key", "value"), rows, strict=True):
+    for name, tensor in zip(("key", "value"), rows, strict=False):
         check_type(name, tensor, torch.Tensor, "a torch tensor of new tokens")
         if tensor.device != device:
             raise AltKVError(f"{name} is on {tensor.device} and the cache on {device}: move it")
@@ -141,6 +146,8 @@ def read(
 ) -> Any:
     """Return copies of the keys and values in `slots`, each `[tokens, heads, channels]`.
 
+    Of a cache of latents, the result is `(latents, None)`.
+
     A negative slot reads as zeros. One past the end is refused, unless `slots` is a tensor on a
     GPU or is traced by `jit`: then it also reads as zeros, since the host cannot see it.
 
@@ -149,6 +156,10 @@ def read(
             the stored values are returned bit for bit, and `write` accepts them back.
     """
     layer = check_layer(cache, layer)
+    if dtype is not None and cache.spec.dtype in INLINE_BYTES:
+        raise AltKVError(
+            f"altkv does not interpret {cache.spec.dtype}: leave dtype out for its bytes"
+        )
     if not isinstance(cache, PagedCache):
         return _jax_ops(backend).read(cache, layer, slots, dtype)
     if dtype is not None and dtype not in FLOATS:
@@ -161,7 +172,7 @@ def read(
     count, heads, widths = len(wanted), len(cache.holding.heads), cache.spec.widths
     out = torch.empty(count, heads, sum(widths), dtype=cache.dtype, device=cache.device)
     if count:
-        shape = cache.spec.shape(count)._replace(layers=1, block_size=1)
+        shape = cache.spec.shape(1)._replace(layers=1, blocks=count, block_size=1)
         present = wanted.clamp(0, cache.num_slots - 1)
         source = [region.layer(layer) for region in cache.regions]
         move = run.reshard(source, dense_regions(out, "LBNHC", shape))
@@ -172,16 +183,16 @@ def read(
     if dtype is not None and cache.device_scales:
         scales = cache.device_scales[layer]
         parts = tuple(p.float() * s[:, None] for p, s in zip(parts, scales, strict=True))
-    key, value = (part.to(dtype or cache.dtype).contiguous() for part in parts)
+    key, value, *_ = *(part.to(dtype or cache.dtype).contiguous() for part in parts), None
     return key, value
 
 
 @overload
 def reshard(
-    src: PagedCache,
-    src_blocks: Indices,
-    dst: PagedCache,
-    dst_blocks: Indices,
+    src: PagedCache | StateCache | MixedCache,
+    src_blocks: Blocks,
+    dst: PagedCache | StateCache | MixedCache,
+    dst_blocks: Blocks,
     tokens: range,
     *,
     backend: str | None = None,
@@ -207,51 +218,59 @@ def reshard(
 ) -> Any:
     """Copy `tokens` of the layers and heads that both caches hold. No other byte changes.
 
-    A `PagedCache` is changed in place. For a `JaxCache`, the new `dst` is returned.
+    Torch's memory is changed in place. For a `JaxCache`, the new `dst` is returned. Values are
+    converted where the dtypes or scales differ. Under DCP only the tokens that both ranks hold are
+    copied, and of a sliding window only the live blocks. A `MixedCache` takes a list of tables.
 
     Both block tables start at token 0. They are checked on the host, so pass lists or CPU
     tensors to avoid waiting for the GPU. A table that `jit` traces cannot be checked: tokens in
     blocks that do not exist are then skipped.
     """
-    check_cache("src", src)
-    check_cache("dst", dst)
-    if isinstance(src, PagedCache) != isinstance(dst, PagedCache):
+    sides = Sectioned(src, "src"), Sectioned(dst, "dst")
+    if isinstance(src, TORCH_HELD) != isinstance(dst, TORCH_HELD):
         raise AltKVError(
             f"src is a {type(src).__name__} and dst a {type(dst).__name__}: bring src to dst's "
             "framework first, with JaxCache.from_torch or JaxCache.to_torch; neither copies"
         )
-    if not isinstance(dst, PagedCache):
+    if not isinstance(dst, TORCH_HELD):
         return _jax_ops(backend).reshard(src, src_blocks, dst, dst_blocks, tokens)
 
     run = kernels(backend, src.device)
     prepared = _PAIRS.setdefault(src, WeakKeyDictionary()).setdefault(dst, {})
     if run not in prepared:
-        prepared[run] = _prepare(src, dst, run)
-    move, same_memory = prepared[run]
+        if src.device != dst.device:
+            raise AltKVError(
+                f"src is on {src.device} and dst on {dst.device}: reshard works on one device, "
+                "so use a Sender and a Receiver"
+            )
+        prepared[run] = _prepare(*sides, run)
 
-    src_slots = cache_slots("src_blocks", src, src_blocks, tokens, distinct=False)
-    dst_slots = cache_slots("dst_blocks", dst, dst_blocks, tokens, distinct=True)
-    if move is None or not tokens:
-        return None
-    if same_memory and torch.isin(expand(src_slots, CPU), expand(dst_slots, CPU)).any():
-        raise AltKVError(
-            "src and dst are the same memory and their block tables overlap: copy into other blocks"
-        )
-    move(src_slots, dst_slots)
+    sources = sides[0].tables("src_blocks", src_blocks, tokens, written=False)
+    targets = sides[1].tables("dst_blocks", dst_blocks, tokens, written=True)
+    moves = []
+    for lane, move, same_memory in prepared[run]:
+        if span := lane.span(tokens):
+            ours = sources[lane.match.source].slots(lane.stripes, span)
+            theirs = targets[lane.match.target].slots(lane.stripes, span)
+            if same_memory and torch.isin(expand(ours, CPU), expand(theirs, CPU)).any():
+                raise AltKVError(
+                    "src and dst are the same memory and their block tables overlap: "
+                    "copy into other blocks"
+                )
+            moves.append((move, ours, theirs))
+    for move, ours, theirs in moves:
+        move(ours, theirs)
     return None
 
 
-def _prepare(src: PagedCache, dst: PagedCache, run: Kernels) -> _Pair:
-    share = common_share(src, dst)
-    if src.device != dst.device:
-        raise AltKVError(
-            f"src is on {src.device} and dst on {dst.device}: reshard works on one device, "
-            "so use a Sender and a Receiver"
-        )
-    if not share:
-        return _Pair(None, same_memory=False)
-    source, target = src.select(share), dst.select(share)
-    return _Pair(run.reshard(source, target), same_memory=_origin(source) == _origin(target))
+def _prepare(src: Sectioned, dst: Sectioned, run: Kernels) -> list[_Prepared]:
+    prepared = []
+    for lane, conversion in common_lanes(src, dst):
+        source = src.caches[lane.match.source].select(lane.share)
+        target = dst.caches[lane.match.target].select(lane.share)
+        move = run.reshard(source, target, conversion)
+        prepared.append(_Prepared(lane, move, _origin(source) == _origin(target)))
+    return prepared
 
 
 def _jax_ops(backend: str | None) -> Any:
@@ -259,17 +278,24 @@ def _jax_ops(backend: str | None) -> Any:
     return importlib.import_module("altkv.jax_ops")
 
 
-def clear(cache: PlacedCache[Any], slots: HostSlots, *, backend: str | None = None) -> None:
-    """Zero every layer and head of `slots`, by copying one row of zeros into each."""
+def clear(
+    cache: PlacedCache[Any],
+    slots: HostSlots,
+    share: Holding | None = None,
+    *,
+    backend: str | None = None,
+) -> None:
+    """Zero `share` of `slots`, or all their layers and heads, by copying a row of zeros to each."""
+    share = share or cache.holding
     if not slots:
         return
     zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
-    layers, heads = len(cache.holding.layers), Axis(len(cache.holding.heads), 0)
+    layers, heads = len(share.layers), Axis(len(share.heads), 0)
     source = [
         Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
         for width in cache.spec.widths
     ]
-    move = kernels(backend, cache.device).reshard(source, cache.regions)
+    move = kernels(backend, cache.device).reshard(source, cache.select(share))
     move(Slots(np.zeros(len(slots), dtype=np.int64), 1, range(len(slots))), slots)
 
 

@@ -24,19 +24,20 @@ def view_regions(
 ) -> Views:
     """Describe `tensors`, whose dimensions `axes` names, without copying them.
 
-    They must have the sizes of `shape`, whatever their number of blocks, and their strides must
-    agree with `layout`, though they may leave gaps.
+    They must have the sizes of `shape`, which is that of one block of a block table, and hold any
+    number of those. Their strides must agree with `layout`, though they may leave gaps.
     """
     axes = _check_axes(axes)
-    parts = _split_parts(_split_layers(tensors, axes, layout), axes.replace("L", ""), shape)
+    layers = _split_layers(tensors, axes, layout, len(shape.widths))
+    parts = _split_parts(layers, axes.replace("L", ""), shape)
     axes = axes.replace("L", "").replace("K", "").replace("C", "D")
 
     first = parts[0][0]
     num_blocks = first.shape[axes.index("B")]
-    if not num_blocks:
-        raise AltKVError(f"the tensors have no blocks: axis B of {axes} has size 0")
+    if num_blocks < shape.blocks:
+        raise AltKVError(f"the tensors have no blocks: axis B of {axes} has size {num_blocks}")
     regions = []
-    for name, views, width in zip("KV", parts, shape.widths, strict=True):
+    for name, views, width in zip("KV", parts, shape.widths, strict=False):
         sizes = {"B": num_blocks, "N": shape.block_size, "H": shape.heads, "D": width}
         if "H" not in axes and shape.heads > 1:
             raise AltKVError(f"this rank holds {shape.heads} heads, so the axes must include H")
@@ -48,7 +49,7 @@ def view_regions(
     starts = [view.data_ptr() for views in parts for view in views]
     if not first.is_meta and len(set(starts)) < len(starts):
         raise AltKVError("two layers or parts are the same memory: pass each one once")
-    return Views(tuple(regions), num_blocks)
+    return Views(tuple(regions), num_blocks // shape.blocks)
 
 
 def _check_axes(axes: str | None) -> str:
@@ -65,13 +66,13 @@ def _check_axes(axes: str | None) -> str:
 
 
 def _split_layers(
-    tensors: EngineTensors, axes: str, layout: Layout
+    tensors: EngineTensors, axes: str, layout: Layout, parts: int
 ) -> list[tuple[torch.Tensor, ...]]:
     """For each layer, its one tensor or its pair of K and V tensors."""
     given = [tensors] if isinstance(tensors, torch.Tensor) else tensors
     check_type("tensors", given, Sequence, "a tensor, or a list with an entry for each layer")
     entries = [tuple(entry) if isinstance(entry, tuple | list) else (entry,) for entry in given]
-    joined = "K" in axes or "C" in axes
+    joined = "K" in axes or "C" in axes or parts == 1
     for entry in entries:
         if len(entry) != (1 if joined else 2):
             raise AltKVError(
@@ -102,7 +103,7 @@ def _split_parts(
     """Every layer's K, then every layer's V."""
     if len(layers) != shape.layers:
         raise AltKVError(f"the spec has {shape.layers} layers, but the tensors have {len(layers)}")
-    for letter, size in (("K", 2), ("C", sum(shape.widths))):
+    for letter, size in (("K", len(shape.widths)), ("C", sum(shape.widths))):
         if letter not in axes:
             continue
         dim = axes.index(letter)
@@ -152,7 +153,7 @@ def _check_view(
     if view.shape != expected:
         raise AltKVError(
             f"{name} has sizes {tuple(view.shape)} for the axes {axes}, but the spec needs "
-            f"{expected}: check kv_heads, tp, block_size and head_dim"
+            f"{expected}: check kv_heads, tp, block_size, kernel_block and head_dim"
         )
     if view.device != device:
         raise AltKVError(f"{name} is on {view.device} and layer 0 on {device}: use one device")
@@ -178,8 +179,9 @@ def strides_of(shape: Sequence[int], strides: Sequence[int], axes: str) -> Strid
 
 
 def _as_dtype(view: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Engines keep fp8 in uint8 tensors. Nothing else is reinterpreted."""
-    if view.dtype != dtype and not (view.dtype == torch.uint8 and dtype.itemsize == 1):
+    """Only bytes are reinterpreted: engines keep fp8 in uint8, and inline scales in int8."""
+    as_bytes = torch.uint8 in (view.dtype, dtype) and view.element_size() == dtype.itemsize
+    if view.dtype != dtype and not as_bytes:
         raise AltKVError(
             f"the spec has dtype {dtype}, but a tensor is {view.dtype}: declare the real dtype"
         )

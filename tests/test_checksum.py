@@ -1,14 +1,16 @@
 """The checksum: one number from every backend, which any change or misplacement alters."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 import oracle
 from altkv.checksum import seed_of
+from altkv.mixed import Sectioned
 from altkv.slots import token_slots
-from altkv.transfer.handshake import Wire
+from altkv.transfer.handshake import negotiate, side_of
 from altkv.transfer.pool import Slot
 from altkv.transfer.staging import Staging
 
@@ -40,15 +42,17 @@ class Rank:
         self.cache = oracle.blank(spec, device=target.device)
         generator, size = torch.Generator().manual_seed(0), self.cache.buffer.shape
         self.cache.buffer.copy_(torch.randint(256, size, generator=generator))
-        self.staging, size = Staging(self.cache, 1 << 20, target.backend), spec.token_bytes
-        self.wire = Wire(self.cache.holding, "BNLHKD", size(self.cache.holding), 64, 1, 1, True)
+        self.staging = Staging(Sectioned(self.cache), self.cache.device, 1 << 20, target.backend)
+        side = side_of(self.staging.cache, "m", 1 << 20, checksum=True)
+        (wire,) = negotiate(side, side)
+        self.wires = {kernel: replace(wire, layout="BNLHKD") for kernel in ("pack", "unpack")}
 
     def run(self, kernel, tokens, position=3, seed=SEED):
-        size, block = self.wire.token_bytes, self.cache.spec.block_size
+        wire = self.wires[kernel]
+        size, block = wire.token_bytes, self.cache.spec.block_size
         slot = Slot(position * size, (position + len(tokens)) * size, size, 0)
         slots = token_slots("", [5, 2, 7], tokens, block_size=block, num_blocks=8, distinct=True)
-        tail = {"tail": slots[:0]} if kernel == "unpack" else {}
-        pending = getattr(self.staging, kernel)(self.wire, slot, slots, seed=seed, **tail)
+        pending = getattr(self.staging, kernel)(wire, slot, slots, seed=seed, first=tokens.start)
         while not pending.passed():
             pass
         self.staged = self.staging.memory[slot.start : slot.stop].view(len(tokens), 2, 4, -1)

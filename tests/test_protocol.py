@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import msgspec
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +17,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import altkv
 import oracle
-from altkv.layout import Slots
+from altkv.groups import sections_of
+from altkv.tables import read_table
 from altkv.transfer import messages as m
 from altkv.transfer.addresses import Address
 from altkv.transfer.admission import Admission
@@ -28,7 +28,7 @@ from altkv.transfer.handshake import negotiate
 from altkv.transfer.leases import Offer
 from altkv.transfer.limits import MAX_CHUNKS
 from altkv.transfer.pool import Pool
-from altkv.transfer.receiving import Receiving, Request
+from altkv.transfer.receiving import Grant, Receiving, Request
 from altkv.transfer.sending import Sending
 
 STAGING, SECONDS, END = 8 * 512, 4, object()
@@ -36,12 +36,12 @@ ENGINES = [(Address("a", 1),), (Address("b", 1), Address("b", 2))]
 
 
 def side(tp=1, rank=0):
-    scales = np.ones((2, 2, 4 // tp), "<f4").tobytes()
-    return m.Side("m", oracle.spec(tp=tp), rank, scales, STAGING, checksum=False)
+    return m.Side("m", sections_of(oracle.spec(tp=tp)), rank, [b""], STAGING, checksum=False)
 
 
-def slots(count):
-    return Slots(np.arange(count), 1, range(count))
+def tables(count):
+    where = {"section": side().sections[0], "rank": 0, "num_blocks": count}
+    return {0: read_table("", range(count), range(count), **where, written=True, with_tail=True)}
 
 
 @dataclass
@@ -88,11 +88,11 @@ class World:
 
     def offer(self, ticket, engine, count):
         for host in (self.hosts[address] for address in engine):
-            offer = host.offers[ticket] = Offer(slots(count), "", Future())
+            offer = host.offers[ticket] = Offer(tables(count), count, "", Future())
             host.state.offer(ticket, offer, self.now)
 
     def receive(self, ticket, engine, count):
-        request = Request(Claim(ticket, engine), "", range(count), slots(count), Future())
+        request = Request(Claim(ticket, engine), "", range(count), tables(count), Future())
         self.requests.append(request)
         self.caches[request] = {}
         self.state.start(request, self.now)
@@ -148,7 +148,7 @@ class World:
             return False
         grant = self.state.written.popleft()
         assert not grant.request.future.done(), "unpacked into blocks that were reused"
-        for n, token in enumerate(grant.slots.tokens):
+        for n, token in enumerate(grant.slots.tokens if isinstance(grant, Grant) else ()):
             value = self.staging.pop(grant.slot.start + n * grant.wire.token_bytes)
             self.caches[grant.request][grant.peer.side.rank, token] = value
         self.state.unpacked(grant, 0, self.now)
@@ -311,6 +311,7 @@ def test_slots_never_overlap_and_every_peer_finds_room(steps):
         ([m.Pull(1, 0, 0, 0, 3)], "outside its request"),
         ([m.Pull(1, 0, 0, 5, 7)], "outside its request"),
         ([m.Pull(1, 0, 0, 4, 4)], "empty"),
+        ([m.Pull(1, 0, 0, 2, 4, wire=1)], "was not negotiated"),
         ([m.Pull(1, 0, 7, 2, 4)], "within its staging"),
         ([m.Pull(1, 0, 0, 2, 4)] * 2, "unexpected Pull"),
         ([m.Pull(n + 1, 0, 0, 2, 4) for n in range(MAX_CHUNKS + 1)], "the limit is 64 chunks"),
@@ -351,7 +352,10 @@ def mutated(message, draw):
     body = bytearray(msgspec.msgpack.encode(message))
     if draw.random() < 0.5:
         node = tree = msgspec.msgpack.decode(body)
-        while isinstance(node[key := draw.choice(list(node))], dict) and draw.random() < 0.9:
+        while True:
+            key = draw.choice(list(node) if isinstance(node, dict) else range(len(node)))
+            if not (isinstance(node[key], dict | list) and node[key] and draw.random() < 0.9):
+                break
             node = node[key]
         node[key] = draw.choice(ODD_VALUES)
         return m.frame_body(msgspec.msgpack.encode(tree))

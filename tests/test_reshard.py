@@ -143,8 +143,7 @@ def test_bad_input_is_refused_before_any_byte_changes(target):
         ({"src": src.buffer}, "src must be a PagedCache"),
         ({"src": blank(kv_heads=2)}, "kv_heads is 2 at the source and 4"),
         ({"src": blank(v_head_dim=4)}, "v_head_dim is 4 at the source and 8"),
-        ({"src": blank(dtype="fp8_e5m2")}, "dtype is fp8_e5m2 at the source and fp8_e4m3"),
-        ({"src": blank(v_scale=2)}, r"v_scale of layer '0', head 0 is 2\.0 at the source and 1\.0"),
+        ({"src": blank(dtype="int8_per_token_head")}, "inline scales moves only to its like"),
         ({"src": dst, "src_blocks": [3, 4]}, "same memory and their block tables overlap"),
     ]:
         with pytest.raises(altkv.AltKVError, match=match):

@@ -118,9 +118,9 @@ def test_expired_lease_gives_a_failure_and_never_other_data(pair):
     ("dst", "receiver", "match"),
     [
         ({}, {"model": "other"}, "serves model 'm' and the receiver 'other'"),
-        ({"dtype": "float16"}, {}, "dtype is float32 at the source and float16"),
+        ({"kv_heads": 2}, {}, "kv_heads is 4 at the source and 2"),
         ({"head_dim": 16}, {}, "head_dim is 8 at the source and 16"),
-        ({"layers": 3}, {}, "2 layers and the receiver 3"),
+        ({"layers": 3}, {}, "layer '2' is on one side only"),
         ({}, {"staging_bytes": 1024}, "one token takes 512 bytes.*raise staging"),
     ],
 )
@@ -129,15 +129,6 @@ def test_handshake_refuses_and_the_sender_is_released(pair, dst, receiver, match
     (lease,) = both.offer("t")
     both.assert_refused(both.receive("t"), match)
     assert lease.result(WAIT) is None
-
-
-def test_handshake_refuses_other_scales():
-    spec = oracle.spec(dtype="fp8_e4m3")
-    src, dst = oracle.blank(spec, v_scale=[1, 0.5]), oracle.blank(spec, v_scale=[1, 2])
-    with altkv.Sender(src, model="m") as sender, altkv.Receiver(dst, model="m") as receiver:
-        sender.offer("t", [0], 4)
-        with pytest.raises(altkv.AltKVError, match=r"v_scale of layer '1', head 0 is 0\.5 .* 2\.0"):
-            receiver.receive("t", [sender.address], [0], range(4)).result(WAIT)
 
 
 def test_every_sender_rank_must_be_named(pair):

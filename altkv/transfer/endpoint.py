@@ -11,15 +11,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypeVar
 
-from altkv.arguments import cache_slots, check_cache
-from altkv.cache import Cache, PagedCache
-from altkv.errors import AltKVError, TransferError, check_type
-from altkv.slots import HostSlots, Indices
+from altkv.cache import Cache
+from altkv.errors import AltKVError, TransferError, check_tokens, check_type
+from altkv.mixed import TORCH_HELD, AnyCache, Sectioned
+from altkv.tables import Blocks, Tables
 from altkv.transfer.admission import Admission
 from altkv.transfer.agent import Agents
-from altkv.transfer.handshake import SCALE_DTYPE
+from altkv.transfer.handshake import side_of
 from altkv.transfer.limits import MAX_BLOCKS, MAX_REQUESTS
-from altkv.transfer.messages import Side
 from altkv.transfer.network import Event, Network
 from altkv.transfer.pool import Pool
 from altkv.transfer.staging import Fence, Staging
@@ -61,7 +60,7 @@ class Clock:
 class Endpoint(ABC):
     def __init__(
         self,
-        cache: Cache[Any],
+        cache: AnyCache,
         *,
         model: str,
         staging_bytes: int | None,
@@ -71,14 +70,12 @@ class Endpoint(ABC):
         secret: str | None,
         allowed_peers: Sequence[str] | None,
     ) -> None:
-        check_cache("cache", cache)
         check_type("model", model, str, "a string that names the weights")
         check_type("checksum", checksum, bool, "True or False")
         self._admission = Admission(secret, allowed_peers)
         self._staging = _staging_for(cache, staging_bytes, backend, patience)
         self._cache = self._staging.cache
-        scales = cache.scales.astype(SCALE_DTYPE).tobytes()
-        self._side = Side(model, cache.spec, cache.rank, scales, self.staging_bytes, checksum)
+        self._side = side_of(self._cache, model, self.staging_bytes, checksum)
         self._network = Network(self._admission)
         self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
         self._lock = threading.Lock()
@@ -144,11 +141,13 @@ class Endpoint(ABC):
         started.result()
         atexit.register(self.close)
 
-    def _slots(self, blocks: Indices, tokens: range, *, distinct: bool) -> HostSlots:
-        if (count := -(-tokens.stop // self._cache.spec.block_size)) > MAX_BLOCKS:
+    def _tables(self, blocks: Blocks, tokens: range, *, written: bool) -> Tables:
+        check_tokens(tokens)
+        sizes = [s.spec.block_size * s.spec.dcp for s in self._cache.sections if not s.state]
+        if sizes and (count := -(-tokens.stop // min(sizes))) > MAX_BLOCKS:
             reason = f"the request has {count} blocks, and the limit is {MAX_BLOCKS}"
             raise AltKVError(reason, cause="limit")
-        return cache_slots("blocks", self._cache, blocks, tokens, distinct=distinct)
+        return self._cache.tables("blocks", blocks, tokens, written=written, with_tail=written)
 
     def _check_room(self, waiting: int) -> None:
         if max(waiting, len(self._submitted)) >= MAX_REQUESTS:
@@ -161,7 +160,7 @@ class Endpoint(ABC):
         NIXL knows nothing of CUDA streams. This is what keeps a send after the forward pass that
         filled its blocks, and a receive after the last kernel that used them.
         """
-        fence = Fence(self._cache.device)
+        fence = Fence(self._staging.device)
         with self._lock:
             if self._stopped:
                 raise AltKVError(f"{self._stopped}: make a new one", cause="closed")
@@ -223,8 +222,9 @@ class Endpoint(ABC):
 
 
 def _staging_for(cache: Any, size: int | None, backend: str | None, patience: float) -> Staging:
-    if isinstance(cache, PagedCache):
-        return Staging(cache, size, backend)
+    sectioned = Sectioned(cache)
+    if isinstance(cache, TORCH_HELD):
+        return Staging(sectioned, cache.device, size, backend)
     from altkv.transfer.jax_staging import JaxStaging
 
     return JaxStaging(cache, size, backend, patience)

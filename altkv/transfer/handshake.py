@@ -1,66 +1,133 @@
 """Settle what passes between two ranks, and in which form. Both ends compute the same answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from altkv.errors import AltKVError
-from altkv.layout import Layout
-from altkv.plan import route
-from altkv.scales import Scales, check_same_scales, select_scales
+from altkv.layout import Conversion, Layout
+from altkv.mixed import Sectioned
+from altkv.plan import Lane, check_covered, check_layers, lanes, match_sections, sends
+from altkv.scales import Scales, conversion_between, select_scales
 from altkv.spec import Holding
-from altkv.transfer.messages import Side
+from altkv.transfer.messages import Side, broken
 from altkv.transfer.pool import CHUNKS
 
 SCALE_DTYPE = "<f4"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Wire:
-    """The format of a chunk: a dense cache whose blocks are single tokens.
+    """The format of a lane's chunks: a dense cache whose blocks are single tokens.
 
     Tokens are outermost, so chunks of every length have the same strides, and they can be split.
     """
 
-    share: Holding
+    number: int  # among the wires of one pair of ranks
+    lane: Lane
     layout: str
+    conversion: Conversion | None  # made by the end whose dtype is not on the wire, or else last
     token_bytes: int
     chunk_tokens: int  # at most
-    senders: int  # ranks that send to this receiver rank
-    receivers: int  # ranks that this sender rank sends to
+    senders: int  # about how many ranks send to this receiver rank
+    receivers: int  # and how many this sender rank sends to
     checksum: bool
 
+    @property
+    def narrowed(self) -> bool:
+        """Whether the sender converts."""
+        return self.lane.match.wire.dtype != self.lane.match.src.spec.dtype
 
-def negotiate(sender: Side, receiver: Side) -> Wire | None:
-    """Return the wire format, or None if this receiver needs nothing from this sender."""
+
+def side_of(cache: Sectioned, model: str, staging_bytes: int, checksum: bool) -> Side:
+    scales = [
+        cache.caches[number].scales.astype(SCALE_DTYPE).tobytes()
+        if section.spec.scaled and number in cache.caches
+        else b""
+        for number, section in enumerate(cache.sections)
+    ]
+    return Side(model, cache.sections, cache.rank, scales, staging_bytes, checksum)
+
+
+def negotiate(sender: Side, receiver: Side) -> tuple[Wire, ...]:
+    """A wire for each lane: none, if this receiver needs nothing from this sender."""
     if sender.model != receiver.model:
         raise AltKVError(
             f"the sender serves model {sender.model!r} and the receiver {receiver.model!r}: serve "
             "the same model, or if these are the same weights, give both the same `model` setting"
         )
-    held, wanted = sender.spec.holding(sender.rank), receiver.spec.holding(receiver.rank)
-    shares = route(sender.spec, receiver.spec)
-    if (share := shares.get((sender.rank, receiver.rank))) is None:
-        return None
-    check_same_scales(_scales(sender, held, share), _scales(receiver, wanted, share), share)
+    matches = match_sections(sender.sections, receiver.sections)
+    for ours, theirs in ((sender, receiver), (receiver, sender)):
+        if theirs.spec.pp == 1:  # a pipeline stage may have told only of its own layers
+            check_layers(ours.sections, theirs.sections)
+    chosen = [match for match in matches if sends(match, sender.rank, receiver.rank)]
+    found = lanes(chosen, sender.rank, receiver.rank)
+    if not found:
+        return ()
+    src, dst, match = sender.spec, receiver.spec, found[0].match
+    senders = sum(sends(match, rank, receiver.rank) for rank in range(src.tp))
+    receivers = sum(sends(match, sender.rank, rank) for rank in range(dst.tp))
+    ranks = senders * -(-src.pp // dst.pp), max(1, receivers) * -(-dst.pp // src.pp)
+    return tuple(_wire(n, lane, sender, receiver, *ranks) for n, lane in enumerate(found))
 
-    token_bytes = receiver.spec.token_bytes(share)
+
+def check_senders(senders: Sequence[tuple[Side, Sequence[Wire]]], receiver: Side) -> None:
+    """Refuse senders that are not every rank of one engine, or that leave the receiver short."""
+    sides = [side for side, _ in senders]
+    ranks, spec = sorted(side.rank for side in sides), sides[0].spec
+    stages = {side.rank // spec.tp: side.sections for side in sides}
+    if ranks != list(range(spec.ranks)) or any(
+        (side.spec.tp, side.spec.pp, side.sections)
+        != (spec.tp, spec.pp, stages[side.rank // spec.tp])
+        for side in sides
+    ):
+        raise AltKVError(
+            f"the senders are ranks {ranks} with tp {[side.spec.tp for side in sides]} and pp "
+            f"{spec.pp}: give the address of every rank of one engine, once each"
+        )
+    arriving = (wire.lane for _, wires in senders for wire in wires)
+    check_covered(receiver.sections, receiver.rank, arriving)
+
+
+def describe(sender: Side, receiver: Side, wires: Sequence[Wire]) -> str:
+    """What was negotiated, for a log."""
+    wire = max(wires, key=lambda wire: wire.token_bytes)
+    match, share = wire.lane.match, wire.lane.share
+    src, dst = (
+        f"rank {side.rank} of {spec.ranks} ({spec.layout}, block {spec.block_size})"
+        for side, spec in ((sender, match.src.spec), (receiver, match.dst.spec))
+    )
+    return (
+        f"heads {share.heads[0]} to {share.heads[-1]} of {len(share.layers)} layers go from {src} "
+        f"to {dst} as {match.wire.dtype} in {wire.layout}, in chunks of up to "
+        f"{wire.chunk_tokens} tokens, {'with' if wire.checksum else 'without'} a checksum"
+        + (f", beside {len(wires) - 1} other kinds of chunk" if len(wires) > 1 else "")
+    )
+
+
+def _wire(
+    number: int, lane: Lane, sender: Side, receiver: Side, senders: int, receivers: int
+) -> Wire:
+    match, share = lane.match, lane.share
+    token_bytes = match.wire.token_bytes(share)
     if token_bytes * CHUNKS > min(sender.staging_bytes, receiver.staging_bytes):
         raise AltKVError(
             f"one token takes {token_bytes} bytes and staging must hold {CHUNKS}, but it has "
             f"{sender.staging_bytes} on the sender and {receiver.staging_bytes} on the receiver: "
             "raise staging_bytes"
         )
-    senders = sum(to == receiver.rank for _, to in shares)
-    receivers = sum(source == sender.rank for source, _ in shares)
     room = min(sender.staging_bytes // receivers, receiver.staging_bytes // senders)
     # Channels go innermost, which keeps whole rows together for both kernels. Layers, heads and
     # K/V follow the receiver's order, so that its writes are as sequential as they can be.
-    order = Layout.parse(receiver.spec.layout).orders[0]
-    layout = Layout.parse("BN" + "".join(axis for axis in order if axis in "LHK") + "D")
+    order = Layout.parse(match.dst.spec.layout).orders[0]
+    outer = "".join(dict.fromkeys(axis for axis in order if axis in "LHK"))
+    scales = _scales(sender, match.source, share), _scales(receiver, match.target, share)
     return Wire(
-        share,
-        layout.name,
+        number,
+        lane,
+        Layout.parse(f"BN{outer}D").name,
+        conversion_between(match.src.spec, scales[0], match.dst.spec, scales[1]),
         token_bytes,
         chunk_tokens=max(1, room // CHUNKS // token_bytes),
         senders=senders,
@@ -69,22 +136,15 @@ def negotiate(sender: Side, receiver: Side) -> Wire | None:
     )
 
 
-def describe(sender: Side, receiver: Side, wire: Wire) -> str:
-    """What was negotiated, for a log."""
-    src, dst = (
-        f"rank {side.rank} of {side.spec.tp} ({side.spec.layout}, block {side.spec.block_size})"
-        for side in (sender, receiver)
-    )
-    heads = wire.share.heads
-    return (
-        f"heads {heads[0]} to {heads[-1]} of {len(wire.share.layers)} layers go from {src} to "
-        f"{dst} as {receiver.spec.dtype} in {wire.layout}, in chunks of up to "
-        f"{wire.chunk_tokens} tokens, {'with' if wire.checksum else 'without'} a checksum"
-    )
-
-
-def _scales(side: Side, held: Holding, share: Holding) -> Scales:
-    shape = (2, len(held.layers), len(held.heads))
-    if len(side.scales) != 4 * np.prod(shape):
-        raise AltKVError(f"the peer sent {len(side.scales)} bytes for scales of shape {shape}")
-    return select_scales(np.frombuffer(side.scales, SCALE_DTYPE).reshape(shape), held, share)
+def _scales(side: Side, section: int, share: Holding) -> Scales:
+    spec, data = side.sections[section].spec, side.scales[section]
+    if not spec.scaled:
+        return np.ones((len(spec.widths), len(share.layers), len(share.heads)), np.float32)
+    held = spec.holding(side.rank)
+    shape = (len(spec.widths), len(held.layers), len(held.heads))
+    if len(data) != 4 * np.prod(shape):
+        raise broken(f"sent {len(data)} bytes for scales of shape {shape}")
+    scales = np.frombuffer(data, SCALE_DTYPE).reshape(shape)
+    if not (np.isfinite(scales) & (scales > 0)).all():
+        raise broken("sent a scale that is not positive and finite")
+    return select_scales(scales, held, share)

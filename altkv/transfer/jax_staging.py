@@ -19,6 +19,7 @@ from altkv.bridge.dlpack import torch_device
 from altkv.cache import PlacedCache
 from altkv.errors import AltKVError, check_type
 from altkv.jax_cache import JaxCache
+from altkv.mixed import Sectioned
 from altkv.transfer.staging import Pending, Staging
 
 
@@ -57,7 +58,7 @@ class JaxStaging(Staging):
             cache.spec, cache.rank, cache.num_blocks, regions, cache.scales, device
         )
         self._drop_arrays()
-        super().__init__(placed, size, "pallas")
+        super().__init__(Sectioned(placed), device, size, "pallas")
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._patience, self._attended, self._closed = patience, 0.0, False
 
@@ -67,12 +68,15 @@ class JaxStaging(Staging):
     def unpack(self, *args: Any, **kwargs: Any) -> Pending:
         return self._defer(partial(super().unpack, *args, **kwargs))
 
+    def clear(self, *args: Any, **kwargs: Any) -> Pending:
+        return self._defer(partial(super().clear, *args, **kwargs))
+
     def serve(self, cache: Any, until: Future[Any] | None) -> JaxCache:
         check_type("cache", cache, JaxCache, "the JaxCache as it now is")
         if _kind_of(cache) != self._kind:
             raise AltKVError(f"{cache} is not a later state of this endpoint's cache: pass that")
-        if torch_device(cache.leaves[0]) != self.cache.device:
-            raise AltKVError(f"the cache has left {self.cache.device}: make a new endpoint")
+        if torch_device(cache.leaves[0]) != self.device:
+            raise AltKVError(f"the cache has left {self.device}: make a new endpoint")
         for buffer, leaf in zip(self._buffers, cache.leaves, strict=True):
             buffer.array = leaf
         if until and not until.done():

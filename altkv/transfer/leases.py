@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from altkv.errors import AltKVError, TransferError
-from altkv.slots import HostSlots
+from altkv.tables import Tables
 from altkv.transfer.limits import MAX_REQUESTS
 
 REMEMBERED_TICKETS = 4096
 
 
 class Offer(NamedTuple):
-    slots: HostSlots  # of each token, from token 0
+    tables: Tables
+    num_tokens: int
     digest: str
     future: Future[None]  # ends when the blocks may be reused
 
@@ -26,7 +27,7 @@ class Lease:
     ticket: str
     deadline: float
     offer: Offer | None = None
-    released: set[tuple[int, int]] = field(default_factory=set)  # (tp, rank) of receivers
+    released: set[tuple[int, int]] = field(default_factory=set)  # receivers: (ranks, rank)
     readers: set[tuple[int, int]] = field(default_factory=set)  # (peer, request) that have it open
     packing: int = 0  # kernels that are reading its blocks
     ended: bool = False
@@ -71,8 +72,8 @@ class Leases:
     def end_if_released(self, lease: Lease) -> None:
         """A lease is over once every rank of some receiving engine has released it."""
         if lease.offer and not lease.readers and not lease.ended:
-            sizes = [tp for tp, _ in lease.released]
-            if any(sizes.count(tp) == tp for tp in set(sizes)):
+            sizes = [size for size, _ in lease.released]
+            if any(sizes.count(size) == size for size in set(sizes)):
                 self._end(lease, None)
 
     def packed(self, lease: Lease) -> None:

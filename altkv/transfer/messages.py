@@ -24,6 +24,7 @@ from typing import Annotated, Self, TypeAlias
 import msgspec
 
 from altkv.errors import AltKVError, Cause, TransferError
+from altkv.groups import Sections, check_sections
 from altkv.spec import CacheSpec
 from altkv.transfer.limits import MAX_MESSAGE_BYTES, MAX_NAME, MAX_REASON, MAX_RENEWALS
 
@@ -42,14 +43,22 @@ class Side(msgspec.Struct, frozen=True):
     """One rank, as it describes itself."""
 
     model: str
-    spec: CacheSpec
+    sections: Sections
     rank: Count
-    scales: bytes  # little-endian float32, [K/V, layer, this rank's head]
+    scales: list[bytes]  # for each fp8 section: little-endian float32, [part, layer, head]
     staging_bytes: Count
     checksum: bool
 
     def __post_init__(self) -> None:
-        self.spec.heads(self.rank)  # refuses a rank that the engine does not have
+        check_sections(self.sections)
+        self.spec.check_rank(self.rank)
+        if len(self.scales) != len(self.sections):
+            raise AltKVError("there must be one entry of scales for each section")
+
+    @property
+    def spec(self) -> CacheSpec:
+        """For what all sections have in common: the engine's ranks."""
+        return self.sections[0].spec
 
 
 class StagingInfo(msgspec.Struct, frozen=True):
@@ -119,13 +128,17 @@ class Ready(_Message, frozen=True):
 
 
 class Pull(_Message, frozen=True):
-    """Grant a staging slot for one chunk. It begins `position` tokens into the pool."""
+    """Grant a staging slot for one chunk. It begins `position` tokens into the pool.
+
+    `start` and `stop` count only the tokens that its wire carries, which under DCP are not all.
+    """
 
     number: Count
     request: Count
     position: Count
     start: Count
     stop: Count
+    wire: Count = 0
 
 
 class Pushed(_Message, frozen=True):

@@ -4,7 +4,7 @@ A peer is in use, then perhaps given up, then closed. If it was granted slots th
 for, it is then unsettled, until the caller has made sure that no write from it can still land.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -32,7 +32,8 @@ class Peer:
     address: Address
     heard: float
     side: Side | None = None  # once it has welcomed this rank
-    wire: Wire | None = None
+    wires: Sequence[Wire] = ()
+    engine: Sequence[int] = ()  # the peers with which it has been found to be one whole engine
     lease_seconds: float = float("inf")
     owed: dict[int, float] = field(default_factory=dict)  # unanswered questions: their deadlines
     slots: dict[int, Slot] = field(default_factory=dict)  # that it may write, by question

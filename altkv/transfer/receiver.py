@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
-from altkv.cache import Cache
 from altkv.checksum import seed_of
-from altkv.errors import AltKVError, check_tokens
-from altkv.slots import Indices
-from altkv.spec import LIMITS
+from altkv.errors import AltKVError
+from altkv.mixed import AnyCache
+from altkv.spec import ITEMSIZES, MAX_RANKS
+from altkv.tables import Blocks
 from altkv.transfer.addresses import Address, is_loopback, resolve, split_address
 from altkv.transfer.agent import Agent, Agents
 from altkv.transfer.claims import Claim
@@ -20,7 +19,7 @@ from altkv.transfer.endpoint import QUIET_SECONDS, TIMEOUT_SECONDS, Endpoint, ch
 from altkv.transfer.handshake import describe
 from altkv.transfer.messages import Hello, Side, check_name
 from altkv.transfer.network import Broken, Closed, Event, Network
-from altkv.transfer.receiving import Grant, Receiving, Request
+from altkv.transfer.receiving import Clearing, Grant, Receiving, Request
 from altkv.transfer.staging import Pending
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ class Receiver(Endpoint):
     """Fills one rank's cache from the ranks of any sending engine.
 
     Args:
-        cache: A `PagedCache`, or a `JaxCache`, which moves only during calls to `serve`.
+        cache: Any kind. A `JaxCache` moves only during calls to `serve`.
         model: Names the weights. A sender that gives another name refuses this receiver.
         allow_remote: Whether senders may be on other hosts. If not, NIXL uses loopback only.
         staging_bytes: The size of the staging pool: by default 512 MiB on a GPU, 32 on the CPU.
@@ -70,7 +69,7 @@ class Receiver(Endpoint):
 
     def __init__(
         self,
-        cache: Cache[Any],
+        cache: AnyCache,
         *,
         model: str,
         allow_remote: bool = False,
@@ -95,7 +94,8 @@ class Receiver(Endpoint):
         self._allow_remote = allow_remote
         self._links = _Links(self._network, self._side)
         self._state = Receiving(self._side, self._links, self._pool, timeout_seconds)
-        self._unpacking: deque[tuple[Pending, Grant]] = deque()
+        self._unpacking: deque[tuple[Pending, Grant | Clearing]] = deque()
+        self._rounded: set[tuple[str, str]] = set()  # the conversions that have been logged
         self._start(loopback_only=not allow_remote)
         self._links.agents = self._agents
 
@@ -103,7 +103,7 @@ class Receiver(Endpoint):
         self,
         ticket: str,
         senders: Sequence[str],
-        blocks: Indices,
+        blocks: Blocks,
         tokens: range,
         *,
         digest: str = "",
@@ -116,14 +116,12 @@ class Receiver(Endpoint):
 
         Args:
             senders: The `address` of every rank of the sending engine.
-            blocks: The request's block table, from token 0.
+            blocks: The request's block table from token 0, or for a `MixedCache` each group's.
         """
         claim = self._claim(ticket, senders)
         check_name("digest", digest)
-        check_tokens(tokens)
-        spare = -tokens.stop % self._cache.spec.block_size if tokens else 0
-        slots = self._slots(blocks, range(tokens.start, tokens.stop + spare), distinct=True)
-        request = Request(claim, digest, tokens, slots, Future())
+        tables = self._tables(blocks, tokens, written=True)
+        request = Request(claim, digest, tokens, tables, Future())
         request.future.add_done_callback(partial(self._log_first, request, time.monotonic()))
         self._submit(partial(self._state.start, request), request.future)
         return request.future
@@ -149,9 +147,9 @@ class Receiver(Endpoint):
 
     def _claim(self, ticket: str, senders: Sequence[str]) -> Claim:
         check_name("ticket", ticket)
-        if not isinstance(senders, list | tuple) or not 0 < len(senders) <= LIMITS["tp"]:
+        if not isinstance(senders, list | tuple) or not 0 < len(senders) <= MAX_RANKS:
             raise AltKVError(
-                f"senders must list each sender rank's address, and at most {LIMITS['tp']}, "
+                f"senders must list each sender rank's address, and at most {MAX_RANKS}, "
                 f"not {senders!r:.80}"
             )
         addresses = []
@@ -171,14 +169,25 @@ class Receiver(Endpoint):
             return
         seconds = time.monotonic() - started
         for peer in request.peers:
-            if peer.side and peer.wire and not peer.logged:
+            if peer.side and peer.wires and not peer.logged:
                 peer.logged = True
                 logger.info(
                     "altkv rank %d, first transfer from %s: %s. It took %.1f ms (%.3g GB/s), "
                     "set-up included",
-                    *(self._side.rank, peer.address, describe(peer.side, self._side, peer.wire)),
+                    *(self._side.rank, peer.address, describe(peer.side, self._side, peer.wires)),
                     *(seconds * 1e3, request.nbytes / seconds / 1e9),
                 )
+                for wire in peer.wires:
+                    if wire.conversion:
+                        self._log_rounding(wire.conversion.source, wire.conversion.target)
+
+    def _log_rounding(self, source: str, target: str) -> None:
+        if ITEMSIZES[target] <= ITEMSIZES[source] and (source, target) not in self._rounded:
+            self._rounded.add((source, target))
+            logger.warning(
+                "altkv rank %d rounds the sender's %s values to its own cache's %s%s",
+                *(self._side.rank, source, target, " scales" if source == target else ""),
+            )
 
     def _handle(self, peer: int, event: Event, now: float) -> None:
         if (sender := self._state.peers.by_number.get(peer)) is None:
@@ -193,14 +202,18 @@ class Receiver(Endpoint):
     def _advance(self, now: float) -> bool:
         if self._state.written:
             grant = self._state.written.popleft()
-            seed = seed_of(grant.request.claim.ticket)
-            unpacking = self._staging.unpack(
-                grant.wire, grant.slot, grant.slots, seed=seed, tail=grant.tail
-            )
+            if isinstance(grant, Clearing):
+                unpacking = self._staging.clear(grant.places)
+            else:
+                seed = seed_of(grant.request.claim.ticket, grant.wire.number)
+                unpacking = self._staging.unpack(
+                    grant.wire, grant.slot, grant.slots, seed=seed, first=grant.tokens.start
+                )
             self._unpacking.append((unpacking, grant))
         while self._unpacking and self._unpacking[0][0].passed():
             unpacking, grant = self._unpacking.popleft()
-            self._bytes_moved += grant.slot.stop - grant.slot.start
+            if isinstance(grant, Grant):
+                self._bytes_moved += grant.slot.stop - grant.slot.start
             self._state.unpacked(grant, unpacking.checksum(), self._clock.read())
         writing = (peer.slots and now - peer.heard < QUIET_SECONDS for peer in self._state.peers)
         return bool(self._state.written or self._unpacking) or any(writing)

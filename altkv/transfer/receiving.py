@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from altkv.errors import AltKVError, TransferError
 from altkv.slots import HostSlots
+from altkv.tables import Place, Tables
+from altkv.tokens import live_tokens
 from altkv.transfer.claims import Claim, Claims
-from altkv.transfer.handshake import Wire, negotiate
+from altkv.transfer.handshake import Wire, check_senders, negotiate
 from altkv.transfer.limits import MAX_CHUNKS
 from altkv.transfer.messages import (
     Busy,
@@ -34,15 +37,15 @@ class Request:
     claim: Claim
     digest: str
     tokens: range
-    slots: HostSlots  # of `tokens`, and then of the rest of their last block
+    tables: Tables
     future: Future[int]
     peers: Sequence[Peer] = ()
     number: int | None = None  # once every peer has welcomed this rank
     unready: set[Peer] = field(default_factory=set)
-    unasked: dict[Peer, range] = field(default_factory=dict)
-    clears_tail: bool = False
+    unasked: dict[Peer, deque[tuple[Wire, range]]] = field(default_factory=dict)
+    unfilled: Sequence[Place] = ()  # to be cleared
     granted: int = 0  # slots, until they are unpacked
-    unpacking: int = 0
+    unpacking: int = 0  # kernels that write its blocks
     nbytes: int = 0
     error: AltKVError | None = None
 
@@ -55,19 +58,30 @@ class Grant:
     request: Request
     peer: Peer
     wire: Wire
-    slots: HostSlots
-    tail: HostSlots  # to clear once the chunk is unpacked
+    tokens: range  # as the wire counts them
     checksum: int = 0  # the sender's
+
+    @property
+    def slots(self) -> HostSlots:
+        lane = self.wire.lane
+        return self.request.tables[lane.match.target].slots(lane.stripes, self.tokens)
+
+
+class Clearing(NamedTuple):
+    """Parts of a request's blocks that no chunk fills, and that are to be zeroed."""
+
+    request: Request
+    places: Sequence[Place]
 
 
 class Receiving:
-    """The caller unpacks each of `written`, and then calls `unpacked`."""
+    """The caller runs the kernels for each of `written`, and then calls `unpacked`."""
 
     def __init__(self, side: Side, links: Links, pool: Pool, timeout: float) -> None:
         self._side, self._send, self._pool, self._timeout = side, links.send, pool, timeout
         self.peers = Peers(links, pool, timeout, self._fail_requests_to)
         self.claims = Claims(self.peers, links.send, timeout)
-        self.written: deque[Grant] = deque()
+        self.written: deque[Grant | Clearing] = deque()
         self._numbers = itertools.count()
         self._requests: dict[Request, None] = {}  # that have neither failed nor ended
         self._opened: dict[int, Request] = {}
@@ -94,9 +108,13 @@ class Receiving:
             self.peers.give_up(peer, error)
         self._grant(now)
 
-    def unpacked(self, grant: Grant, checksum: int, now: float) -> None:
-        request, tokens = grant.request, grant.slots.tokens
+    def unpacked(self, grant: Grant | Clearing, checksum: int, now: float) -> None:
+        request = grant.request
         request.unpacking -= 1
+        if isinstance(grant, Clearing):
+            self._finish_if_over(request)
+            return
+        tokens = grant.tokens
         request.nbytes += len(tokens) * grant.wire.token_bytes
         self._free(grant, now)
         if checksum != grant.checksum:
@@ -123,7 +141,7 @@ class Receiving:
     def _handle(self, peer: Peer, message: Message, now: float) -> None:
         match message:
             case Welcome(side, lease_seconds) if WELCOME in peer.owed:
-                peer.wire = negotiate(side, self._side)
+                peer.wires = negotiate(side, self._side)
                 peer.side, peer.lease_seconds = side, lease_seconds
                 del peer.owed[WELCOME]
                 for waiting in [r for r in self._requests if peer in r.peers]:
@@ -147,6 +165,7 @@ class Receiving:
                     grant.checksum = checksum
                     grant.request.unpacking += 1
                     self.written.append(grant)
+                    self._clear(grant.request)
             case Failed(number, cause, reason):
                 request = self._opened.get(number)
                 if number in peer.slots:
@@ -163,7 +182,8 @@ class Receiving:
         assert peer.error is not None
         owing = {self._grants.pop(number).request for number in peer.slots}
         for request in [r for r in self._requests if peer in r.peers]:
-            if request.number is None or request in owing or peer in request.unasked:
+            owes = request in owing or peer in request.unasked or peer in request.unready
+            if request.number is None or owes:
                 self._fail(request, type(peer.error)(*peer.error.args, cause=peer.error.cause))
 
     def _open(self, request: Request, now: float) -> None:
@@ -171,23 +191,25 @@ class Receiving:
         if refusing := next((peer for peer in request.peers if peer.error), None):
             self._fail_requests_to(refusing)
             return
-        sides = [peer.side for peer in request.peers if peer.side]
-        if len(sides) < len(request.peers):
+        senders = [(peer.side, peer.wires) for peer in request.peers if peer.side]
+        if len(senders) < len(request.peers):
             return
-        spec, ranks = sides[0].spec, sorted(side.rank for side in sides)
-        if ranks != list(range(spec.tp)) or any(side.spec != spec for side in sides):
-            reason = (
-                f"the senders are ranks {ranks} with tp {[side.spec.tp for side in sides]}: "
-                "give the address of every rank of one engine, once each"
-            )
-            self._fail(request, AltKVError(reason))
-            return
+        if (engine := [peer.number for peer in request.peers]) != request.peers[0].engine:
+            try:
+                check_senders(senders, self._side)
+            except AltKVError as error:
+                self._fail(request, error)
+                return
+            request.peers[0].engine = engine
         number = request.number = next(self._numbers)
         self._opened[number], tokens = request, request.tokens
-        request.unasked = {peer: tokens for peer in request.peers if peer.wire and tokens}
-        request.unready = set(request.unasked)
+        sources = [peer for peer in request.peers if peer.wires and tokens]
+        request.unready = set(sources)
         opening = Open(number, request.claim.ticket, request.digest, tokens.start, tokens.stop)
-        for peer in request.unasked:
+        for peer in sources:
+            spans = ((wire, wire.lane.span(tokens)) for wire in peer.wires)
+            if wanted := deque((wire, span) for wire, span in spans if span):
+                request.unasked[peer] = wanted
             self._ask(peer, opening, now)
         self._finish_if_over(request)
 
@@ -198,10 +220,21 @@ class Receiving:
     def _ready(self, request: Request, peer: Peer, num_tokens: int) -> None:
         """No chunk is asked for until every sender has agreed, so a refusal changes no byte."""
         request.unready.remove(peer)
-        request.clears_tail = num_tokens == request.tokens.stop
-        if not request.unready:
-            for source in request.unasked:
-                self._turns.setdefault(source, deque()).append(request)
+        if request.unready:
+            return
+        for source in request.unasked:
+            self._turns.setdefault(source, deque()).append(request)
+        request.unfilled = _unfilled(request, tails=num_tokens == request.tokens.stop)
+        if not request.unasked:
+            self._clear(request)
+            self._finish_if_over(request)
+
+    def _clear(self, request: Request) -> None:
+        """Not before a chunk has come, so that a request which gets none changes no byte."""
+        if request.unfilled:
+            request.unpacking += 1
+            self.written.append(Clearing(request, request.unfilled))
+            request.unfilled = ()
 
     def _grant(self, now: float) -> None:
         """Hand out slots to the peers in turn, and for each peer to its requests in turn."""
@@ -221,8 +254,8 @@ class Receiving:
                     del self._turns[peer]
 
     def _pull(self, peer: Peer, request: Request, now: float) -> bool:
-        wire, wanted = peer.wire, request.unasked[peer]
-        assert wire is not None
+        unasked = request.unasked[peer]
+        wire, wanted = unasked[0]
         assert request.number is not None
         slot = self._pool.take(
             peer.number,
@@ -233,17 +266,19 @@ class Receiving:
         )
         if slot is None:
             return False
-        tokens, request.unasked[peer] = wanted[: len(slot.tokens)], wanted[len(slot.tokens) :]
-        if not request.unasked[peer]:
+        tokens, rest = wanted[: len(slot.tokens)], wanted[len(slot.tokens) :]
+        unasked.popleft()
+        if rest:
+            unasked.appendleft((wire, rest))
+        elif not unasked:
             del request.unasked[peer]
-        first, end = request.tokens.start, len(request.tokens)
-        slots = request.slots[tokens.start - first : tokens.stop - first]
-        tail = request.slots[end:] if request.clears_tail and not request.unasked else slots[:0]
         number = next(self._numbers)
-        self._grants[number] = Grant(slot, request, peer, wire, slots, tail)
+        self._grants[number] = Grant(slot, request, peer, wire, tokens)
         peer.slots[number] = slot
         request.granted += 1
-        pull = Pull(number, request.number, slot.tokens.start, tokens.start, tokens.stop)
+        pull = Pull(
+            number, request.number, slot.tokens.start, tokens.start, tokens.stop, wire.number
+        )
         self._ask(peer, pull, now)
         return True
 
@@ -262,7 +297,8 @@ class Receiving:
         self._finish_if_over(request)
 
     def _finish_if_over(self, request: Request) -> None:
-        if not request.error and (request.number is None or request.unasked or request.granted):
+        waiting = request.number is None or request.unready or request.unasked or request.granted
+        if waiting and not request.error:
             return
         if request in self._requests:
             del self._requests[request]
@@ -278,3 +314,15 @@ class Receiving:
                 request.future.set_exception(request.error)
             else:
                 request.future.set_result(request.nbytes)
+
+
+def _unfilled(request: Request, *, tails: bool) -> list[Place]:
+    """The ends of the last blocks, and a window's first tokens if the sender has dropped them."""
+    places = [Place(number, table.tail) for number, table in request.tables.items() if tails]
+    for lane in (wire.lane for peer in request.peers for wire in peer.wires):
+        if lane.match.src.spec.window:
+            table = request.tables[lane.match.target]
+            live = lane.stripes.ordinals(live_tokens(table.section, request.tokens))
+            dropped = range(live.start, lane.span(request.tokens).start)
+            places.append(Place(lane.match.target, table.slots(lane.stripes, dropped), lane.share))
+    return [place for place in places if place.slots]

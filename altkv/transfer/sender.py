@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from altkv.cache import Cache
 from altkv.errors import AltKVError, TransferError, check_int
-from altkv.slots import Indices
+from altkv.mixed import AnyCache
+from altkv.tables import Blocks
 from altkv.transfer.addresses import is_loopback
 from altkv.transfer.agent import Agent
 from altkv.transfer.endpoint import (
@@ -49,7 +49,7 @@ class Sender(Endpoint):
     """Serves one rank's cache to the ranks of any receiving engine.
 
     Args:
-        cache: A `PagedCache`, or a `JaxCache`, which moves only during calls to `serve`.
+        cache: Any kind. A `JaxCache` moves only during calls to `serve`.
         model: Names the weights. A receiver that gives another name is refused.
         host, port: Where to listen. Port 0 takes a free one.
         staging_bytes: The size of the staging pool: by default 512 MiB on a GPU, 32 on the CPU.
@@ -66,7 +66,7 @@ class Sender(Endpoint):
 
     def __init__(
         self,
-        cache: Cache[Any],
+        cache: AnyCache,
         *,
         model: str,
         host: str = "127.0.0.1",
@@ -104,7 +104,7 @@ class Sender(Endpoint):
         self._start(loopback_only=is_loopback(address.ip))
 
     def offer(
-        self, ticket: str, blocks: Indices, num_tokens: int, *, digest: str = ""
+        self, ticket: str, blocks: Blocks, num_tokens: int, *, digest: str = ""
     ) -> Future[None]:
         """Make a request's first `num_tokens` tokens available. Call it on every rank.
 
@@ -113,12 +113,13 @@ class Sender(Endpoint):
 
         Args:
             ticket: A new, unguessable name for the request, the same on every rank.
+            blocks: The request's block table from token 0, or for a `MixedCache` each group's.
             digest: Identifies what was computed. A receiver must present the same one.
         """
         check_name("ticket", ticket)
         check_name("digest", digest)
         tokens = range(check_int("num_tokens", num_tokens, 0, 1 << 40))
-        offer = Offer(self._slots(blocks, tokens, distinct=False), digest, Future())
+        offer = Offer(self._tables(blocks, tokens, written=False), len(tokens), digest, Future())
         self._submit(lambda now: self._state.offer(ticket, offer, now), offer.future)
         return offer.future
 
@@ -146,15 +147,15 @@ class Sender(Endpoint):
 
     def _greet(self, peer: int, hello: Hello, now: float) -> None:
         try:
-            if wire := negotiate(self._side, hello.side):
+            if wires := negotiate(self._side, hello.side):
                 self._agents.current.meet(peer, hello.staging)
             self._network.send(peer, Welcome(self._side, float(self._lease_seconds)))
         except AltKVError as error:
             logger.warning("refused a receiver: %s", error)
             self._network.send(peer, Refused.of(error))
-            wire = None
+            wires = ()
         self._remotes[peer] = hello.staging
-        self._state.add_peer(peer, hello.side, wire, now)
+        self._state.add_peer(peer, hello.side, wires, now)
 
     def _dismiss(self, peer: int, error: AltKVError | None = None) -> None:
         if peer in self._leaving:
@@ -172,7 +173,9 @@ class Sender(Endpoint):
     def _advance(self, now: float) -> bool:
         # One at a time, so that on the CPU a chunk is on its way before the next is packed.
         if load := self._state.next_load(now):
-            packing = self._staging.pack(load.wire, load.slot, load.slots, seed=load.seed)
+            packing = self._staging.pack(
+                load.wire, load.slot, load.slots, seed=load.seed, first=load.tokens.start
+            )
             self._jobs.append(Job(load, packing, now + self._lease_seconds + self._timeout))
         before = len(self._jobs)
         for job in [job for job in self._jobs if not job.doubtful]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class Reader:
     lease: Lease
     opening: Open
     deadline: float  # for the offer to arrive
-    ready: bool = False
+    spans: Sequence[range] | None = None  # that it may pull on each wire, once it is ready
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class Chunk:
 class Peer:
     number: int
     side: Side
-    wire: Wire | None
+    wires: Sequence[Wire]
     heard: float
     last_question: int = -1
     readers: dict[int, Reader] = field(default_factory=dict)
@@ -74,6 +74,7 @@ class Load(NamedTuple):
     wire: Wire
     chunk: Chunk
     lease: Lease
+    tokens: range  # as the wire counts them
     slots: HostSlots
     seed: int
     slot: Slot
@@ -97,9 +98,9 @@ class Sending:
                 self._answer(self._peers[number], self._peers[number].readers[request], offer)
             self.leases.end_if_released(lease)
 
-    def add_peer(self, number: int, side: Side, wire: Wire | None, now: float) -> None:
+    def add_peer(self, number: int, side: Side, wires: Sequence[Wire], now: float) -> None:
         """A peer with no wire, because it needs nothing or was refused, can still release."""
-        self._peers[number] = Peer(number, side, wire, now)
+        self._peers[number] = Peer(number, side, wires, now)
 
     def remove_peer(self, number: int) -> None:
         peer = self._peers[number]
@@ -115,7 +116,7 @@ class Sending:
         peer.heard = now
         if isinstance(message, Open | Pull):
             # A repeated Pull would be written to a slot that the receiver has since given away.
-            if message.number <= peer.last_question or peer.wire is None:
+            if message.number <= peer.last_question or not peer.wires:
                 raise unexpected(message)
             peer.last_question = message.number
         match message:
@@ -128,12 +129,12 @@ class Sending:
             case Release(ticket):
                 with contextlib.suppress(TransferError):
                     lease = self.leases.find(ticket, now)
-                    lease.released.add((peer.side.spec.tp, peer.side.rank))
+                    lease.released.add((peer.side.spec.ranks, peer.side.rank))
                     self.leases.end_if_released(lease)
             case Renew(tickets):
                 for ticket in tickets:
                     self.leases.renew(ticket, now)
-                early = [request for request, reader in peer.readers.items() if not reader.ready]
+                early = [request for request, reader in peer.readers.items() if not reader.spans]
                 self._send(number, Busy([*early, *peer.chunks]))
             case _:
                 raise unexpected(message)
@@ -186,25 +187,34 @@ class Sending:
         opening = reader.opening
         if opening.digest != offer.digest:
             reason = "the ticket is for another prompt (the digests differ): send both the same one"
-        elif not opening.start <= opening.stop <= len(offer.slots):
-            reason = f"{opening.stop} tokens are wanted, but only {len(offer.slots)} were offered"
+        elif not opening.start <= opening.stop <= offer.num_tokens:
+            reason = f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"
+        elif opening.stop < offer.num_tokens and any(
+            table.section.state or table.section.spec.window for table in offer.tables.values()
+        ):
+            reason = (
+                f"{opening.stop} tokens are wanted, but recurrent state and sliding windows are as "
+                f"they were after {offer.num_tokens}: receive up to the last token offered"
+            )
         else:
-            reader.ready = True
-            self._send(peer.number, Ready(opening.number, len(offer.slots)))
+            tokens = range(opening.start, opening.stop)
+            reader.spans = [wire.lane.span(tokens) for wire in peer.wires]
+            self._send(peer.number, Ready(opening.number, offer.num_tokens))
             return
         self._refuse(peer, opening.number, TransferError(reason, cause="ticket"))
 
     def _queue(self, peer: Peer, pull: Pull) -> None:
-        assert peer.wire is not None
-        end = (pull.position + pull.stop - pull.start) * peer.wire.token_bytes
+        if pull.wire >= len(peer.wires):
+            raise broken(f"asked for a chunk on wire {pull.wire}, which was not negotiated")
+        end = (pull.position + pull.stop - pull.start) * peer.wires[pull.wire].token_bytes
         if len(peer.chunks) >= MAX_CHUNKS:
             raise AltKVError(f"the limit is {MAX_CHUNKS} chunks asked for at once", cause="limit")
         if pull.start >= pull.stop or end > peer.side.staging_bytes:
             raise broken("asked for a chunk that is empty, or does not lie within its staging")
-        if (reader := peer.readers.get(pull.request)) and not (
-            reader.ready and reader.opening.start <= pull.start and pull.stop <= reader.opening.stop
-        ):
-            raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
+        if reader := peer.readers.get(pull.request):
+            span = reader.spans[pull.wire] if reader.spans else range(0)
+            if pull.start not in span or pull.stop > span.stop:
+                raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
         chunk = peer.chunks[pull.number] = Chunk(pull, range(pull.start, pull.stop))
         peer.queue.append(chunk)
         self._waiting[peer] = None
@@ -216,9 +226,9 @@ class Sending:
             self._answer_if_over(peer, chunk)
         if not peer.queue:
             return None
-        chunk, wire = peer.queue[0], peer.wire
+        chunk = peer.queue[0]
         pull, lease = chunk.pull, peer.readers[chunk.pull.request].lease
-        assert wire is not None
+        wire = peer.wires[pull.wire]
         assert lease.offer is not None
         slot = self._pool.take(
             peer.number,
@@ -229,16 +239,17 @@ class Sending:
         )
         if slot is None:
             return None
-        first, count = chunk.unpacked.start, len(slot.tokens)
-        chunk.unpacked = chunk.unpacked[count:]
+        count = len(slot.tokens)
+        tokens, chunk.unpacked = chunk.unpacked[:count], chunk.unpacked[count:]
         if not chunk.unpacked:
             peer.queue.popleft()
         chunk.loads += 1
         lease.packing += 1
         self.leases.renew(lease.ticket, now)
-        offset = (pull.position + first - pull.start) * wire.token_bytes
-        slots = lease.offer.slots[first : first + count]
-        return Load(peer, wire, chunk, lease, slots, seed_of(lease.ticket), slot, offset)
+        offset = (pull.position + tokens.start - pull.start) * wire.token_bytes
+        slots = lease.offer.tables[wire.lane.match.source].slots(wire.lane.stripes, tokens)
+        seed = seed_of(lease.ticket, wire.number)
+        return Load(peer, wire, chunk, lease, tokens, slots, seed, slot, offset)
 
     def _answer_if_over(self, peer: Peer, chunk: Chunk) -> None:
         if chunk.loads or chunk.unpacked or peer.gone:

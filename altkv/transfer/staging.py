@@ -1,19 +1,22 @@
 """A rank's staging memory: kernels between it and the cache, on a CUDA stream of their own."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
 from altkv.backends import Regions, kernels
-from altkv.cache import PlacedCache, allocate_bytes, dense_regions
+from altkv.cache import allocate_bytes, dense_regions, torch_dtype
 from altkv.checksum import MODULUS, checksum
 from altkv.errors import AltKVError, check_int
+from altkv.layout import Shape
+from altkv.mixed import Sectioned
 from altkv.ops import clear
 from altkv.slots import HostSlots, first_slots
-from altkv.spec import Holding
+from altkv.tables import Place
 from altkv.transfer.handshake import Wire
 from altkv.transfer.pool import Slot
 
@@ -71,16 +74,18 @@ def _take(device: torch.device, size: int) -> torch.Tensor:
 
 
 class Staging:
-    def __init__(self, cache: PlacedCache[Any], size: int | None, backend: str | None) -> None:
-        self.cache, self._backend = cache, backend
-        self._kernels = kernels(backend, cache.device)
-        self.memory = memory = _take(cache.device, _pool_bytes(cache.device, size))
-        self.gpu: int | None = cache.device.index if memory.is_cuda else None
+    def __init__(
+        self, cache: Sectioned, device: torch.device, size: int | None, backend: str | None
+    ) -> None:
+        self.cache, self.device, self._backend = cache, device, backend
+        self._kernels = kernels(backend, device)
+        self.memory = memory = _take(device, _pool_bytes(device, size))
+        self.gpu: int | None = device.index if memory.is_cuda else None
         # Triton sums what it moves. For the others, the checksum is a second pass over the slot.
         self._summing = getattr(self._kernels, "summing_reshard", None)
-        self._prepared: dict[tuple[Holding, str, bool, bool], tuple[Regions, Any]] = {}
+        self._prepared: WeakKeyDictionary[Wire, tuple[Regions, Any]] = WeakKeyDictionary()
         if memory.is_cuda:
-            torch.cuda.current_stream(cache.device).synchronize()  # zeroed before a peer writes
+            torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:
@@ -96,15 +101,17 @@ class Staging:
         finally:
             stream.synchronize()
 
-    def pack(self, wire: Wire, slot: Slot, cache_slots: HostSlots, *, seed: int) -> Pending:
-        return Fence(self.cache.device, self._move(wire, slot, cache_slots, seed, packing=True))
+    def pack(self, wire: Wire, slot: Slot, slots: HostSlots, *, seed: int, first: int) -> Pending:
+        """`seed` and `first`, the first token's ordinal on the wire, enter into the checksum."""
+        return self._move(wire, slot, slots, seed, first, packing=True)
 
-    def unpack(
-        self, wire: Wire, slot: Slot, cache_slots: HostSlots, *, seed: int, tail: HostSlots
-    ) -> Pending:
-        total = self._move(wire, slot, cache_slots, seed, packing=False)
-        clear(self.cache, tail, backend=self._backend)
-        return Fence(self.cache.device, total)
+    def unpack(self, wire: Wire, slot: Slot, slots: HostSlots, *, seed: int, first: int) -> Pending:
+        return self._move(wire, slot, slots, seed, first, packing=False)
+
+    def clear(self, places: Sequence[Place]) -> Pending:
+        for section, slots, share in places:
+            clear(self.cache.caches[section], slots, share, backend=self._backend)
+        return Fence(self.device)
 
     def serve(self, cache: Any, until: Future[Any] | None) -> Any:
         raise AltKVError("serve() is for a JaxCache: a PagedCache moves in the background")
@@ -113,27 +120,30 @@ class Staging:
         """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
 
     def _move(
-        self, wire: Wire, slot: Slot, cache_slots: HostSlots, seed: int, *, packing: bool
-    ) -> torch.Tensor | None:
-        """Run the kernels, and return the checksum if the wire has one."""
-        if (key := (wire.share, wire.layout, wire.checksum, packing)) not in self._prepared:
-            self._prepared[key] = self._prepare(wire, packing)
-        chunk, move = self._prepared[key]
-        staged, first = first_slots(slot.tokens.stop)[slot.tokens.start :], cache_slots.tokens.start
+        self, wire: Wire, slot: Slot, cache_slots: HostSlots, seed: int, first: int, packing: bool
+    ) -> Pending:
+        if (prepared := self._prepared.get(wire)) is None:
+            prepared = self._prepared[wire] = self._prepare(wire, packing)
+        chunk, move = prepared
+        staged, total = first_slots(slot.tokens.stop)[slot.tokens.start :], None
         slots = (cache_slots, staged) if packing else (staged, cache_slots)
         if wire.checksum and self._summing:
-            total: torch.Tensor = move(*slots, seed, first)
-            return total
-        move(*slots)
-        # After the move, so that bytes which change during an unpack cannot pass.
-        return checksum(chunk, slot.tokens, seed=seed, first_token=first) if wire.checksum else None
+            total = move(*slots, seed, first)
+        else:
+            move(*slots)
+            if wire.checksum:  # after the move, so that bytes which change in an unpack cannot pass
+                total = checksum(chunk, slot.tokens, seed=seed, first_token=first)
+        return Fence(self.device, total)
 
     def _prepare(self, wire: Wire, packing: bool) -> tuple[Regions, Any]:
         """The whole pool as one long chunk, and the kernels between that and the cache."""
-        shape = self.cache.spec.shape(len(self.memory) // wire.token_bytes)._replace(
-            layers=len(wire.share.layers), heads=len(wire.share.heads), block_size=1
-        )
-        chunk = dense_regions(self.memory.view(self.cache.dtype), wire.layout, shape)
-        cache = self.cache.select(wire.share)
-        reshard = self._summing if wire.checksum and self._summing else self._kernels.reshard
-        return chunk, reshard(cache, chunk) if packing else reshard(chunk, cache)
+        match, share = wire.lane.match, wire.lane.share
+        sizes = len(share.layers), len(self.memory) // wire.token_bytes, len(share.heads), 1
+        shape = Shape(*sizes, match.wire.widths, match.wire.itemsize)
+        chunk = dense_regions(self.memory.view(torch_dtype(match.wire.dtype)), wire.layout, shape)
+        cache = self.cache.caches[match.source if packing else match.target].select(share)
+        ends = (cache, chunk) if packing else (chunk, cache)
+        conversion = wire.conversion if packing == wire.narrowed else None
+        if wire.checksum and self._summing:
+            return chunk, self._summing(*ends, conversion, packing=packing)
+        return chunk, self._kernels.reshard(ends[0], ends[1], conversion)
