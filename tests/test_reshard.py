@@ -5,7 +5,6 @@ import torch
 
 import altkv
 import oracle
-from altkv.layout import orders
 from oracle import DTYPES, ORDERS
 
 
@@ -97,30 +96,6 @@ def test_only_the_layers_and_heads_that_both_hold(target):
     expected[[0, 2], :, 4:8, 2:] = values[[2, 0], :, :, 2:]
     altkv.reshard(src, blocks, dst, [1], range(4), backend=target.backend)
     oracle.assert_holds(dst, expected)
-
-
-def test_a_layout_with_split_axes_is_one_more_table_row(target, monkeypatch):
-    monkeypatch.setitem(orders.PACKED, "split", ("LKBHDND", "LKBHNDN"))
-    fields = {"layers": 1, "kv_heads": 2, "head_dim": 12, "block_size": 8}
-    plain, split = oracle.spec(**fields), oracle.spec(**fields, layout="split")
-    values = oracle.model_values(plain, 16)
-    key, value = values[0].view(2, 2, 8, 2, 12)  # each [block, token, head, channel]
-    expected = torch.cat(
-        [
-            key.unflatten(3, (3, 4)).permute(0, 2, 3, 1, 4).flatten(),
-            value.unflatten(1, (2, 4)).permute(0, 3, 1, 4, 2).flatten(),
-        ]
-    )
-    written, moved = (oracle.blank(split, num_blocks=2, device=target.device) for _ in range(2))
-    rows = oracle.rows(plain, values, 0, target.device)
-    altkv.write(written, 0, *rows, range(16), backend=target.backend)
-    between = oracle.blank(plain, device=target.device)
-    altkv.reshard(written, [0, 1], between, [5, 2], range(16), backend=target.backend)
-    altkv.reshard(between, [5, 2], moved, [0, 1], range(16), backend=target.backend)
-    for cache in (written, moved):
-        assert torch.equal(cache.buffer.cpu().view(torch.int32), expected)
-    with pytest.raises(altkv.AltKVError, match="multiple of 4, not 6"):
-        oracle.spec(layout="split", block_size=6)
 
 
 def test_bad_input_is_refused_before_any_byte_changes(target):

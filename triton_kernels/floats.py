@@ -98,10 +98,12 @@ class Cast:
 def convert(bits: tl.tensor, scales: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
     """Convert a tile. `scales` points to each row's source scale, and its target's follows."""
     source_scale, target_scale = tl.load(scales)[:, None], tl.load(scales + 1)[:, None]
-    value = widen(bits, CAST.source)
+    SOURCE: tl.constexpr = CAST.source
+    TARGET: tl.constexpr = CAST.target
+    value = widen(bits, SOURCE)
     if CAST.multiplies:
         value *= source_scale
-    new = quantise(value, target_scale, CAST.target) if CAST.divides else narrow(value, CAST.target)
+    new = quantise(value, target_scale, TARGET) if CAST.divides else narrow(value, TARGET)
     if CAST.same_format:
         new = tl.where(source_scale == target_scale, bits, new)
     return new

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from altkv.layout import Conversion, Region, Slots
+from altkv.layout import Conversion, Region, Slots, Strides
 from altkv.triton_kernels.addressing import as_bits, tile_offsets
 from altkv.triton_kernels.checksum import add_rows, weigh
 from altkv.triton_kernels.floats import Cast, convert, float_format
@@ -28,6 +28,11 @@ def load_slots(
     position = position.to(tl.int64)
     block = tl.load(blocks + position // BLOCK_SIZE, mask=mask, other=0)
     return block * BLOCK_SIZE + position % BLOCK_SIZE
+
+
+@triton.jit
+def turn(tile: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+    return tl.trans(tile) if TURNED else tile
 
 
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
@@ -56,35 +61,42 @@ def reshard_kernel(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    ONE_HEAD: tl.constexpr,  # whether a tile is tokens of one head, or all heads of fewer tokens
 ) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if ONE_HEAD:
+        token = tl.program_id(0) // SRC.head.size * ROWS + tl.arange(0, ROWS)
+        head = tl.full((ROWS,), tl.program_id(0) % SRC.head.size, tl.int32)
+        row = token * SRC.head.size + head
+    else:
+        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        token, head = row // SRC.head.size, row % SRC.head.size
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     if CAST is not None:  # a thread stores the values that it loaded, whatever their two sizes
         channel = tl.max_contiguous(channel, min(ALIGN, CHANNELS))
     layer, layers = tl.program_id(2), tl.num_programs(2)
-    token, head = row // SRC.head.size, row % SRC.head.size
 
     present = row < num_rows
     mask = present[:, None] & (channel < SRC.channel.size)[None, :]
     src_slot = load_slots(src_blocks, src_skipped + token, present, SRC_BLOCK_SIZE)
     dst_slot = load_slots(dst_blocks, dst_skipped + token, present, DST_BLOCK_SIZE)
-    source = as_bits(src) + tile_offsets(src_slot, head, channel, SRC)
-    target = as_bits(dst) + tile_offsets(dst_slot, head, channel, DST)
+    # Triton lays threads along a tile's last axis, so where tokens are adjacent they go there.
+    SRC_TURNED: tl.constexpr = ONE_HEAD and SRC.channel.stride > 1
+    DST_TURNED: tl.constexpr = ONE_HEAD and DST.channel.stride > 1
+    source = as_bits(src) + turn(tile_offsets(src_slot, head, channel, SRC), SRC_TURNED)
+    target = as_bits(dst) + turn(tile_offsets(dst_slot, head, channel, DST), DST_TURNED)
 
     weighed = tl.full((ROWS, CHANNELS), 0, tl.uint64)
     for part in tl.static_range(len(PARTS)):
         src_start = tl.load(starts + part * layers + layer) * ALIGN
         dst_start = tl.load(starts + (len(PARTS) + part) * layers + layer) * ALIGN
-        if total is None:
-            bits = tl.load(source + src_start, mask=mask)
-        else:
-            bits = tl.load(source + src_start, mask=mask, other=0)
+        other = None if total is None else 0
+        bits = turn(tl.load(source + src_start, turn(mask, SRC_TURNED), other), SRC_TURNED)
         new = bits
         if CAST is not None:
             new = convert(bits, scales + 2 * ((part * layers + layer) * SRC.head.size + head), CAST)
         if total is not None:
             weighed += weigh(new if PACKING else bits, channel, PARTS[part])
-        tl.store(target + dst_start, new, mask=mask)
+        tl.store(target + dst_start, turn(new, DST_TURNED), turn(mask, DST_TURNED))
     if total is not None:
         add_rows(total, weighed, row, layer)
 
@@ -143,9 +155,11 @@ class _Launch:
         self._memory, self._strides = source.memories[0], source.strides
         self._layers, memories = len(source.memories), (source.memories[0], target.memories[0])
         starts = _starts([src[p] for p in parts]) + _starts([dst[p] for p in parts])
-        align = math.gcd(*(VECTOR_BYTES // m.element_size() for m in memories), *starts)
+        widest = max(*(memory.element_size() for memory in memories), 2 if conversion else 1)
+        align = math.gcd(VECTOR_BYTES // widest, *starts)
         self._starts = np.array(starts, dtype=np.int64) // align
         self._vector = math.gcd(align, _vector(source), _vector(target))
+        self._one_head = _tokens_adjoin(source.strides) or _tokens_adjoin(target.strides)
         self._scales, cast = None, None
         if conversion:
             scales = np.array(conversion[2:], np.float32).T.reshape(len(src), -1, 2)[parts]
@@ -163,20 +177,23 @@ class _Launch:
             "CAST": cast,
             "PACKING": packing and cast is not None,
             "ALIGN": align,
+            "ONE_HEAD": self._one_head,
         }
 
     def __call__(self, src_slots: Slots[Any], dst_slots: Slots[Any], total: Any = None) -> Any:
         """Returns `total`, which is now on the device."""
         device, width = self._memory.device, self._strides.channel.size
-        num_rows = len(src_slots) * self._strides.head.size
-        tile = reshard_tile(num_rows, width, self._vector, device)
+        heads = self._strides.head.size
+        num_rows, apart = len(src_slots) * heads, heads if self._one_head else 1
+        tile = reshard_tile(num_rows // apart, width, self._vector, self._one_head, device)
+        down, across = tile.grid(num_rows // apart, width)
         tables = [slots.blocks[slots.used] for slots in (src_slots, dst_slots)]
         starts, scales, src_blocks, dst_blocks, total = _upload(
             [self._starts, self._scales, *tables, total], device
         )
         launch(
             reshard_kernel,
-            (*tile.grid(num_rows, width), self._layers),
+            (down * apart, across, self._layers),
             device,
             starts=starts,
             src_blocks=src_blocks,
@@ -204,6 +221,12 @@ def _vector(region: Region[torch.Tensor]) -> int:
     token = strides.token
     steps = strides.block, strides.head.stride, token.stride, token.run_stride, channel.run_stride
     return math.gcd(channel.run or channel.size, *steps)
+
+
+def _tokens_adjoin(strides: Strides) -> bool:
+    """Whether a row is scattered, and only the same head's next tokens fill the gaps."""
+    token, channel = strides.token, strides.channel
+    return token.size >= 8 and channel.offset(channel.size - 1) > token.stride == (channel.run or 1)
 
 
 def _starts(regions: Regions) -> list[int]:

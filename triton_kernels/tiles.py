@@ -16,6 +16,9 @@ WARPS = 4
 # has compiled such a kernel into one that reads the wrong token.
 RESHARD_LOADS = 4
 
+# Where tokens lie innermost, a tile has a token for each thread of a warp, and this many channels.
+ONE_HEAD_CHANNELS = 64
+
 # A short write to fp8 waits on one thread's arithmetic, so each thread gets less of it.
 SHORT_WRITE = 1 << 15
 SHORT_WRITE_VALUES = 256
@@ -38,8 +41,11 @@ def write_tile(rows: int, width: int, quantising: bool, device: torch.device) ->
     return _tile(rows, width, device, SHORT_WRITE_VALUES if short else WRITE_VALUES)
 
 
-def reshard_tile(rows: int, width: int, vector: int, device: torch.device) -> Tile:
+def reshard_tile(rows: int, width: int, vector: int, one_head: bool, device: torch.device) -> Tile:
     """`vector` is the number of channels that one load can take."""
+    if one_head and device.type != "cpu":
+        channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
+        return Tile(32, min(_power_of_two(width), channels), WARPS)
     return _tile(rows, width, device, RESHARD_LOADS * vector * WARPS * 32)
 
 

@@ -1,11 +1,12 @@
 """Where each value of a KV cache lies in memory. Pure Python."""
 
 from altkv.layout.conversion import Conversion
-from altkv.layout.orders import VLLM_LAYOUTS, Layout, Shape
+from altkv.layout.orders import PACKED, VLLM_LAYOUTS, Layout, Shape
 from altkv.layout.stride_order import layout_from_stride_order, stride_order_of
 from altkv.layout.strides import Axis, Part, Region, Slots, Strides
 
 __all__ = [
+    "PACKED",
     "VLLM_LAYOUTS",
     "Axis",
     "Conversion",

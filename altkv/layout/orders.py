@@ -1,6 +1,6 @@
 """Layouts as axis orders, their names, and the strides of a dense cache in each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from altkv.errors import AltKVError, check_type
@@ -12,15 +12,12 @@ VLLM_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
 ALIASES = {
     "HND": "LBHNC",
     "NHD": "LBNHC",
-    # An MLA latent is one head whose K and V lie end to end.
+    # An MLA latent is one head of one part.
     "BND": "LBNHC",
     "LBND": "LBNHC",
     "BLND": "BLNHC",
 }
 
-# Layouts in which K and V have orders of their own, by name. The two must agree up to the K axis.
-# An N or a D that appears twice is split, and its inner half is `RUN_BYTES` long.
-PACKED: dict[str, tuple[str, str]] = {}
 RUN_BYTES = 16
 
 
@@ -41,10 +38,16 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """The order of the axes in memory, outermost first, for each part of a page."""
+    """The order of the axes in memory, outermost first, for each part of a page.
+
+    The two orders agree up to the K axis, and a page of one part takes the first. An N or a D that
+    appears twice is split, and its inner half is `RUN_BYTES` long.
+    """
 
     name: str
     orders: tuple[str, str]
+    lanes: int = 0  # every row is padded to the first multiple of this that holds the widest
+    word_bytes: int = 0  # heads are padded until one channel of their K and V fills whole words
 
     @staticmethod
     def parse(text: str) -> "Layout":
@@ -52,15 +55,16 @@ class Layout:
         check_type("layout", text, str, "a string such as 'HND' or 'LKBNHD'")
         name = text.strip()
         if name.lower() in PACKED:
-            return Layout(name.lower(), PACKED[name.lower()])
+            return PACKED[name.lower()]
         order = ALIASES.get(name.upper(), name.upper()).replace("C", "KD")
         if "L" not in order:
             order = "L" + order
         if sorted(order) != sorted(AXES):
             raise AltKVError(
                 f"{f'unknown layout {text!r}' if name else 'no layout is declared'}: "
-                "give HND, NHD, or the axes outermost first, such as LKBNHD (L layer, B block, "
-                "H head, N token in block, K key/value, D channel; C is short for KD)"
+                f"give HND, NHD, {', '.join(PACKED)}, or the axes outermost first, such as LKBNHD "
+                "(L layer, B block, H head, N token in block, K key/value, D channel; "
+                "C is short for KD)"
             )
         return Layout(order.replace("KD", "C"), (order, order))
 
@@ -80,33 +84,43 @@ class Layout:
 
     def extent(self, shape: Shape) -> int:
         """The elements that `dense` takes, with any padding that is part of the layout."""
-        return shape.elements
+        return self.padded(shape).elements
+
+    def padded(self, shape: Shape) -> Shape:
+        """The sizes that `shape` takes up in memory."""
+        if self.lanes:
+            width = -(-max(shape.widths) // self.lanes) * self.lanes
+            shape = shape._replace(widths=(width,) * len(shape.widths))
+        if len(shape.widths) == 2 and (multiple := self.word_bytes // (2 * shape.itemsize)):
+            shape = shape._replace(heads=-(-shape.heads // multiple) * multiple)
+        return shape
 
     def dense(self, shape: Shape) -> tuple[Part, ...]:
         """Lay out the parts from element 0, in `extent(shape)` elements."""
-        outer = self.orders[0].partition("K")[0]
+        outer, room = self.orders[0].partition("K")[0], self.padded(shape)
         if "D" in outer and shape.widths[0] != shape.widths[-1]:
             raise AltKVError(
                 f"layout {self.name} interleaves K and V by channel, so they cannot have "
                 f"{shape.widths[0]} and {shape.widths[1]} channels: put K before D"
             )
-        sizes = {"L": shape.layers, "B": shape.blocks, "H": shape.heads, "N": shape.block_size}
+        sizes = {"L": shape.layers, "B": shape.blocks, "H": room.heads, "N": shape.block_size}
         run = RUN_BYTES // shape.itemsize
 
         # The axes inside K belong to one part each. Those outside step over both parts at once.
         insides, starts, end = [], [], 0
-        for order, width in zip(self.orders, shape.widths, strict=False):
+        for order, width in zip(self.orders, room.widths, strict=False):
             axes, extent = self._nest(order.partition("K")[2], sizes | {"D": width}, run, 1)
             insides.append(axes)
             starts.append(end)
             end += extent
-        outside, _ = self._nest(outer, sizes | {"D": shape.widths[0]}, run, end)
+        outside, _ = self._nest(outer, sizes | {"D": room.widths[0]}, run, end)
 
         parts = []
-        for inside, start in zip(insides, starts, strict=True):
+        for inside, start, width in zip(insides, starts, shape.widths, strict=True):
             axes = inside | outside
             offsets = tuple(start + axes["L"].offset(layer) for layer in range(shape.layers))
-            parts.append(Part(offsets, Strides(axes["B"].stride, axes["N"], axes["H"], axes["D"])))
+            head, channel = replace(axes["H"], size=shape.heads), replace(axes["D"], size=width)
+            parts.append(Part(offsets, Strides(axes["B"].stride, axes["N"], head, channel)))
         return tuple(parts)
 
     def _nest(
@@ -124,10 +138,21 @@ class Layout:
                 stride *= size
             elif size % run:
                 raise AltKVError(
-                    f"layout {self.name} stores axis {letter} in runs of {run}, "
-                    f"so its size must be a multiple of {run}, not {size}"
+                    f"layout {self.name} stores {'channels' if letter == 'D' else 'tokens'} in "
+                    f"runs of {RUN_BYTES} bytes, so {'a head' if letter == 'D' else 'a block'} "
+                    f"must have a multiple of {run}, not {size}"
                 )
             else:
                 axes[letter] = Axis(run, stride)
                 stride *= run
         return axes, stride
+
+
+PACKED = {
+    layout.name: layout
+    for layout in (
+        Layout("rocm", ("LKBHDND", "LKBHDN")),
+        Layout("rocm-shuffle", ("LKBHDND", "LKBHNDN")),
+        Layout("tpu", ("LBNHKD", "LBNHKD"), lanes=128, word_bytes=4),
+    )
+}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from altkv.errors import AltKVError
-from altkv.layout.orders import Layout
+from altkv.layout.orders import PACKED, Layout
 
 # K/V first, blocks first, MLA, and packed K/V; each for one layer, or with a leading L for all.
 SHAPES = ("KBNHD", "BKNHD", "BND", "BHNC")
@@ -36,7 +36,7 @@ def stride_order_of(layout: str, shape: Sequence[str | int]) -> tuple[int, ...]:
         order = order.replace("KD", "C") if "H" in axes else order.replace("HKD", "D")
     if "L" not in axes:
         order = order.removeprefix("L")
-    if parsed.orders[0] != parsed.orders[1] or sorted(order) != sorted(axes):
+    if parsed.name in PACKED or sorted(order) != sorted(axes):
         raise AltKVError(
             f"no stride order gives the shape {axes} the layout {layout}: "
             f"use a shape with the axes {order}"
