@@ -141,7 +141,8 @@ class PagedCache(PlacedCache[torch.Tensor]):
                 with an L axis. They may be permuted views with gaps. With `kernel_block`, axis B
                 counts those.
             axes: What each dimension of a tensor means, such as `"BHNC"` for vLLM 0.35. It is
-                required: a layout is never guessed from a shape.
+                required, as a layout is never guessed from a shape, unless the layout is packed:
+                that fixes the dimensions itself.
         """
         check_type("spec", spec, CacheSpec, "a CacheSpec")
         scales = scale_table(spec, rank, k_scale, v_scale)

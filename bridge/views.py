@@ -1,13 +1,14 @@
 """Describe an engine's own tensors from their real strides and a declared meaning for each axis."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from dataclasses import replace
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeAlias
 
 import torch
 
 from altkv.errors import AltKVError, check_type
-from altkv.layout import Axis, Layout, Region, Shape, Strides
+from altkv.layout import PACKED, Axis, Layout, Region, Shape, Strides
 
 EngineTensors: TypeAlias = (
     torch.Tensor | Sequence[torch.Tensor] | Sequence[tuple[torch.Tensor, torch.Tensor]]
@@ -27,6 +28,8 @@ def view_regions(
     They must have the sizes of `shape`, which is that of one block of a block table, and hold any
     number of those. Their strides must agree with `layout`, though they may leave gaps.
     """
+    if layout.name in PACKED:
+        return _packed_regions(tensors, axes, layout, shape, dtype)
     axes = _check_axes(axes)
     layers = _split_layers(tensors, axes, layout, len(shape.widths))
     parts = _split_parts(layers, axes.replace("L", ""), shape)
@@ -46,10 +49,54 @@ def view_regions(
         memories = tuple(_as_dtype(view, dtype) for view in views)
         regions.append(Region(memories, (0,) * len(views), _strides(views[0], axes)))
 
-    starts = [view.data_ptr() for views in parts for view in views]
-    if not first.is_meta and len(set(starts)) < len(starts):
-        raise AltKVError("two layers or parts are the same memory: pass each one once")
+    _check_distinct([view for views in parts for view in views])
     return Views(tuple(regions), num_blocks // shape.blocks)
+
+
+def _packed_regions(
+    tensors: EngineTensors, axes: str | None, layout: Layout, shape: Shape, dtype: torch.dtype
+) -> Views:
+    """The layout fixes each dimension and each stride but that of the blocks."""
+    pages, entries = layout.page_shapes(shape), _entries(tensors)
+    wanted = " and ".join(f"[blocks, {', '.join(map(str, page))}]" for page in pages)
+    remedy = f"layout {layout.name} takes, for each of {shape.layers} layers, {wanted}"
+    if axes is not None or [len(entry) for entry in entries] != [len(pages)] * shape.layers:
+        raise AltKVError(f"{remedy}, and no axes")
+    parts, first = list(zip(*entries, strict=True)), entries[0][0]
+    for views, page in zip(parts, pages, strict=True):
+        for view in views:
+            fits = view.shape == (*first.shape[:1], *page) and len(view) >= shape.blocks
+            if not fits or view.device != first.device:
+                raise AltKVError(f"{remedy} on one device, not {list(view.shape)} on {view.device}")
+            apart = len(view) == 1 or views[0].stride(0) == view.stride(0) >= view[0].numel()
+            if not (apart and view[0].is_contiguous()):
+                raise AltKVError(
+                    f"a tensor has strides {view.stride()}, but in layout {layout.name} a block is "
+                    "contiguous, and blocks lie equally far apart in every layer"
+                )
+    _check_distinct([view for views in parts for view in views])
+
+    regions = []
+    for number, (offsets, strides) in enumerate(layout.dense(shape._replace(layers=1))):
+        views, offset = (parts[number], 0) if layout.separates_kv else (parts[0], offsets[0])
+        memories = tuple(_as_dtype(view, dtype) for view in views)
+        strides = replace(strides, block=views[0].stride(0) if len(first) > 1 else 0)
+        regions.append(Region(memories, (offset,) * shape.layers, strides))
+    return Views(tuple(regions), len(first) // shape.blocks)
+
+
+def _check_distinct(views: Sequence[torch.Tensor]) -> None:
+    if not views[0].is_meta and len({view.data_ptr() for view in views}) < len(views):
+        raise AltKVError("two layers or parts are the same memory: pass each one once")
+
+
+def _entries(tensors: EngineTensors) -> list[tuple[torch.Tensor, ...]]:
+    given = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    check_type("tensors", given, Sequence, "a tensor, or a list with an entry for each layer")
+    entries = [tuple(entry) if isinstance(entry, tuple | list) else (entry,) for entry in given]
+    for tensor in chain(*entries):
+        check_type("each entry of tensors", tensor, torch.Tensor, "a torch tensor")
+    return entries
 
 
 def _check_axes(axes: str | None) -> str:
@@ -69,9 +116,7 @@ def _split_layers(
     tensors: EngineTensors, axes: str, layout: Layout, parts: int
 ) -> list[tuple[torch.Tensor, ...]]:
     """For each layer, its one tensor or its pair of K and V tensors."""
-    given = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-    check_type("tensors", given, Sequence, "a tensor, or a list with an entry for each layer")
-    entries = [tuple(entry) if isinstance(entry, tuple | list) else (entry,) for entry in given]
+    entries = _entries(tensors)
     joined = "K" in axes or "C" in axes or parts == 1
     for entry in entries:
         if len(entry) != (1 if joined else 2):
@@ -81,7 +126,6 @@ def _split_layers(
                 + f", but an entry has {len(entry)}"
             )
         for tensor in entry:
-            check_type("each entry of tensors", tensor, torch.Tensor, "a torch tensor")
             if tensor.dim() != len(axes):
                 raise AltKVError(
                     f"axes={axes!r} names {len(axes)} dimensions, "

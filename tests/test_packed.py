@@ -100,6 +100,36 @@ def test_to_and_from_the_others(packed):
 
 
 @pytest.mark.parametrize(
+    ("layout", "pages"),
+    [
+        ("rocm", [(3, 2, 16, 16), (3, 32, 16)]),
+        ("rocm-shuffle", [(3, 2, 16, 16), (3, 1, 32, 16)]),
+        ("tpu", [(16, 2, 4, 128)]),
+    ],
+)
+def test_an_engines_own_tensors(layout, pages):
+    spec = oracle.spec(layout=layout, kv_heads=3, head_dim=32, block_size=16, dtype="fp8")
+    pool = Pool(oracle.Target("torch", "cpu"), layout, "fp8_e4m3", 3, (32, 32), 16, seed=0)
+    memory = oracle.bits(pool.memory).view(2, len(pages), 3, -1)
+    padded = torch.nn.functional.pad(memory, (0, 48))[..., :-48]
+    layers = [tuple(map(torch.unflatten, layer, (1, 1), pages)) for layer in padded]
+    cache = altkv.PagedCache.adopt(spec, layers)
+    for found, part in zip(altkv.read(cache, 1, range(48)), pool.slots, strict=True):
+        assert torch.equal(oracle.bits(found), part[1])
+
+    for tensors, axes, match in [
+        (layers, "BHND", "and no axes"),
+        (layers[:1], None, "for each of 2 layers"),
+        ([tuple(t.flatten(1) for t in layer) for layer in layers], None, r"not \[3, \d+\] on cpu"),
+        ([layers[0], tuple(t.contiguous() for t in layers[1])], None, "equally far apart"),
+        ([tuple(t.mT.contiguous().mT for t in layer) for layer in layers], None, "is contiguous"),
+        ([layers[0], layers[0]], None, "the same memory"),
+    ]:
+        with pytest.raises(altkv.AltKVError, match=match):
+            altkv.PagedCache.adopt(spec, tensors, axes=axes)
+
+
+@pytest.mark.parametrize(
     ("fields", "match"),
     [
         ({"layout": "rocm", "head_dim": 6}, "a head must have a multiple of 4, not 6"),

@@ -95,6 +95,21 @@ class Layout:
             shape = shape._replace(heads=-(-shape.heads // multiple) * multiple)
         return shape
 
+    def page_shapes(self, shape: Shape) -> list[tuple[int, ...]]:
+        """Of a packed layout, one block of each tensor that an engine keeps for a layer."""
+        room, run = self.padded(shape), RUN_BYTES // shape.itemsize
+        if not self.separates_kv:
+            packing = self.word_bytes // shape.itemsize if len(shape.widths) == 2 else 1
+            words = room.heads * len(room.widths) // packing
+            return [(room.block_size, words, packing, room.widths[0])]
+        shapes = []
+        for order, width in zip(self.orders, room.widths, strict=False):
+            sizes, page = {"H": room.heads, "N": room.block_size, "D": width}, order.split("B")[1]
+            split = page[-1] if page.count(page[-1]) > 1 else None
+            outer = [sizes[axis] // (run if axis == split else 1) for axis in page[:-1]]
+            shapes.append((*outer, run if split else sizes[page[-1]]))
+        return shapes
+
     def dense(self, shape: Shape) -> tuple[Part, ...]:
         """Lay out the parts from element 0, in `extent(shape)` elements."""
         outer, room = self.orders[0].partition("K")[0], self.padded(shape)
