@@ -11,16 +11,18 @@ import numpy as np
 import torch
 
 from altkv.bridge import dlpack, view_regions
-from altkv.cache import MAX_BLOCKS, TORCH_DTYPES, Cache, PagedCache, dense_regions
+from altkv.cache import MAX_BLOCKS, TORCH_DTYPES, Cache, PagedCache, dense_regions, torch_dtype
 from altkv.errors import AltKVError, check_int, check_type
 from altkv.layout import Layout, Region
 from altkv.pallas_kernels import BITS, Buffer, Chip, chip_of
 from altkv.scales import Scale, Scales, scale_table
 from altkv.spec import CacheSpec
 
-JAX_DTYPES = {name: jnp.dtype(str(t).removeprefix("torch.")) for name, t in TORCH_DTYPES.items()}
-
 EngineArrays: TypeAlias = jax.Array | Sequence[jax.Array] | Sequence[tuple[jax.Array, jax.Array]]
+
+
+def jax_dtype(name: str) -> Any:
+    return jnp.dtype(str(torch_dtype(name)).removeprefix("torch."))
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class JaxCache(Cache[int]):
     """
 
     def __init__(self, static: _Static, arrays: Any) -> None:
-        spec = static.spec
-        scales = np.frombuffer(static.scales, np.float32).reshape(2, spec.layers, -1)
+        spec, layers = static.spec, len(static.regions[0].offsets)
+        scales = np.frombuffer(static.scales, np.float32).reshape(len(static.regions), layers, -1)
         super().__init__(spec, static.rank, static.num_blocks, static.regions, scales)
         self.arrays = arrays
         self._static = static
@@ -72,17 +74,18 @@ class JaxCache(Cache[int]):
         if device is not None:
             check_type("device", device, jax.Device, "a jax.Device, such as jax.devices()[0]")
         scales = scale_table(spec, rank, k_scale, v_scale)
-        shape = spec.shape(check_int("num_blocks", num_blocks, 1, MAX_BLOCKS))
+        num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
+        shape = spec.shape(num_blocks, rank)
+        size = Layout.parse(spec.layout).extent(shape)
         try:
-            array = jnp.zeros(shape.elements, BITS[spec.itemsize], device=device)
+            array = jnp.zeros(size, BITS[spec.itemsize], device=device)
             jax.block_until_ready(array)
         except (RuntimeError, ValueError, OverflowError) as error:
             raise AltKVError(
-                f"could not allocate {shape.elements * shape.itemsize / 2**20:,.0f} MiB: "
-                "use fewer blocks"
+                f"could not allocate {size * shape.itemsize / 2**20:,.0f} MiB: use fewer blocks"
             ) from error
         regions = dense_regions(0, spec.layout, shape)
-        return cls._make(spec, rank, shape.blocks, regions, scales, (array,))
+        return cls._make(spec, rank, num_blocks, regions, scales, (array,))
 
     @classmethod
     def adopt(
@@ -113,8 +116,8 @@ class JaxCache(Cache[int]):
             jax.tree.unflatten(structure, stand_ins),
             axes,
             layout=Layout.parse(spec.layout),
-            shape=spec.shape(1),
-            dtype=TORCH_DTYPES[spec.dtype],
+            shape=spec.shape(1, rank),
+            dtype=torch_dtype(spec.dtype),
         )
         return cls._make(spec, rank, num_blocks, _numbered(regions, stand_ins), scales, arrays)
 
@@ -136,7 +139,7 @@ class JaxCache(Cache[int]):
 
         JAX cannot reuse the arrays by donation while the result is alive.
         """
-        dtype = TORCH_DTYPES[self.spec.dtype]
+        dtype = torch_dtype(self.spec.dtype)
         tensors = [dlpack.to_torch(leaf).view(dtype) for leaf in self.leaves]
         regions = tuple(region.bound_to(tensors) for region in self.regions)
         return PagedCache(self.spec, self.rank, self.num_blocks, regions, self.scales)

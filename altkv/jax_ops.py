@@ -1,6 +1,6 @@
 """`write`, `read` and `reshard` on a `JaxCache`. All three can be traced by `jit`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,27 +9,31 @@ import numpy as np
 from jax import lax
 
 from altkv import pallas_kernels
-from altkv.arguments import cache_slots, check_not_past_end, check_rows, common_share
+from altkv.arguments import check_not_past_end, check_rows, common_lanes, new_rows
 from altkv.bridge.views import strides_of
 from altkv.cache import dense_regions
 from altkv.errors import AltKVError, check_tokens
-from altkv.jax_cache import JAX_DTYPES, JaxCache, check_array, device_of
+from altkv.jax_cache import JaxCache, check_array, device_of, jax_dtype
 from altkv.layout import Region, Slots
+from altkv.mixed import Sectioned
 from altkv.pallas_kernels import BITS, Buffer, Cast
 from altkv.pallas_runs import check_copy_allowed, record
 from altkv.slots import CPU, check_table_length, expand, host_indices
 from altkv.spec import dtype_name
+from altkv.tables import local_positions
+from altkv.tokens import Stripes, live_tokens, local_range
 
-FLOATS = tuple(JAX_DTYPES[name] for name in ("float32", "float16", "bfloat16"))
+FLOATS = tuple(map(jax_dtype, ("float32", "float16", "bfloat16")))
 
 
 def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxCache:
-    for name, rows in (("key", key), ("value", value)):
+    parts = new_rows(cache, key, value)
+    for name, rows in zip(("key", "value"), parts, strict=False):
         check_array(name, rows)
-    slots, dtype = _slots(slots, cache), JAX_DTYPES[cache.spec.dtype]
-    convertible = FLOATS if dtype.itemsize == 1 else ()
-    check_rows(cache.regions, (key, value), len(slots), dtype=dtype, convertible=convertible)
-    device_of([*cache.leaves, key, value])
+    slots, dtype = _slots(slots, cache), jax_dtype(cache.spec.dtype)
+    convertible = FLOATS if cache.spec.scaled else ()
+    check_rows(cache.regions, parts, len(slots), dtype=dtype, convertible=convertible)
+    device_of([*cache.leaves, *parts])
     if not len(slots):
         return cache
 
@@ -38,7 +42,7 @@ def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxC
     copied = _copied_bytes(regions)
     lowerings = pallas_kernels.write(
         regions,
-        [_tokens_as_blocks(Buffer(rows, buffers[0].chip)) for rows in (key, value)],
+        [_tokens_as_blocks(Buffer(rows, buffers[0].chip)) for rows in parts],
         slots,
         num_slots=cache.num_slots,
         cast=None if key.dtype == dtype else Cast(dtype_name(key.dtype), cache.spec.dtype),
@@ -48,13 +52,13 @@ def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxC
     return cache.holding_buffers(buffers)
 
 
-def read(cache: JaxCache, layer: int, slots: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def read(cache: JaxCache, layer: int, slots: Any, dtype: Any) -> tuple[Any, Any]:
     if dtype is not None and dtype not in FLOATS:
         raise AltKVError(f"cannot read as {dtype!r}: use one of {FLOATS}, or leave dtype out")
     if not isinstance(slots, jax.core.Tracer):
         check_not_past_end(cache, slots)
     slots, spec, buffers = _slots(slots, cache), cache.spec, cache.buffers()
-    shape = spec.shape(len(slots))._replace(layers=1, block_size=1)
+    shape = spec.shape(1)._replace(layers=1, blocks=len(slots), block_size=1)
     size = (shape.blocks, shape.heads, sum(shape.widths))
     out = Buffer(jnp.zeros(size, BITS[spec.itemsize]), buffers[0].chip, donated=True)
     if len(slots):
@@ -62,29 +66,32 @@ def read(cache: JaxCache, layer: int, slots: Any, dtype: Any) -> tuple[jax.Array
         source, target = _layer(cache, layer, buffers), dense_regions(out, "LBNHC", shape)
         record("reshard", pallas_kernels.reshard(source, wanted, target, np.arange(len(slots))), 0)
 
-    stored = lax.bitcast_convert_type(out.array, JAX_DTYPES[spec.dtype])
-    key, value = jnp.split(stored, shape.widths[:1], axis=2)
-    if dtype is None:
-        return key, value
-    k_scale, v_scale = cache.scales[:, layer, :, None]
-    key, value = key.astype(jnp.float32) * k_scale, value.astype(jnp.float32) * v_scale
-    return key.astype(dtype), value.astype(dtype)
+    stored = lax.bitcast_convert_type(out.array, jax_dtype(spec.dtype))
+    parts = jnp.split(stored, shape.widths[:-1], axis=2)
+    if dtype is not None:
+        scaled = zip(parts, cache.scales[:, layer, :, None], strict=True)
+        parts = [(part.astype(jnp.float32) * scale).astype(dtype) for part, scale in scaled]
+    return parts[0], parts[1] if len(parts) > 1 else None
 
 
 def reshard(
     src: JaxCache, src_blocks: Any, dst: JaxCache, dst_blocks: Any, tokens: range
 ) -> JaxCache:
-    share = common_share(src, dst)
+    sides = Sectioned(src), Sectioned(dst)
+    lanes = common_lanes(*sides)
     device_of(src.leaves + dst.leaves)
-    sources = _table_slots("src_blocks", src, src_blocks, tokens, distinct=False)
-    targets = _table_slots("dst_blocks", dst, dst_blocks, tokens, distinct=True)
-    if not (share and tokens):
-        return dst
+    sources = _table("src_blocks", sides[0], src_blocks, tokens, written=False)
+    targets = _table("dst_blocks", sides[1], dst_blocks, tokens, written=True)
     src_buffers, buffers = src.buffers(), dst.buffers()
-    source = [region.bound_to(src_buffers) for region in src.select(share)]
-    target = [region.bound_to(buffers) for region in dst.select(share)]
-    copied = _copied_bytes(target)
-    record("reshard", pallas_kernels.reshard(source, sources, target, targets), copied)
+    for lane, conversion in lanes:
+        if span := lane.span(tokens):
+            source = [region.bound_to(src_buffers) for region in src.select(lane.share)]
+            target = [region.bound_to(buffers) for region in dst.select(lane.share)]
+            copied = _copied_bytes(target)
+            lowerings = pallas_kernels.reshard(
+                source, sources(lane.stripes, span), target, targets(lane.stripes, span), conversion
+            )
+            record("reshard", lowerings, copied)
     return dst.holding_buffers(buffers)
 
 
@@ -115,18 +122,31 @@ def _slots(slots: Any, cache: JaxCache) -> Any:
     return _narrow(array, cache.num_slots)
 
 
-def _table_slots(name: str, cache: JaxCache, blocks: Any, tokens: range, *, distinct: bool) -> Any:
+def _table(
+    name: str, side: Sectioned, blocks: Any, tokens: range, *, written: bool
+) -> Callable[[Stripes, range], Any]:
+    """Check a block table. The result lists the slots of any lane's tokens in it."""
     if not isinstance(blocks, jax.core.Tracer):
-        return expand(cache_slots(name, cache, blocks, tokens, distinct=distinct), CPU).numpy()
+        table = side.tables(name, blocks, tokens, written=written)[0]
+        return lambda stripes, span: expand(table.slots(stripes, span), CPU).numpy()
+
     # A traced table has no values to check, so tokens in blocks that do not exist are skipped.
     check_tokens(tokens)
-    size = cache.spec.block_size
-    check_table_length(name, Slots(_traced(name, blocks), size, tokens))
-    positions = np.arange(tokens.start, tokens.stop, dtype=np.int32)
-    block = _narrow(blocks, cache.num_blocks)[positions // size]
-    real = (block >= 0) & (block < cache.num_blocks)
+    section, cache = side.sections[0], side.caches[0]
+    size, held = (
+        cache.spec.block_size,
+        local_range(cache.spec, cache.rank, live_tokens(section, tokens)),
+    )
+    check_table_length(name, Slots(_traced(name, blocks), size, held))
     pallas_kernels.check_slot(cache.num_slots - 1)
-    return jnp.where(real, block * size + positions % size, -1)
+
+    def slots(stripes: Stripes, span: range) -> Any:
+        positions = local_positions(section, stripes, span).astype(np.int32)
+        block = _narrow(blocks, cache.num_blocks)[positions // size]
+        real = (block >= 0) & (block < cache.num_blocks)
+        return jnp.where(real, block * size + positions % size, -1)
+
+    return slots
 
 
 def _traced(name: str, indices: Any) -> Any:

@@ -99,6 +99,42 @@ def test_reshard_with_traced_block_tables(device):
     oracle.assert_holds(new.to_torch(), oracle.with_tokens(dst, dst_blocks, values, range(3, 8)))
 
 
+def test_traced_tables_under_a_window_pp_dcp_and_conversion(device):
+    model = {"layers": 3, "kv_heads": 1, "head_dim": 24, "v_head_dim": 0, "window": 14}
+    src_spec = oracle.spec(**model, dtype="bf16", tp=2, dcp=2, interleave=2, kernel_block=2)
+    dst_spec = oracle.spec(**model, dtype="fp8", layout="tpu", pp=2, stages=[1, 2])
+    src = altkv.JaxCache.allocate(src_spec, 1, num_blocks=3)
+    dst = altkv.JaxCache.allocate(dst_spec, 1, num_blocks=7, k_scale=[1, 0.5, 2])
+    # This source rank keeps tokens 10, 11, 14, 15, 18 and 19 in the blocks after its first.
+    latents = jnp.arange(1, 7, dtype=jnp.bfloat16)[:, None, None] * jnp.ones((1, 24), jnp.bfloat16)
+    src = altkv.write(src, 2, latents, None, [8, 9, 10, 11, 0, 1])
+
+    tables = jnp.array([-1, 2, 0]), jnp.array([-1, -1, 5, 1, 3, 6])
+    dst = jax.jit(lambda *given: altkv.reshard(*given, range(21)))(src, tables[0], dst, tables[1])
+    stored, value = altkv.read(dst, 1, [22, 23, 6, 7, 14, 15])
+    assert value is None
+    assert np.array_equal(stored.astype(jnp.bfloat16), latents / 2)
+    assert np.array_equal(altkv.read(dst, 1, [6], dtype=jnp.bfloat16)[0], latents[2:3])
+    assert jnp.count_nonzero(dst.arrays[0]) == latents.size
+
+
+def test_inline_scales_are_bytes_and_never_quantised():
+    cache = altkv.JaxCache.allocate(oracle.spec(dtype="int8_per_token_head"), num_blocks=2)
+    key, value = jnp.arange(96, dtype=jnp.uint8).reshape(2, 1, 4, 12)
+    assert np.array_equal(altkv.read(altkv.write(cache, 1, key, value, [5]), 1, [5]), [key, value])
+    with pytest.raises(altkv.AltKVError, match="convert it first"):
+        altkv.write(cache, 1, key.astype(jnp.float32), value.astype(jnp.float32), [5])
+
+
+def test_a_tpu_engines_arrays_are_adopted():
+    spec = oracle.spec(layers=1, kv_heads=3, dtype="bf16", layout="tpu")
+    cache = altkv.JaxCache.adopt(spec, [jnp.zeros((2, 4, 3, 2, 128), jnp.bfloat16)])
+    rows = jnp.arange(1, 25, dtype=jnp.bfloat16).reshape(1, 3, 8)
+    (pages,) = altkv.write(cache, 0, rows, -rows, [6]).arrays
+    assert np.array_equal(pages[1, 2, :, :, :8], jnp.stack([rows[0], -rows[0]], axis=1))
+    assert jnp.count_nonzero(pages) == 48
+
+
 def test_an_engines_own_arrays_adopted_under_jit():
     spec = oracle.spec(layout="LKHBND", dtype="bf16")
 

@@ -114,7 +114,7 @@ def reshard(
 
 
 def summing_reshard(
-    src: Regions, dst: Regions, conversion: Conversion | None = None, *, packing: bool = False
+    src: Regions, dst: Regions, conversion: Conversion | None = None, *, packing: bool
 ) -> Callable[[Slots[Any], Slots[Any], int, int], torch.Tensor]:
     """`reshard`, whose moves also take a seed and a first token, and return their checksum.
 
