@@ -7,10 +7,9 @@ from altkv.cache import Cache
 from altkv.errors import AltKVError, check_int, check_type
 from altkv.layout import Conversion, Region
 from altkv.mixed import Sectioned
-from altkv.plan import Lane, check_compatible, lanes, match_sections
-from altkv.scales import check_same_scales, conversion_between, select_scales
-from altkv.slots import HostSlots, Indices, host_indices, token_slots
-from altkv.spec import Holding
+from altkv.plan import Lane, lanes, match_sections
+from altkv.scales import conversion_between, select_scales
+from altkv.slots import Indices, host_indices
 
 
 def check_cache(name: str, cache: object) -> None:
@@ -67,13 +66,6 @@ def check_not_past_end(cache: Cache[Any], slots: Indices) -> None:
         raise AltKVError(f"slot {last} is past the cache's last, {cache.num_slots - 1}")
 
 
-def cache_slots(
-    name: str, cache: Cache[Any], blocks: Indices, tokens: range, *, distinct: bool
-) -> HostSlots:
-    size, count = cache.spec.block_size, cache.num_blocks
-    return token_slots(name, blocks, tokens, block_size=size, num_blocks=count, distinct=distinct)
-
-
 def common_lanes(src: Sectioned, dst: Sectioned) -> list[tuple[Lane, Conversion | None]]:
     """All that both hold, and how its values change on the way."""
     found = []
@@ -82,16 +74,3 @@ def common_lanes(src: Sectioned, dst: Sectioned) -> list[tuple[Lane, Conversion 
         ours, theirs = (select_scales(c.scales, c.holding, lane.share) for c in (source, target))
         found.append((lane, conversion_between(source.spec, ours, target.spec, theirs)))
     return found
-
-
-def common_share(src: Cache[Any], dst: Cache[Any]) -> Holding:
-    """The layers and heads that both hold. Their bits must mean the same in both."""
-    check_compatible(src.spec, dst.spec)
-    if src.spec.dtype != dst.spec.dtype or any(c.spec.dcp > 1 or c.spec.window for c in (src, dst)):
-        raise AltKVError(
-            f"dtype is {src.spec.dtype} at the source and {dst.spec.dtype} at the destination"
-        )
-    if share := dst.holding & src.holding:
-        ours, theirs = (select_scales(cache.scales, cache.holding, share) for cache in (src, dst))
-        check_same_scales(ours, theirs, share)
-    return share

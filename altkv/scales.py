@@ -70,14 +70,3 @@ def conversion_between(
         return None
     source, target = (tuple(scales.ravel().tolist()) for scales in (src_scales, dst_scales))
     return Conversion(src.dtype, dst.dtype, source, target)
-
-
-def check_same_scales(src: Scales, dst: Scales, share: Holding) -> None:
-    """Refuse to copy bits between caches in which they would mean different values."""
-    if len(differing := np.argwhere(src != dst)):
-        part, layer, head = where = tuple(differing[0])
-        raise AltKVError(
-            f"{'kv'[part]}_scale of layer {share.layers[layer]!r}, head {share.heads[head]} is "
-            f"{src[where]} at the source and {dst[where]} at the destination: "
-            "give both caches the same scales"
-        )
