@@ -26,6 +26,35 @@ ROTATION_BYTES = 1 << 28  # several times an H100's L2
 ROUNDS = 15
 PROFILED_ROUNDS = 5
 
+LLAMA = {"layers": 32, "kv_heads": 8, "head_dim": HEAD_DIM, "dtype": "bf16", "layout": "HND"}
+MLA = {"layers": 61, "kv_heads": 1, "head_dim": 576, "v_head_dim": 0}
+NHD = {"layout": "NHD"}
+# How the source and the destination differ from Llama-3-8B's cache.
+RESHARDS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "HND to NHD": ({}, NHD),
+    "HND to NHD, 4 of 8 heads": ({}, NHD | {"tp": 2}),
+    "NHD to HND": (NHD, {}),
+    "NHD to HND, 4 of 8 heads": (NHD, {"tp": 2}),
+    "bf16 to e4m3": ({}, NHD | {"dtype": "e4m3"}),
+    "e4m3 to bf16": ({"dtype": "e4m3"}, NHD),
+    "e4m3 to e5m2": ({"dtype": "e4m3"}, NHD | {"dtype": "e5m2"}),
+    "fp16 to bf16": ({"dtype": "fp16"}, NHD),
+    "HND to rocm": ({}, {"layout": "rocm"}),
+    "rocm to HND": ({"layout": "rocm"}, {}),
+    "HND to rocm-shuffle": ({}, {"layout": "rocm-shuffle"}),
+    "HND to tpu": ({}, {"layout": "tpu"}),
+    "DeepSeek-V3 latents": (MLA, MLA),
+    "DeepSeek-V3 latents, fp8_ds_mla": (MLA | {"dtype": "fp8_ds_mla"},) * 2,
+}
+PALLAS_RESHARDS = (
+    "HND to NHD",
+    "NHD to HND",
+    "HND to NHD, 4 of 8 heads",
+    "bf16 to e4m3",
+    "e4m3 to bf16",
+    "DeepSeek-V3 latents",
+)
+
 Call = Callable[[], object]
 
 
@@ -105,17 +134,18 @@ def time_write(heads: int, tokens: int, dtype: str, layout: str) -> dict[str, fl
     return time_in_turns(graphs, layers)
 
 
-def checked_reshard(src_layout: str, dst_layout: str, tp: int, backend: str) -> Any:
-    """A reshard of 8,192 tokens of Llama-3-8B from block 16 to block 64, and a copy as large."""
-    tokens, model = 8192, {"layers": 32, "kv_heads": 8, "head_dim": HEAD_DIM}
-    sides = []
-    for layout, size, ranks in ((src_layout, BLOCK, 1), (dst_layout, 64, tp)):
-        spec = altkv.CacheSpec(**model, dtype="bf16", layout=layout, block_size=size, tp=ranks)
-        pool = 2 * tokens // size
-        cache = altkv.PagedCache.allocate(spec, ranks - 1, num_blocks=pool, device="cuda")
+def checked_reshard(case: str, backend: str) -> Any:
+    """A reshard of 8,192 tokens from block 16 to block 64, and a copy of as many bytes."""
+    tokens, sides = 8192, []
+    for fields, size, scale in zip(RESHARDS[case], (BLOCK, 64), (0.7, 1.3), strict=True):
+        spec, pool = altkv.CacheSpec(**LLAMA | fields, block_size=size), 2 * tokens // size
+        scales = {"k_scale": scale, "v_scale": 2 * scale} if spec.scaled else {}
+        cache = altkv.PagedCache.allocate(
+            spec, spec.tp - 1, num_blocks=pool, device="cuda", **scales
+        )
         sides.append((cache, random.sample(range(pool), tokens // size)))
     (src, src_blocks), (dst, dst_blocks) = sides
-    src.buffer.random_()
+    src.buffer.random_(0x78)  # no NaN in any format, as a converted one's bits are not defined
     reshard = partial(altkv.reshard, src, src_blocks, dst, dst_blocks, range(tokens))
 
     reshard(backend="torch")
@@ -125,18 +155,16 @@ def checked_reshard(src_layout: str, dst_layout: str, tp: int, backend: str) -> 
     if not torch.equal(dst.buffer, expected):
         raise SystemExit("reshard moved the wrong bytes")
 
-    size = len(expected) // 2
-    return (
-        partial(reshard, backend=backend),
-        partial(expected[:size].copy_, src.buffer[:size]),
-        size,
-    )
+    size = sum(cache.spec.token_bytes(dst.holding) for cache in (src, dst)) * tokens // 2
+    original = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
+    copy = partial(torch.empty_like(original).copy_, original)
+    return partial(reshard, backend=backend), copy, size
 
 
-def time_reshard(src_layout: str, dst_layout: str, tp: int) -> dict[str, float]:
+def time_reshard(case: str) -> dict[str, float]:
     """TB/s, read plus written."""
     calls = 10
-    reshard, copy, size = checked_reshard(src_layout, dst_layout, tp, "triton")
+    reshard, copy, size = checked_reshard(case, "triton")
     moves: dict[str, Call] = {"altkv": reshard, "plain copy": copy}
     runs = {name: lambda move=move: [move() for _ in range(calls)] for name, move in moves.items()}
     return {name: 2 * size / micros / 1e6 for name, micros in time_in_turns(runs, calls).items()}
@@ -179,16 +207,16 @@ def write_device_time(dtype: str, layout: str, backend: str) -> float:
 
 
 def compare_pallas() -> None:
-    print("\nPallas beside Triton, µs on the device for 8,192 tokens of Llama-3-8B")
+    print("\nPallas beside Triton, µs on the device for 8,192 tokens")
     row("operation", "Triton", "Pallas", "ratio")
     with altkv.watch_pallas(allow_copies=False):
         for dtype, layout in (("bf16", "HND"), ("bf16", "NHD"), ("fp8", "HND")):
             times = [write_device_time(dtype, layout, name) for name in ("triton", "pallas")]
             row(f"write one layer, {dtype}, {layout}", *times, times[1] / times[0])
-        for src, dst, tp in (("HND", "NHD", 1), ("NHD", "HND", 1), ("HND", "NHD", 2)):
-            moves = (checked_reshard(src, dst, tp, name)[0] for name in ("triton", "pallas"))
+        for case in PALLAS_RESHARDS:
+            moves = (checked_reshard(case, name)[0] for name in ("triton", "pallas"))
             times = [device_time([move] * 4) for move in moves]
-            row(f"reshard {src} to {dst}, {8 // tp} of 8 heads", *times, times[1] / times[0])
+            row(f"reshard {case}", *times, times[1] / times[0])
 
 
 def row(*cells: object) -> None:
@@ -209,10 +237,9 @@ def main() -> None:
                 row(heads, tokens, dtype, layout, ours, *peers, min(peers) / ours)
 
     print("\nreshard, TB/s read plus written")
-    row("from", "to", "heads moved", "altkv", "plain copy")
-    for layouts in (("HND", "NHD"), ("NHD", "HND")):
-        for tp in (1, 2):
-            row(*layouts, f"{8 // tp} of 8", *time_reshard(*layouts, tp).values())
+    row("case", "altkv", "plain copy")
+    for case in RESHARDS:
+        row(case, *time_reshard(case).values())
     compare_pallas()
 
 
