@@ -11,11 +11,11 @@ import os
 import queue
 import random
 import signal
+import sys
 import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -33,6 +33,7 @@ from altkv.transfer.staging import Staging
 WAIT = 60
 TOKEN_BYTES = 4096  # of the default spec
 STAGING_BYTES = 64 * TOKEN_BYTES
+M_MMAP_THRESHOLD = -3
 FREE = 0x5A5A5A5A  # what a free block holds
 
 
@@ -116,7 +117,8 @@ class Tenant:
         }
 
     def memory(self):
-        """Resident bytes, less libraries' pages and what malloc is only keeping for later."""
+        """Resident bytes, less libraries' pages, garbage, and what malloc is only keeping for later."""
+        gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         info = psutil.Process().memory_info()
         return info.rss - info.shared
@@ -209,6 +211,8 @@ def _once(owner, name, action, skip):
 
 def _serve(parent):
     torch.set_num_threads(1)
+    # Else glibc moves this threshold up, and keeps a closed agent's pools for the next one.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     random.seed(0)
     sending.EARLY_SECONDS = 1
     outbox = queue.SimpleQueue()  # so that the transfer thread never waits for the parent
@@ -229,7 +233,7 @@ class Rank:
 
     def __init__(self):
         # The fork server can then import this module once for all its children.
-        with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
             self._child = Child(_serve)
         self.process = psutil.Process(self._child.pid)
         self.endings, self._replies, self.dead = {}, [], False

@@ -247,6 +247,18 @@ def test_one_flipped_bit_fails_its_request_alone(start):
     move(prefill, decode, "next", 300)
 
 
+def test_meeting_a_living_sender_again_leaves_no_socket_behind(start):
+    prefill, decode = start("Sender", lease_seconds=1), start("Receiver", timeout_seconds=1)
+    move(prefill, decode, "first")
+    before = {rank: rank.process.num_fds() for rank in prefill.ranks + decode.ranks}
+    for n in range(3):
+        decode.ask("flip_a_message")
+        begin(prefill, decode, f"dropped {n}", 50)
+        assert decode.ends(f"dropped {n}") != {"exact"}
+        move(prefill, decode, f"again {n}")
+    wait_for(lambda: all(r.process.num_fds() <= n for r, n in before.items()), "sockets to close")
+
+
 def test_chaos(transport):
     result = chaos.Chaos(seed=0).run(150)
     assert set(result["faults"]) == set(chaos.FAULTS)

@@ -36,6 +36,8 @@ class Agent:
     def __init__(self, staging: Staging, *, loopback_only: bool) -> None:
         self._staging = staging
         self._names: dict[int, str] = {}  # of the agents of peers
+        self._writers: dict[str, str] = {}  # the instance of a sender, by its address
+        self.littered = False
         # NIXL's own progress thread would spin on a whole core.
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
         # Left to itself, UCX would wait in connect() for a host that does not answer.
@@ -51,6 +53,11 @@ class Agent:
     def describe(self) -> StagingInfo:
         staging = self._staging
         return StagingInfo(self._nixl.get_agent_metadata(), staging.memory.data_ptr(), staging.gpu)
+
+    def welcomed_by(self, address: str, instance: str) -> None:
+        """UCX keeps a socket for each time that a living sender meets an agent, until that ends."""
+        self.littered |= self._writers.get(address) == instance
+        self._writers[address] = instance
 
     def meet(self, peer: int, staging: StagingInfo) -> None:
         """Learn how to write to a receiver."""

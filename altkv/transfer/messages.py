@@ -96,6 +96,7 @@ class Hello(_Message, frozen=True):
 class Welcome(_Message, frozen=True):
     side: Side
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
+    instance: Name = ""  # differs after a restart
 
 
 class Refused(_Message, frozen=True):

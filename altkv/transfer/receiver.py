@@ -17,7 +17,7 @@ from altkv.transfer.agent import Agent, Agents
 from altkv.transfer.claims import Claim
 from altkv.transfer.endpoint import QUIET_SECONDS, TIMEOUT_SECONDS, Endpoint, check_seconds
 from altkv.transfer.handshake import describe
-from altkv.transfer.messages import Hello, Side, check_name
+from altkv.transfer.messages import Hello, Side, Welcome, check_name
 from altkv.transfer.network import Broken, Closed, Event, Network
 from altkv.transfer.receiving import Clearing, Grant, Receiving, Request
 from altkv.transfer.staging import Pending
@@ -198,6 +198,8 @@ class Receiver(Endpoint):
             self._state.peers.give_up(sender, event.error)
         else:
             self._state.handle(sender, event, now)
+            if isinstance(event, Welcome) and sender.wires and not sender.given_up:
+                self._links.agent_of[peer].welcomed_by(str(sender.address), event.instance)
 
     def _advance(self, now: float) -> bool:
         if self._state.written:
@@ -219,7 +221,7 @@ class Receiver(Endpoint):
         return bool(self._state.written or self._unpacking) or any(writing)
 
     def _tick(self, now: float) -> None:
-        if self._state.peers.unsettled or self._agents.retired:
+        if self._state.peers.unsettled or self._agents.retired or self._agents.current.littered:
             self._settle(now)
         self._state.tick(now)
 
@@ -230,7 +232,8 @@ class Receiver(Endpoint):
         closed. What one has put on a network can land until the agent that it was meant for ends.
         """
         peers, agent_of = self._state.peers, self._links.agent_of
-        if self._agents.retire([agent_of[peer.number] for peer in peers.unsettled]):
+        littered = [agent for agent in self._agents if agent.littered]
+        if self._agents.retire(littered + [agent_of[peer.number] for peer in peers.unsettled]):
             peers.meet_all_afresh()
         in_use = self._state.claims.in_use()
         for agent in list(self._agents.retired):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import secrets
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -92,6 +93,7 @@ class Sender(Endpoint):
             allowed_peers=allowed_peers,
         )
         self._state = Sending(self._network.send, self._pool, lease_seconds)
+        self._instance = secrets.token_hex(8)
         self._remotes: dict[int, StagingInfo] = {}
         self._leaving: set[int] = set()  # peers that are kept only until their writes are over
         self._jobs: list[Job] = []
@@ -149,7 +151,9 @@ class Sender(Endpoint):
         try:
             if wires := negotiate(self._side, hello.side):
                 self._agents.current.meet(peer, hello.staging)
-            self._network.send(peer, Welcome(self._side, float(self._lease_seconds)))
+            self._network.send(
+                peer, Welcome(self._side, float(self._lease_seconds), self._instance)
+            )
         except AltKVError as error:
             logger.warning("refused a receiver: %s", error)
             self._network.send(peer, Refused.of(error))
