@@ -45,15 +45,25 @@ MODELS = {
         | {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]}
         | {"sliding_window": WINDOW, "query_pre_attn_scalar": 64, "tie_word_embeddings": False},
     ),
-    # Its full layers have fewer and larger heads, and its last two layers share earlier caches.
+    # Its full layers have one large head, in a padded page, and its last two layers share caches.
     "gemma4": (
         "gemma4_text",
         SMALL
         | {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "sliding_window": WINDOW}
         | {"layer_types": ["sliding_attention", "full_attention"] * 3}
         | {"num_key_value_heads": 4, "head_dim": 32, "attention_k_eq_v": True}
-        | {"num_global_key_value_heads": 1, "global_head_dim": 64}
+        | {"num_global_key_value_heads": 1, "global_head_dim": 96}
         | {"hidden_size_per_layer_input": 0, "tie_word_embeddings": False},
+    ),
+    # V is narrower than K, and the window layers have twice the heads. The later fields are vLLM's.
+    "mimo": (
+        "mimo_v2_flash",
+        SMALL
+        | {"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 48, "v_head_dim": 32}
+        | {"layer_types": ["full_attention"] + ["sliding_attention"] * 2}
+        | {"mlp_layer_types": ["dense"] * 3, "hybrid_layer_pattern": [0, 1, 1]}
+        | {"swa_num_attention_heads": 8, "swa_num_key_value_heads": 2, "swa_head_dim": 48}
+        | {"swa_v_head_dim": 32, "sliding_window_size": WINDOW - 1, "layernorm_epsilon": 1e-5},
     ),
     "mla": (
         "deepseek_v3",

@@ -4,14 +4,18 @@ import contextlib
 import functools
 import http.client
 import json
+import secrets
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import ranks
-from altkv.cli.engine import Server, wait_until_ready
+from altkv.cli.engine import Engine, Server, stop_all, wait_until_ready
+from models import save_model
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)
 
@@ -36,6 +40,62 @@ def metric(engine, name, *, default=0, **labels):
         if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
     ]
     return sum(values) if values else default
+
+
+def run_pair(folder, model, common, sides):
+    """Two engines with both roles. `common` and each side are flags and NAME=VALUE variables."""
+    path, engines = save_model(model, folder / "model"), []
+    connector = {"kv_connector": "AltKVConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"staging_bytes": 1 << 22}
+    try:
+        for name, side in zip(("first", "second"), sides, strict=True):
+            words = f"OMP_NUM_THREADS=1 VLLM_KV_CACHE_LAYOUT=HND {common} {side}".split()
+            env = dict(word.split("=") for word in words if "=" in word)
+            flags = [word for word in words if "=" not in word]
+            flags += ["--max-num-seqs", "4", "--kv-transfer-config", json.dumps(connector)]
+            engines.append(Engine(name, path, flags, env, folder / f"{name}.log"))
+        wait_until_ready(engines, lambda message: None)
+        yield path, engines
+    finally:
+        stop_all(engines)
+
+
+def scored(prompt, **changes):
+    """A greedy request for log-probabilities. A new cache salt keeps every prefix cache out."""
+    fixed = {"max_tokens": 16, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
+    return fixed | {"prompt": prompt, "temperature": 0, "cache_salt": secrets.token_hex()} | changes
+
+
+def forced(prompt):
+    """Every output token is the same, so a near tie cannot send engines down different paths."""
+    return scored(prompt, max_tokens=8, allowed_token_ids=[7])
+
+
+def answer(response):
+    choice = response["choices"][0]
+    return choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"])
+
+
+def assert_same_answer(response, expected, tolerance, label):
+    tokens, logprobs = answer(response)
+    print(f"{label}: off by at most {(logprobs - expected[1]).abs().max():.2g}")
+    assert tokens == expected[0]
+    torch.testing.assert_close(logprobs, expected[1], atol=tolerance, rtol=0)
+
+
+def received(response):
+    return response["kv_transfer_params"]["bytes_transferred"]
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def assert_blocks_are_freed(*engines):
+    """The lease is longer than this wait, so only a release can free them."""
+    for engine in engines:
+        wait_for(lambda e=engine: metric(e, "kv_cache_usage_perc") == 0, f"{engine.name}'s blocks")
 
 
 class Router(Server):

@@ -20,9 +20,19 @@ from altkv.cli.generate import hand_over, serve_arguments, serve_environment
 from altkv.cli.models import find_model
 from altkv.cli.sides import parse_side
 from altkv.transfer.admission import Admission
-from altkv.vllm_plugin.tickets import write_params
+from altkv.vllm_plugin.tickets import Remote, write_params
 from models import greedy_tokens
-from serving import frozen, impatient_client, kill, metric, start_router, wait_for
+from serving import (
+    assert_blocks_are_freed,
+    at_once,
+    frozen,
+    impatient_client,
+    kill,
+    metric,
+    received,
+    start_router,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +107,7 @@ def tokens_of(response):
 
 def complete(site, decode=None, **changes):
     response = hand_over(site.prefill, decode or site.decode, **body_of(site, **changes))
-    return tokens_of(response), response["kv_transfer_params"]["bytes_transferred"]
+    return tokens_of(response), received(response)
 
 
 def prefilled(site, **changes):
@@ -107,17 +117,6 @@ def prefilled(site, **changes):
     return body | {
         "kv_transfer_params": site.prefill.complete(**body | first)["kv_transfer_params"]
     }
-
-
-def at_once(function, items):
-    with ThreadPoolExecutor(len(items)) as pool:
-        return list(pool.map(function, items))
-
-
-def assert_blocks_are_freed(*engines):
-    """The lease is longer than this wait, so only a release can free them."""
-    for engine in engines:
-        wait_for(lambda e=engine: metric(e, "kv_cache_usage_perc") == 0, f"{engine.name}'s blocks")
 
 
 @contextlib.contextmanager
@@ -181,7 +180,7 @@ def test_requests_that_are_preempted_or_wait_for_blocks(site):
     bodies = [prefilled(site) for _ in range(3)]
     responses = at_once(lambda body: site.small.complete(**body), bodies)
     assert [tokens_of(response) for response in responses] == [site.expected] * 3
-    sizes = {response["kv_transfer_params"]["bytes_transferred"] for response in responses}
+    sizes = {received(response) for response in responses}
     assert sizes == {len(site.prompt) * TOKEN_BYTES}
     assert metric(site.small, "num_preemptions_total") > 0
     assert_blocks_are_freed(site.prefill, site.small)
@@ -295,7 +294,7 @@ def test_lease_is_renewed_while_a_request_waits_for_blocks(site, restarted):
     """A request that waits on a silent sender takes the blocks, until its client hangs up."""
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as pool:
         senders = [f"127.0.0.1:{silent.getsockname()[1]}"]
-        params = write_params("t", senders, Admission(SECRET, None))
+        params = write_params(Remote("t", senders, 2 * len(site.prompt)), Admission(SECRET, None))
         hog = body_of(site, prompt=site.prompt * 2, max_tokens=1, kv_transfer_params=params)
         with impatient_client(site.small, hog):
             wait_for(lambda: metric(site.small, "kv_cache_usage_perc"), "the blocks to be taken")
@@ -304,7 +303,7 @@ def test_lease_is_renewed_while_a_request_waits_for_blocks(site, restarted):
                 waiting = pool.submit(lambda: site.small.complete(**body))
                 prefilled(site)  # a later lease that nobody renews
             assert not waiting.done()
-        assert waiting.result()["kv_transfer_params"]["bytes_transferred"] > 0
+        assert received(waiting.result()) > 0
 
 
 def test_data_parallel_producers_listen_on_consecutive_ports_and_do_not_receive(site, restarted):

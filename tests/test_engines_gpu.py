@@ -3,24 +3,24 @@
 import json
 import random
 import re
-import secrets
 import subprocess
 import sys
 
 import pytest
-import torch
 
 from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over
 from altkv.layout import VLLM_LAYOUTS
 from models import save_model
+from serving import answer, assert_same_answer, forced, received, run_pair, scored
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 # One token past a whole number of blocks. An engine that runs this alone for the second time finds
 # all the others in its prefix cache, and so computes just what a decode engine does.
-PROMPT = random.Random(0).choices(range(3, 512), k=5 * 64 + 1)
+PROMPT = random.Random(0).choices(range(3, 512), k=6 * 64 + 1)
 TOLERANCE = 1e-4
+FP8_TOLERANCE = 0.5
 
 # name: attention backend, its attention kernel, layout, block size, cache dtype
 ENGINES = {
@@ -45,10 +45,25 @@ EAGER_ENGINES = {"alone-triton": ENGINES["alone-triton"]} | {
     f"pallas-{layout}": ("CUSTOM", "triton", layout, 16 << n % 3, "auto")
     for n, layout in enumerate(VLLM_LAYOUTS)
 }
+NHD = "VLLM_KV_CACHE_LAYOUT=NHD --block-size 64"
+KERNEL_BLOCKS = (
+    "--block-size 128 ALTKV_KERNEL_BLOCK=16",
+    "--block-size 192 ALTKV_KERNEL_BLOCK=64 VLLM_SSM_CONV_STATE_LAYOUT=DS",
+)
+INT8 = "--attention-backend TRITON_ATTN --kv-cache-dtype int8_per_token_head"
+# name: the model, the tokens that prefill leaves to decode, and each side's flags and variables
+OTHER_CACHES = {
+    "gemma3": ("gemma3", 1, "--block-size 16", f"--attention-backend FLASH_ATTN {NHD}"),
+    "mla-flash": ("mla", 0, "ALTKV_ATTENTION=flash", f"--attention-backend FLASH_ATTN_MLA {NHD}"),
+    "mla-triton": ("mla", 0, "ALTKV_ATTENTION=triton", f"--attention-backend TRITON_MLA {NHD}"),
+    "mamba": ("mamba", 1, *KERNEL_BLOCKS),
+    "delta-net": ("delta-net", 1, *(f"{s} --gdn-prefill-backend triton" for s in KERNEL_BLOCKS)),
+    "int8": ("llama", 0, INT8, f"{INT8} {NHD}"),
+}
 SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilization", "0.01"]
 
 
-GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
+GRAPHS = ["--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
 BOTH_ROLES = {"kv_role": "kv_both", "kv_connector_extra_config": {"staging_bytes": 1 << 21}}
 
 
@@ -91,28 +106,15 @@ def run_all(shapes, model, logs, flags):
         stop_all(list(running.values()))
 
 
-def request(prompt=PROMPT):
-    fixed = {"max_tokens": 16, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
-    return fixed | {"prompt": prompt, "temperature": 0, "cache_salt": secrets.token_hex()}
-
-
-def answer(response):
-    choice = response["choices"][0]
-    return choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"])
-
-
-def alone(engine, prompt=PROMPT):
-    body = request(prompt)
-    engine.complete(**body | {"max_tokens": 1})
+def alone(engine, prompt=PROMPT, held_back=0):
+    body = scored(prompt)
+    engine.complete(**body | {"prompt": prompt[: len(prompt) - held_back], "max_tokens": 1})
     return answer(engine.complete(**body))
 
 
 def assert_matches(prefill, decode, reference):
-    tokens, logprobs = answer(hand_over(prefill, decode, **request()))
-    expected_tokens, expected = alone(reference)
-    print(f"{prefill.name} to {decode.name}: off by at most {(logprobs - expected).abs().max()}")
-    assert tokens == expected_tokens
-    torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
+    response = hand_over(prefill, decode, **scored(PROMPT))
+    assert_same_answer(response, alone(reference), TOLERANCE, f"{prefill.name} to {decode.name}")
 
 
 @pytest.mark.parametrize(
@@ -155,9 +157,32 @@ def test_one_wrong_cached_token_would_show(engines):
     assert (logprobs - changed).abs().max() > 100 * TOLERANCE
 
 
-def test_unequal_dtypes_fail_the_request(engines):
-    with pytest.raises(Exception, match="dtype is bfloat16 at the source and fp8_e4m3"):
-        hand_over(engines["ours-LBHNC"], engines["ours-fp8"], **request())
+def test_bf16_prefill_to_fp8_decode_and_back(engines):
+    wide, narrow = engines["ours-LBNHC"], engines["ours-fp8"]
+    expected = answer(engines["alone-flash"].complete(**forced(PROMPT)))
+    for prefill, decode in [(wide, narrow), (narrow, wide)]:
+        response = hand_over(prefill, decode, **forced(PROMPT))
+        assert received(response) == len(PROMPT) * 4 * 2 * 4 * 64
+        assert_same_answer(response, expected, FP8_TOLERANCE, f"fp8 to {decode.name}")
+    other = forced([token ^ 1 for token in PROMPT[:-1]] + PROMPT[-1:])
+    assert (answer(wide.complete(**other))[1] - expected[1]).abs().max() > 4 * FP8_TOLERANCE
+
+
+@pytest.fixture(params=OTHER_CACHES)
+def other_pair(request, tmp_path):
+    model, held_back, *sides = OTHER_CACHES[request.param]
+    common = " ".join([*SMALL_MEMORY, *GRAPHS, "--attention-backend CUSTOM"])
+    for _, pair in run_pair(tmp_path, model, common, sides):
+        yield pair, held_back
+
+
+def test_other_kinds_of_cache_match_prefill_run_alone(other_pair, request):
+    pair, held_back = other_pair
+    for prefill, decode in (pair, pair[::-1]):
+        response = hand_over(prefill, decode, **scored(PROMPT))
+        label = f"{request.node.name}, {received(response)} bytes"
+        assert_same_answer(response, alone(prefill, held_back=held_back), TOLERANCE, label)
+        assert "Graph capturing finished" in decode.log.read_text()
 
 
 def test_default_memory_settings(engines, model, tmp_path):

@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import KVTransferConfig
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheTensor,
-    MLAAttentionSpec,
     compute_layout_strides,
     create_kv_cache_views,
 )
@@ -23,11 +21,12 @@ import oracle
 from altkv.layout import VLLM_LAYOUTS
 from altkv.transfer.admission import Admission
 from altkv.vllm_plugin import version
-from altkv.vllm_plugin.engine_cache import check_backend, check_supported
 from altkv.vllm_plugin.pages import AXES
 from altkv.vllm_plugin.settings import staging_pools
-from altkv.vllm_plugin.tickets import prompt_digest, read_params, write_params
+from altkv.vllm_plugin.support import check_backend
+from altkv.vllm_plugin.tickets import Remote, prompt_digest, read_params, write_params
 from altkv.vllm_plugin.torch_attention import TorchBackend, TorchImpl
+from altkv.vllm_plugin.torch_mla import TorchMLAImpl
 
 PAGE = {"block_size": 4, "num_kv_heads": 3, "head_size": 8}
 
@@ -73,28 +72,32 @@ def test_cache_update_honours_every_layout(target, monkeypatch, layout, kv_cache
     assert torch.equal(dense.buffer, adopted.buffer)
 
 
-def engine(*groups, pp=1):
-    sizes = {"decode_context_parallel_size": 1, "prefill_context_parallel_size": 1}
-    config = SimpleNamespace(parallel_config=SimpleNamespace(pipeline_parallel_size=pp, **sizes))
-    groups = [
-        SimpleNamespace(manager_cls=kind, kv_cache_specs={"a": page}) for kind, page in groups
-    ]
-    return config, SimpleNamespace(kv_cache_groups=groups)
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_latent_update_joins_its_two_pieces(target, monkeypatch, kv_cache_dtype):
+    monkeypatch.setenv("ALTKV_BACKEND", target.backend)
+    fp8, device = kv_cache_dtype == "fp8", target.device
+    latents = torch.randn(3, 24, generator=torch.Generator().manual_seed(0)).bfloat16()
+    cache = torch.zeros(5, 4, 24, dtype=torch.uint8 if fp8 else torch.bfloat16, device=device)
+    compressed, rope = latents.to(device).split([16, 8], dim=-1)
+    slots, scale = torch.tensor([13, -1, 2], device=device), torch.tensor(0.5, device=device)
+    TorchMLAImpl(scale=1.0, kv_lora_rank=16, kv_cache_dtype=kv_cache_dtype).do_kv_cache_update(
+        compressed, rope[:, None], cache, slots, kv_cache_dtype, scale
+    )
+    rows = (latents / 0.5).to(torch.float8_e4m3fn) if fp8 else latents
+    expected = torch.zeros_like(oracle.bits(cache))
+    expected[[3, 0], [1, 2]] = oracle.bits(rows)[[0, 2]]
+    assert torch.equal(oracle.bits(cache), expected)
 
 
-def test_caches_that_cannot_be_moved_are_refused_at_start_up():
-    full, page = managers.FullAttentionManager, PAGE | {"dtype": torch.float16}
-    plain = (full, AttentionSpec(**page))
-    check_supported(*engine(plain))
-    for configs, match in [
-        (engine(plain, pp=2), "pipeline_parallel_size=1, not 2"),
-        (engine(plain, plain), "2 cache groups"),
-        (engine((managers.SlidingWindowManager, plain[1])), "SlidingWindowManager"),
-        (engine((full, MLAAttentionSpec(**page))), "MLAAttentionSpec"),
-        (engine((full, AttentionSpec(**page, state_content_bytes=24))), "plain full attention"),
-    ]:
-        with pytest.raises(altkv.AltKVError, match=match):
-            check_supported(*configs)
+def test_kernel_block_setting(monkeypatch):
+    from altkv.vllm_plugin.attention import TritonBackend
+
+    monkeypatch.setenv("ALTKV_KERNEL_BLOCK", "32")
+    assert TritonBackend.get_supported_kernel_block_sizes() == [32]
+    for text in ("24", "0", "-16", "big"):
+        monkeypatch.setenv("ALTKV_KERNEL_BLOCK", text)
+        with pytest.raises(altkv.AltKVError, match=f"is '{text}': use a multiple of 16"):
+            TritonBackend.get_supported_kernel_block_sizes()
 
 
 def test_settings():
@@ -119,11 +122,13 @@ def test_backend_with_unknown_pages_is_refused_by_name():
     class Theirs(TorchBackend):
         pass
 
-    check_backend(SimpleNamespace(get_attn_backend=lambda: TorchBackend, kv_cache_dtype="auto"))
+    check_backend(
+        "a", SimpleNamespace(get_attn_backend=lambda: TorchBackend, kv_cache_dtype="auto")
+    )
     with pytest.raises(
         altkv.AltKVError, match=r"page format of attention backend test_plugin.*Theirs"
     ):
-        check_backend(SimpleNamespace(get_attn_backend=lambda: Theirs, kv_cache_dtype="auto"))
+        check_backend("a", SimpleNamespace(get_attn_backend=lambda: Theirs, kv_cache_dtype="auto"))
 
 
 def test_digest_covers_all_that_a_cache_depends_on():
@@ -160,6 +165,8 @@ def test_digest_covers_all_that_a_cache_depends_on():
         {"senders": ["prefill.invalid:1"]},
         {"senders": ["127.0.0.1:65536"]},
         {"senders": ["[::1%\ud800]:1"]},
+        {"tokens": -1},
+        {"kept_from": "all"},
         {"signature": "not hex"},
         {"signature": "00"},
     ],
@@ -167,7 +174,7 @@ def test_digest_covers_all_that_a_cache_depends_on():
 )
 def test_kv_transfer_params_are_validated(change):
     nobody = Admission(None, None)
-    params = write_params("t", ["127.0.0.1:1", "[::1]:2"], nobody)
+    params = write_params(Remote("t", ["127.0.0.1:1", "[::1]:2"], 5), nobody)
     assert read_params(params, nobody).ticket == "t"
     with pytest.raises(altkv.AltKVError, match="no usable 'altkv' entry"):
         read_params({"altkv": params["altkv"] | change}, nobody)

@@ -19,7 +19,8 @@ def register() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         if not AttentionBackendEnum.CUSTOM.is_overridden():
-            register_backend(AttentionBackendEnum.CUSTOM, "altkv.vllm_plugin.attention.Backend")
+            name = "torch_attention.TorchBackend" if _on_cpu() else "attention.Backend"
+            register_backend(AttentionBackendEnum.CUSTOM, f"altkv.vllm_plugin.{name}")
     except (ImportError, AttributeError):
         # A vLLM too far from the supported one must still start for those who do not use altkv.
         from altkv.vllm_plugin.version import is_supported
@@ -30,9 +31,13 @@ def register() -> None:
 
 def cpu_platform() -> str | None:
     """With `ALTKV_CPU=1`, run the official vLLM wheel on the CPU."""
-    if os.environ.get("ALTKV_CPU", "0").lower() in ("", "0", "false"):
+    if not _on_cpu():
         return None
     # vLLM's model runner is written in Triton, which has to be told before it is imported.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", TORCH_COMPILE_DISABLE="1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     return "altkv.vllm_plugin.cpu_platform.AltKVCpuPlatform"
+
+
+def _on_cpu() -> bool:
+    return os.environ.get("ALTKV_CPU", "0").lower() not in ("", "0", "false")

@@ -9,17 +9,18 @@ from altkv.vllm_plugin.version import check_version
 check_version()
 
 from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed import get_tensor_model_parallel_rank, model_parallel_is_initialized
+from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.logger import init_logger
 
-from altkv.cache import PagedCache
 from altkv.transfer.staging import reserve_staging
-from altkv.vllm_plugin.engine_cache import adopt_cache, check_supported
+from altkv.vllm_plugin.engine_cache import EngineCache, adopt_cache
 from altkv.vllm_plugin.metadata import RankAddress, Report, Work
 from altkv.vllm_plugin.metrics import Figures, Metrics
 from altkv.vllm_plugin.scheduler import Scheduler
 from altkv.vllm_plugin.settings import read_settings, staging_pools
+from altkv.vllm_plugin.spans import Spans
+from altkv.vllm_plugin.support import check_supported
 from altkv.vllm_plugin.worker import Worker
 
 logger = init_logger(f"vllm.{__name__}")
@@ -33,8 +34,9 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config, kv_cache_config)
-        self._scheduler = Scheduler(read_settings(self._kv_transfer_config).admission())
-        self._cache: PagedCache | None = None
+        admission = read_settings(self._kv_transfer_config).admission()
+        self._scheduler = Scheduler(admission, Spans(vllm_config, kv_cache_config))
+        self._cache: EngineCache | None = None
         self._worker: Worker | None = None
 
     @classmethod
@@ -74,7 +76,13 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, RankAddress]) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.managers = kv_cache_manager.coordinator.single_type_managers
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], RankAddress]
+    ) -> None:
         self._scheduler.senders = [metadata[rank].address for rank in sorted(metadata)]
 
     def on_new_request(self, request: Any) -> None:
@@ -90,7 +98,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Work:
         return self._scheduler.take_work()
@@ -105,13 +113,18 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request, block_ids[0])
+        return self._scheduler.finished(request, block_ids)
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        rank = get_tensor_model_parallel_rank()
-        self._cache = adopt_cache(self._vllm_config, self._kv_cache_config, kv_caches, rank)
+        self._cache = adopt_cache(
+            self._vllm_config,
+            self._kv_cache_config,
+            kv_caches,
+            stage=get_pp_group().rank_in_group,
+            tp_rank=get_tp_group().rank_in_group,
+        )
 
     def on_kv_cache_ready(self) -> None:
         """The threads start only now, as their CUDA calls could spoil a graph capture."""

@@ -23,7 +23,7 @@ class Send:
     request_id: str
     ticket: str
     digest: str
-    blocks: list[int]
+    blocks: list[list[int]]  # a table for each of vLLM's cache groups
     num_tokens: int
 
 
@@ -32,7 +32,7 @@ class Receive:
     request_id: str
     remote: Remote | AltKVError  # only a worker can tell vLLM that a load has failed
     digest: str
-    blocks: list[int]
+    blocks: list[list[int]]  # a table for each of vLLM's cache groups
     tokens: range
 
 

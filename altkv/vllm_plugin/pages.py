@@ -20,7 +20,7 @@ def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> str:
     except AltKVError:
         raise AltKVError(
             f"altkv does not know the page format of --kv-cache-dtype {kv_cache_dtype}: "
-            "use auto or fp8"
+            "use auto, fp8, int8_per_token_head or fp8_per_token_head"
         ) from None
 
 

@@ -8,6 +8,7 @@ data parallelism has spread the children.
 
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,12 @@ from altkv.errors import AltKVError
 from altkv.transfer.admission import Admission
 from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
 from altkv.vllm_plugin.metrics import Figures
+from altkv.vllm_plugin.spans import Spans
 from altkv.vllm_plugin.tickets import Remote, prompt_digest, read_params, write_params
 
 logger = init_logger(f"vllm.{__name__}")
+
+Tables = Sequence[list[int]]
 
 COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
@@ -35,9 +39,11 @@ class Load:
 
 
 class Scheduler:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, spans: Spans) -> None:
         self.senders: list[str] = []  # empty unless this engine is a producer
-        self._admission = admission
+        self.managers: Sequence[Any] = ()  # vLLM's allocator for each cache group
+        self._admission, self._spans = admission, spans
+        self._shortened: dict[str, str] = {}  # the digests of their whole prompts
         self._work, self._figures = Work(), Figures()
         self._loads: dict[str, Load] = {}
         self._offers: dict[str, Send] = {}  # whose leases last, by the id of child 0
@@ -55,6 +61,10 @@ class Scheduler:
             else:
                 self._loads[request_id] = Load(remote)
                 self._work.holds.append(remote)
+        if params.get("do_remote_decode") and self.senders and self._spans.held_back:
+            digest = prompt_digest(request)
+            if self._spans.shorten(request):
+                self._shortened[request_id] = digest
 
     def will_load(self, request: Any) -> bool:
         return request.request_id in self._loads
@@ -64,9 +74,12 @@ class Scheduler:
         if (load := self._loads.get(request.request_id)) is None:
             return None if _first_child(request.request_id) in self._loads else 0
         load.cached = num_computed_tokens
-        return max(0, int(request.num_prompt_tokens) - num_computed_tokens)
+        stop: int = request.num_prompt_tokens - self._spans.held_back
+        if isinstance(load.remote, Remote):
+            stop = min(stop, load.remote.tokens)
+        return max(0, stop - num_computed_tokens)
 
-    def allocated(self, request: Any, blocks: list[int], num_tokens: int) -> None:
+    def allocated(self, request: Any, blocks: Tables, num_tokens: int) -> None:
         """A request loads once. If that fails or it is preempted later, it is computed here."""
         request_id = request.request_id
         if (load := self._loads.get(request_id)) is None:
@@ -76,7 +89,14 @@ class Scheduler:
             return
         load.started, self._nbytes[request_id] = True, 0
         tokens, digest = range(load.cached, load.cached + num_tokens), prompt_digest(request)
-        self._work.receives.append(Receive(request_id, load.remote, digest, blocks, tokens))
+        tables = self._spans.tables(blocks, tokens.stop)
+        self._work.receives.append(Receive(request_id, load.remote, digest, tables, tokens))
+        if isinstance(load.remote, Remote):
+            # vLLM files in its prefix cache only the blocks after those that it counts as filed.
+            unfilled = self._spans.unfilled_blocks(tokens.stop, load.remote.kept_from)
+            for group, place in unfilled.items():
+                filed = self.managers[group].num_cached_block
+                filed[request_id] = max(filed.get(request_id, 0), place + 1)
 
     def update(self, output: Any) -> None:
         """Take in a step's `KVConnectorOutput`, which names a request once every rank is done."""
@@ -99,13 +119,14 @@ class Scheduler:
             if request_id in self._nbytes and not outcome.failure:
                 self._nbytes[request_id] = outcome.nbytes
 
-    def finished(self, request: Any, blocks: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def finished(self, request: Any, blocks: Tables) -> tuple[bool, dict[str, Any] | None]:
         """Whether to keep the request's blocks, and the `kv_transfer_params` of its response."""
         self._give_up(request.request_id)
         nbytes = self._nbytes.pop(request.request_id, None)
+        whole_digest = self._shortened.pop(request.request_id, None)
         if _params(request).get("do_remote_decode") and request.status in COMPLETED:
             if self.senders:
-                return self._offer(request, blocks)
+                return self._offer(request, blocks, whole_digest)
             logger.warning(
                 "do_remote_decode was asked of a kv_consumer: check the router's engines"
             )
@@ -128,17 +149,30 @@ class Scheduler:
         if (load := self._loads.pop(request_id, None)) and isinstance(load.remote, Remote):
             (self._work.aborts if load.started else self._work.releases).append(load.remote)
 
-    def _offer(self, request: Any, blocks: list[int]) -> tuple[bool, dict[str, Any]]:
+    def _offer(
+        self, request: Any, blocks: Tables, whole_digest: str | None
+    ) -> tuple[bool, dict[str, Any]]:
         """The response has the parameters of whichever child ends last, so all give the same."""
-        family, digest = _first_child(request.request_id), prompt_digest(request)
+        family, digest = _first_child(request.request_id), whole_digest or prompt_digest(request)
         send = self._offers.get(family)
         if keep := send is None or send.digest != digest:
-            num_tokens = min(request.num_prompt_tokens, request.num_computed_tokens)
-            send = Send(request.request_id, secrets.token_hex(16), digest, blocks, num_tokens)
+            stop = min(request.num_prompt_tokens, request.num_computed_tokens)
+            stopped_short = whole_digest and stop == request.num_computed_tokens
+            if self._spans.held_back and not stopped_short:
+                stop = 0
+                logger.info(
+                    "altkv offers nothing of request %s, so decode will compute it: prefill could "
+                    "not stop before the prompt's last token",
+                    request.request_id,
+                )
+            tables = self._spans.tables(blocks, stop)
+            send = Send(request.request_id, secrets.token_hex(16), digest, tables, stop)
             self._offers[family] = send
             self._work.sends.append(send)
         assert send is not None
-        return keep, write_params(send.ticket, self.senders, self._admission)
+        kept_from = self._spans.kept_from(send.num_tokens)
+        remote = Remote(send.ticket, self.senders, send.num_tokens, kept_from)
+        return keep, write_params(remote, self._admission)
 
 
 def _first_child(request_id: str) -> str:

@@ -8,23 +8,30 @@ import msgspec
 import torch
 
 from altkv.errors import AltKVError
-from altkv.spec import LIMITS
+from altkv.spec import MAX_RANKS
 from altkv.transfer.addresses import split_address
 from altkv.transfer.admission import Admission
 from altkv.transfer.messages import Name, check_name
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 
 
 class Remote(msgspec.Struct, frozen=True):
     """The part of `kv_transfer_params` that prefill writes and decode reads."""
 
     ticket: Name
-    senders: Annotated[list[Name], msgspec.Meta(min_length=1, max_length=LIMITS["tp"])]
+    senders: Annotated[list[Name], msgspec.Meta(min_length=1, max_length=MAX_RANKS)]
+    tokens: Count  # how many are on offer
+    kept_from: Count = 0  # sliding-window layers may lack the tokens before this one
     signature: Name = ""  # with a secret, so that no client can make decode connect elsewhere
 
+    def signed_facts(self) -> tuple[Any, ...]:
+        return "ticket", self.ticket, self.senders, self.tokens, self.kept_from
 
-def write_params(ticket: str, senders: list[str], admission: Admission) -> dict[str, Any]:
-    remote = Remote(ticket, senders, admission.prove("ticket", ticket, senders).hex())
-    altkv = msgspec.to_builtins(remote)
+
+def write_params(remote: Remote, admission: Admission) -> dict[str, Any]:
+    signature = admission.prove(*remote.signed_facts()).hex()
+    altkv = msgspec.to_builtins(remote) | {"signature": signature}
     return {"do_remote_prefill": True, "do_remote_decode": False, "altkv": altkv}
 
 
@@ -35,8 +42,7 @@ def read_params(params: dict[str, Any], admission: Admission) -> Remote:
         check_name("ticket", remote.ticket)
         for sender in remote.senders:
             ipaddress.ip_address(split_address(sender)[0])  # looking up a name would block a step
-        signature, facts = bytes.fromhex(remote.signature), (remote.ticket, remote.senders)
-        admission.verify("the ticket", signature, "ticket", *facts)
+        admission.verify("the ticket", bytes.fromhex(remote.signature), *remote.signed_facts())
     except (msgspec.ValidationError, ValueError, AltKVError) as error:
         raise AltKVError(
             f"kv_transfer_params has no usable 'altkv' entry ({error!s:.300}): pass on, unchanged, "

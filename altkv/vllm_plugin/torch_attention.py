@@ -33,9 +33,10 @@ class TorchAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        if alibi_slopes is not None or logits_soft_cap:
-            raise AltKVError("this model needs a GPU: ALTKV_CPU=1 has no ALiBi or soft cap")
+        if alibi_slopes is not None or logits_soft_cap or sinks is not None:
+            raise AltKVError("this model needs a GPU: ALTKV_CPU=1 has no ALiBi, soft cap or sinks")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.attn_type = scale, kv_cache_dtype, attn_type
         self._window, self._reader = sliding_window, PageReader(self.dcp_world_size)
@@ -110,4 +111,8 @@ class TorchBackend(KernelBlocks, AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
         return True

@@ -13,6 +13,7 @@ from altkv.vllm_plugin.torch_pages import PageReader
 
 
 class TorchMLA(MLAAttentionImpl):
+    dcp_world_size: int
     supports_dcp = True
     can_return_lse_for_decode = True  # vLLM demands this under DCP, where `PageReader` needs none
 

@@ -68,7 +68,7 @@ def _mamba_scan(
     state = torch.zeros(*x.shape[1:], b.shape[-1])
     for start, stop in pairwise(named["cu_chunk_seqlens"].tolist()):
         if start in firsts:
-            state.copy_(0 if initial is None else initial[firsts[start]])
+            state = state.zero_() if initial is None else state.copy_(initial[firsts[start]])
         for t in range(start, stop):
             out[t] = _mamba_step(state, x[t], dt[t], a, b[t], c[t], named["D"])
         states.append(state.to(named["state_dtype"], copy=True))

@@ -15,13 +15,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.logger import init_logger
 from vllm.utils.network_utils import get_ip
 
-from altkv.cache import PagedCache
 from altkv.errors import AltKVError
 from altkv.transfer.addresses import is_loopback
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 from altkv.vllm_plugin.cache_update import kernel_backend
-from altkv.vllm_plugin.engine_cache import model_identity
+from altkv.vllm_plugin.engine_cache import EngineCache, model_identity
 from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
 from altkv.vllm_plugin.settings import read_settings, staging_pools
 
@@ -35,9 +34,9 @@ class Ended(NamedTuple):
 
 
 class Worker:
-    def __init__(self, vllm_config: Any, cache: PagedCache) -> None:
+    def __init__(self, vllm_config: Any, engine_cache: EngineCache) -> None:
         logging.getLogger("altkv").parent = logging.getLogger("vllm")  # for its handler and level
-        transfer = vllm_config.kv_transfer_config
+        transfer, cache = vllm_config.kv_transfer_config, engine_cache.cache
         settings = read_settings(transfer)
         common: dict[str, Any] = {
             "model": settings.model or model_identity(vllm_config),
@@ -57,19 +56,13 @@ class Worker:
             self.sender = Sender(cache, host=host, port=port, lease_seconds=lease, **common)
         if transfer.is_kv_consumer:
             self.receiver = Receiver(cache, allow_remote=not is_loopback(host), **common)
-        self._rank = cache.rank
+        self._rank, self._tables = cache.rank, engine_cache.tables
         self._sent: deque[Ended] = deque()  # the transfer threads append to these
         self._received: deque[Ended] = deque()
         self._report, self._sent_bytes, self._staging_used = Report(), 0, 0
-        logger.info(
-            "altkv rank %d holds heads %s in %s, block %d, %s, with %d MiB of staging a role",
-            cache.rank,
-            list(cache.holding.heads),
-            cache.spec.layout,
-            cache.spec.block_size,
-            cache.spec.dtype,
-            common["staging_bytes"] >> 20,
-        )
+        for group in cache.spec.groups:
+            logger.info("altkv rank %d holds its share of %s", cache.rank, group)
+        logger.info("altkv has %d MiB of staging for each role", common["staging_bytes"] >> 20)
 
     def start(self, work: Work) -> None:
         for send in work.sends:
@@ -120,14 +113,16 @@ class Worker:
 
     def _send(self, send: Send) -> Future[None]:
         assert self.sender is not None  # the scheduler offers only if it has senders' addresses
-        return self.sender.offer(send.ticket, send.blocks, send.num_tokens, digest=send.digest)
+        tables = self._tables(send.blocks)
+        return self.sender.offer(send.ticket, tables, send.num_tokens, digest=send.digest)
 
     def _receive(self, receive: Receive) -> Future[int]:
         if isinstance(remote := receive.remote, AltKVError):
             raise remote
+        tables = self._tables(receive.blocks)
         try:
             return self._receiver().receive(
-                remote.ticket, remote.senders, receive.blocks, receive.tokens, digest=receive.digest
+                remote.ticket, remote.senders, tables, receive.tokens, digest=receive.digest
             )
         except AltKVError:
             self._tell(Receiver.release, remote.ticket, remote.senders)

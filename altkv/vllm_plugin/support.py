@@ -1,0 +1,85 @@
+"""Which of vLLM's caches the connector can move exactly. An engine with another does not start."""
+
+from typing import Any
+
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+
+from altkv.errors import AltKVError
+
+# Subclasses keep other tokens or other bytes, so types must match exactly.
+PAGE_TYPES = {
+    FullAttentionManager: (AttentionSpec, MLAAttentionSpec),
+    SlidingWindowManager: (AttentionSpec, MLAAttentionSpec),
+    MambaManager: (MambaSpec,),
+}
+
+# A page's shape does not fix its bytes, so only backends whose source has been read are accepted.
+KNOWN_BACKENDS = {
+    *(
+        f"vllm.v1.attention.backends.{name}"
+        for name in (
+            "flash_attn.FlashAttentionBackend",
+            "flash_attn_diffkv.FlashAttentionDiffKVBackend",
+            "flashinfer.FlashInferBackend",
+            "triton_attn.TritonAttentionBackend",
+            "triton_attn_diffkv.TritonAttentionDiffKVBackend",
+            "mla.cutlass_mla.CutlassMLABackend",
+            "mla.flashattn_mla.FlashAttnMLABackend",
+            "mla.flashinfer_mla.FlashInferMLABackend",
+            "mla.flashmla.FlashMLABackend",
+            "mla.triton_mla.TritonMLABackend",
+        )
+    ),
+    "altkv.vllm_plugin.attention.FlashBackend",
+    "altkv.vllm_plugin.attention.TritonBackend",
+    "altkv.vllm_plugin.attention_mla.FlashMLABackend",
+    "altkv.vllm_plugin.attention_mla.TritonMLABackend",
+    "altkv.vllm_plugin.torch_attention.TorchBackend",
+    "altkv.vllm_plugin.torch_mla.TorchMLABackend",
+}
+
+
+def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
+    """What the scheduler can tell as well as a worker, from vLLM's description of the cache."""
+    if (size := vllm_config.parallel_config.prefill_context_parallel_size) > 1:
+        raise AltKVError(f"AltKVConnector needs prefill_context_parallel_size=1, not {size}")
+    for index, group in enumerate(kv_cache_config.kv_cache_groups):
+        for page in group.distinct_specs:
+            if obstacle := _obstacle(group, page):
+                raise AltKVError(
+                    f"AltKVConnector cannot move cache group {index}, as {obstacle}: "
+                    "use another connector for this model"
+                )
+
+
+def _obstacle(group: Any, page: Any) -> str | None:
+    if type(page) not in PAGE_TYPES.get(group.manager_cls, ()):
+        return f"it does not know {type(page).__name__} under {group.manager_cls.__name__}"
+    if group.host_resident or not group.enable_kv_transfer or not group.prefix_cacheable:
+        return "vLLM rebuilds that group or keeps it off the device"
+    if isinstance(page, MambaSpec):
+        if len(page.shapes) != 2 or page.tp_replicated:
+            return f"its state {page.shapes} is not one conv state and one SSM state, split by TP"
+    elif page.tokens_per_state != 1 or page.num_head_slots is not None:
+        return "its pages do not have one row for each token and head"
+    return None
+
+
+def check_backend(name: str, layer: Any) -> None:
+    backend = layer.get_attn_backend()
+    path = f"{backend.__module__}.{backend.__qualname__}"
+    if path not in KNOWN_BACKENDS:
+        raise AltKVError(
+            f"AltKVConnector does not know the page format of attention backend {path}, which "
+            f"{name} uses: pass --attention-backend CUSTOM if the model allows it"
+        )
+    if backend.get_name() == "TRITON_ATTN" and layer.kv_cache_dtype == "fp8_e5m2":
+        raise AltKVError(
+            "TRITON_ATTN stores e4m3 bytes under --kv-cache-dtype fp8_e5m2, which another backend "
+            "would misread: pass --kv-cache-dtype fp8_e4m3"
+        )

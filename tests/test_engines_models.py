@@ -1,0 +1,190 @@
+"""Every kind of cache, between real vLLM engines of different shapes on the CPU platform.
+
+Each pair has both roles, so it is tried in both directions. A pair takes about a minute on two
+cores, so these run only when asked for.
+"""
+
+import os
+import random
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from altkv.cli.generate import hand_over
+from models import logprobs_of
+from serving import (
+    answer,
+    assert_blocks_are_freed,
+    assert_same_answer,
+    at_once,
+    forced,
+    received,
+    run_pair,
+    scored,
+)
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"),
+]
+
+PROMPT = random.Random(0).choices(range(3, 512), k=310)
+TOLERANCE = 1e-4
+FP8_TOLERANCE = 0.25
+COMMON = (
+    "--enforce-eager --attention-backend CUSTOM --dtype float32 --max-model-len 512 "
+    "--max-num-batched-tokens 256 --kv-cache-memory-bytes 33554432 "
+    "ALTKV_CPU=1 VLLM_WORKER_MULTIPROC_METHOD=fork"
+)
+TP2, TP4, PP2 = "--tensor-parallel-size 2", "--tensor-parallel-size 4", "--pipeline-parallel-size 2"
+DCP2, NHD = "--decode-context-parallel-size 2", "VLLM_KV_CACHE_LAYOUT=NHD"
+
+
+class Pair(NamedTuple):
+    """A side is its flags and variables. `floats` is what each side receives of `PROMPT`."""
+
+    model: str
+    sides: tuple[str, str]
+    floats: tuple[int, int]
+
+
+def mamba_floats(groups, kv_heads=2):
+    """Three layers of three conv rows and an SSM state, and two of attention."""
+    return 3 * (3 * (256 + 2 * groups * 32) + 8 * 32 * 32) + 2 * 309 * kv_heads * 128
+
+
+# Of the 309 tokens that move with a window of 32, the live ones begin at 278.
+PAIRS = {
+    "gemma3-tp": Pair(
+        "gemma3",
+        ("--block-size 8", f"{TP2} --block-size 32 {NHD}"),
+        ((2 * 309 + 3 * (309 - 272)) * 4 * 128,) * 2,
+    ),
+    "gemma4-tp": Pair(
+        "gemma4",
+        ("--block-size 16", f"{TP2} --block-size 8 {NHD}"),
+        tuple(2 * 309 * copies * 192 + 2 * (309 - 272) * 4 * 64 for copies in (1, 2)),
+    ),
+    "mimo-tp": Pair(
+        "mimo",
+        ("--block-size 16", f"{TP2} --block-size 8 {NHD}"),
+        tuple((309 * copies + 2 * (309 - 272) * 2) * 80 for copies in (1, 2)),
+    ),
+    "replicated-heads": Pair(
+        "two-heads",
+        ("--block-size 16", f"{TP4} --block-size 8 {NHD}"),
+        (5 * 310 * 2 * 64, 5 * 310 * 4 * 64),
+    ),
+    "pp": Pair(
+        "two-heads",
+        ("--block-size 16", f"{PP2} --block-size 8 VLLM_KV_CACHE_LAYOUT=BLNHC"),
+        (5 * 310 * 2 * 64,) * 2,
+    ),
+    "dcp": Pair(
+        "two-heads",
+        ("--block-size 16", f"{TP4} {DCP2} --cp-kv-cache-interleave-size 4 --block-size 8"),
+        (5 * 310 * 2 * 64,) * 2,
+    ),
+    "mla-tp": Pair(
+        "mla", ("--block-size 16", f"{TP2} --block-size 32"), (3 * 310 * 576, 2 * 3 * 310 * 576)
+    ),
+    "mla-pp-dcp": Pair(
+        "mla", (f"{PP2} --block-size 16", f"{TP2} {DCP2} --block-size 8"), (3 * 310 * 576,) * 2
+    ),
+    "mamba-tp-kernel-blocks": Pair(
+        "mamba",
+        (
+            "--block-size 64 ALTKV_KERNEL_BLOCK=16",
+            f"{TP2} --block-size 96 ALTKV_KERNEL_BLOCK=32 VLLM_SSM_CONV_STATE_LAYOUT=DS",
+        ),
+        (mamba_floats(2),) * 2,
+    ),
+    "mamba-one-group-pp-tp": Pair(
+        "mamba-one-group",
+        (f"{PP2} --block-size 64", f"{TP2} --block-size 96 {NHD}"),
+        (mamba_floats(1), mamba_floats(2)),
+    ),
+    "delta-net-tp": Pair(
+        "delta-net",
+        ("--block-size 48", f"{TP2} --block-size 80 VLLM_SSM_CONV_STATE_LAYOUT=DS"),
+        (3 * (3 * 384 + 4 * 64 * 32) + 309 * 2 * 128,) * 2,
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=PAIRS)
+def site(request, tmp_path_factory):
+    pair = PAIRS[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    for path, engines in run_pair(folder, pair.model, COMMON, pair.sides):
+        yield pair, path, engines
+
+
+@pytest.fixture(params=[1, 0], ids=["forth", "back"])
+def way(site, request):
+    """Prefill, decode, the bytes that decode needs, and a check against the first engine alone."""
+    pair, _, engines = site
+
+    def check(response, prompt):
+        expected = answer(engines[0].complete(**short(prompt)))
+        assert_same_answer(response, expected, TOLERANCE, request.node.name)
+
+    yield engines[1 - request.param], engines[request.param], 4 * pair.floats[request.param], check
+    assert_blocks_are_freed(*engines)
+
+
+def short(prompt, **changes):
+    return scored(prompt, max_tokens=4) | changes
+
+
+def test_engine_alone_is_right_and_one_wrong_token_would_show(site):
+    pair, path, (engine, _) = site
+    tokens, logprobs = answer(engine.complete(**short(PROMPT)))
+    if pair.model != "mimo":  # transformers always gives it attention sinks
+        expected = logprobs_of(path, PROMPT, tokens)
+        torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
+    _, changed = answer(engine.complete(**short([*PROMPT[:300], PROMPT[300] ^ 1, *PROMPT[301:]])))
+    assert (logprobs - changed).abs().max() > 20 * TOLERANCE
+
+
+def test_pair_matches_one_engine(way):
+    """At 127 tokens the last one's window begins just before a block. 193 is just past one."""
+    prefill, decode, nbytes, check = way
+    prompts = [PROMPT, PROMPT[:127], PROMPT[:193], PROMPT[:2]]
+    responses = at_once(lambda prompt: hand_over(prefill, decode, **short(prompt)), prompts)
+    assert received(responses[0]) == nbytes
+    for response, prompt in zip(responses, prompts, strict=True):
+        check(response, prompt)
+
+
+def test_prefix_hits_before_and_after_a_transfer(way):
+    """Afterwards, a window's first block must not serve a hit if the sender had freed its head."""
+    prefill, decode, nbytes, check = way
+    body = short(PROMPT)
+    for engine in (prefill, decode):
+        engine.complete(**body | {"prompt": PROMPT[:200], "max_tokens": 1})
+    response = hand_over(prefill, decode, **body)
+    assert received(response) < nbytes
+    check(response, PROMPT)
+    check(decode.complete(**body), PROMPT)
+
+
+@pytest.fixture(scope="module")
+def fp8_site(tmp_path_factory):
+    sides = "--dtype bfloat16", f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
+    yield from run_pair(tmp_path_factory.mktemp("fp8"), "two-heads", COMMON, sides)
+
+
+def test_bf16_prefill_to_fp8_decode_and_back(fp8_site):
+    _, (wide, narrow) = fp8_site
+    expected = answer(wide.complete(**forced(PROMPT)))
+    for prefill, decode in [(wide, narrow), (narrow, wide)]:
+        response = hand_over(prefill, decode, **forced(PROMPT))
+        assert received(response) == 5 * 310 * 2 * 64  # a byte for each value, either way
+        assert_same_answer(response, expected, FP8_TOLERANCE, f"fp8 to {decode.name}")
+    assert re.search("narrow.*bfloat16.*fp8_e4m3", narrow.log.read_text())
+
+    _, other = answer(wide.complete(**forced([token ^ 1 for token in PROMPT[:-1]] + PROMPT[-1:])))
+    assert (other - expected[1]).abs().max() > 4 * FP8_TOLERANCE
