@@ -117,7 +117,7 @@ class Tenant:
         }
 
     def memory(self):
-        """Resident bytes, less libraries' pages, garbage, and what malloc is only keeping for later."""
+        """Resident bytes, less libraries' pages, garbage, and what malloc keeps for later."""
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         info = psutil.Process().memory_info()

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
+from altkv.cli.configs import Model
 from altkv.cli.engine import Engine, stop_all, wait_until_ready
-from altkv.cli.models import Model
+from altkv.cli.holders import cache_bytes
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
 from altkv.layout import VLLM_LAYOUTS
 from altkv.plan import check_compatible
+from altkv.spec import ITEMSIZES
 from altkv.vllm_plugin.version import check_version
 
 ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -92,15 +94,14 @@ def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
 
 def serve_arguments(model: Model, side: Side, capacity: int) -> list[str]:
     """`vllm serve` flags for one side, with a cache that holds `capacity` tokens."""
-    spec, fp8 = side.spec, side.spec.itemsize == 1
-    shape = spec.shape(capacity // spec.block_size + 4)
+    fp8 = ITEMSIZES.get(side.dtype, 1) == 1
     connector = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
     return [
-        *("--tensor-parallel-size", str(spec.tp)),
-        *("--block-size", str(spec.block_size)),
-        *("--dtype", model.dtype if fp8 else spec.dtype),
-        *("--kv-cache-dtype", spec.dtype if fp8 else "auto"),
-        *("--kv-cache-memory-bytes", str(shape.elements * shape.itemsize)),
+        *("--tensor-parallel-size", str(side.tp)),
+        *("--block-size", str(side.block)),
+        *("--dtype", model.dtype if fp8 else side.dtype),
+        *("--kv-cache-dtype", side.dtype if fp8 else "auto"),
+        *("--kv-cache-memory-bytes", str(cache_bytes(side, 0, capacity + side.block))),
         *("--max-model-len", "auto"),
         *("--max-num-seqs", "4"),
         *("--attention-backend", "CUSTOM"),
@@ -110,9 +111,9 @@ def serve_arguments(model: Model, side: Side, capacity: int) -> list[str]:
 
 
 def serve_environment(side: Side, gpus: list[str] | None) -> dict[str, str]:
-    env = {"VLLM_KV_CACHE_LAYOUT": side.spec.layout, "ALTKV_BACKEND": side.backend or ""}
+    env = {"VLLM_KV_CACHE_LAYOUT": side.layout, "ALTKV_BACKEND": side.backend or ""}
     if gpus is None:
-        threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.spec.tp))
+        threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.tp))
         # `vllm serve` would spawn, and each worker would then import vLLM all over again.
         env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         return env | {"ALTKV_CPU": "1", "OMP_NUM_THREADS": str(threads)}
@@ -124,23 +125,23 @@ def _gpus(side: Side, sides: tuple[Side, Side]) -> list[str]:
     count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = named.split(",") if named else [str(index) for index in range(count)]
-    first = 0 if side is sides[0] else sides[0].spec.tp
-    return [visible[(first + rank) % count] for rank in range(side.spec.tp)]
+    first = 0 if side is sides[0] else sides[0].tp
+    return [visible[(first + rank) % count] for rank in range(side.tp)]
 
 
 def _check_servable(model: Model, side: Side, device: str) -> None:
-    spec, on_gpu = side.spec, device == "cuda"
-    if spec.layout not in VLLM_LAYOUTS:
-        problem = f"vLLM has no layout {spec.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
-    elif model.heads % spec.tp:
-        problem = f"tp={spec.tp} does not divide the model's {model.heads} attention heads"
-    elif on_gpu and spec.tp > torch.cuda.device_count():
-        problem = f"vLLM needs a GPU for each of {spec.tp} ranks: lower tp or pass --device cpu"
-    elif on_gpu and spec.block_size % GPU_BLOCK_MULTIPLE:
-        problem = (
-            f"on a GPU, block must be a multiple of {GPU_BLOCK_MULTIPLE}, not {spec.block_size}"
-        )
-    elif on_gpu and spec.dtype == "fp8_e5m2":
+    on_gpu = device == "cuda"
+    if side.layout not in VLLM_LAYOUTS:
+        problem = f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
+    elif (side.pp, side.dcp, side.kernel_block, side.conv) != (1, 1, None, "ND"):
+        problem = "generate takes no pp, dcp, kernel_block or conv"
+    elif model.heads % side.tp:
+        problem = f"tp={side.tp} does not divide the model's {model.heads} attention heads"
+    elif on_gpu and side.tp > torch.cuda.device_count():
+        problem = f"vLLM needs a GPU for each of {side.tp} ranks: lower tp or pass --device cpu"
+    elif on_gpu and side.block % GPU_BLOCK_MULTIPLE:
+        problem = f"on a GPU, block must be a multiple of {GPU_BLOCK_MULTIPLE}, not {side.block}"
+    elif on_gpu and side.dtype == "fp8_e5m2":
         problem = "vLLM's attention kernels cannot read fp8_e5m2: use fp8_e4m3"
     else:
         return

@@ -16,8 +16,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from altkv.cli.models import PRESETS, Model, find_model
-from altkv.cli.sides import Side, parse_side
+from altkv.cli.configs import Model
+from altkv.cli.models import PRESETS, find_model
+from altkv.cli.sides import KEYS, Side, parse_side
 from altkv.errors import AltKVError, TransferError, check_int
 
 FAILED, REFUSED = 1, 2
@@ -44,7 +45,7 @@ class Device(enum.StrEnum):
 
 MODEL_HELP = f"A Hugging Face name, a folder, a config.json, or one of {', '.join(PRESETS)}."
 SIDE_HELP = (
-    "Any of tp, layout, block, dtype and backend, as in tp=2,layout=NHD,block=32. "
+    f"Any of {', '.join(KEYS)}, as in tp=2,layout=NHD,block=32. "
     "Left out, they mean one rank, HND, block 16, the model's dtype and the device's backend."
 )
 Prefill = Annotated[str, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
@@ -108,7 +109,7 @@ def generate(
     check_int("--max-tokens", max_tokens, 1, MAX_TOKENS)
     from altkv.cli.generate import run_generate
 
-    chosen = _choose_device(device, gpus_wanted=sum(side.spec.tp for side in sides))
+    chosen = _choose_device(device, gpus_wanted=sum(side.spec.ranks for side in sides))
     with _progress() as progress:
         progress(f"Starting two vLLM engines on the {'CPU' if chosen == 'cpu' else 'GPU'}")
         result = run_generate(
@@ -237,7 +238,7 @@ def _report(
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
         return
-    geometry = f"{model.layers} layers, {model.kv_heads} KV heads of {model.head_dim}"
+    geometry = "; ".join(f"{len(layers)} layers, {kind}" for kind, layers in model.groups.items())
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")

@@ -1,42 +1,31 @@
-"""A model's cache geometry, from a preset, a Hugging Face name, a folder or a `config.json`."""
+"""Find a model's cache geometry: a preset, a Hugging Face name, a folder or a `config.json`."""
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from altkv.errors import AltKVError, check_int
-from altkv.spec import dtype_name
+from altkv.cli.configs import Attention, Layer, Model, Recurrent, read_config
+from altkv.errors import AltKVError
 
-
-class Model(NamedTuple):
-    name: str  # what vLLM would be given
-    layers: int
-    heads: int  # of queries
-    kv_heads: int
-    head_dim: int
-    dtype: str
-
+_GQA = Attention(8, 128)
+_GEMMA = (*[Attention(16, 128, window=1024)] * 5, Attention(16, 128)) * 11
+_MAMBA = Recurrent(((128, 64), (8, 128), (8, 128)), 3, 128, 64 * 128, "float32")
+_LETTERS: dict[str, Layer] = {"M": _MAMBA, "*": _GQA, "-": None}
+_NEMOTRON = tuple(map(_LETTERS.get, "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"))
 
 PRESETS = {
-    "llama-3-8b": Model("meta-llama/Meta-Llama-3-8B", 32, 32, 8, 128, "bfloat16"),
-    "llama-3-70b": Model("meta-llama/Meta-Llama-3-70B", 80, 64, 8, 128, "bfloat16"),
-    "qwen3-0.6b": Model("Qwen/Qwen3-0.6B", 28, 16, 8, 128, "bfloat16"),
+    "llama-3-8b": Model("meta-llama/Meta-Llama-3-8B", 32, "bfloat16", (_GQA,) * 32),
+    "llama-3-70b": Model("meta-llama/Meta-Llama-3-70B", 64, "bfloat16", (_GQA,) * 80),
+    "qwen3-0.6b": Model("Qwen/Qwen3-0.6B", 16, "bfloat16", (_GQA,) * 28),
+    "gemma-3-27b": Model("google/gemma-3-27b-it", 32, "bfloat16", _GEMMA[:62]),
+    "deepseek-v3": Model("deepseek-ai/DeepSeek-V3", 128, "bfloat16", (Attention(1, 576, 0),) * 61),
+    "nemotron-h-8b": Model("nvidia/Nemotron-H-8B-Base-8K", 32, "bfloat16", _NEMOTRON),
 }
-
-# A config with one of these has a cache that is not K and V for every head of every layer.
-OTHER_CACHES = (
-    "kv_lora_rank",
-    "hybrid_override_pattern",
-    "layers_block_type",
-    "mamba_d_state",
-    "sliding_window_pattern",
-    "state_size",
-    "is_encoder_decoder",
-)
+SHORT_NAMES = {"gemma-3": "gemma-3-27b", "nemotron-h": "nemotron-h-8b"}
 
 
 def find_model(name: str) -> Model:
-    if preset := PRESETS.get(name.strip().lower()):
+    plain = name.strip().lower()
+    if preset := PRESETS.get(SHORT_NAMES.get(plain, plain)):
         return preset
     path = Path(name).expanduser()
     try:
@@ -52,7 +41,7 @@ def find_model(name: str) -> Model:
     except ValueError as error:
         raise AltKVError(f"{file} is not a JSON model config: {error}") from None
     try:
-        return _read_config(name, config)
+        return read_config(name, config)
     except AltKVError as error:
         raise AltKVError(f"{file}: {error}") from None
 
@@ -67,36 +56,3 @@ def _download_config(name: str) -> Path:
             f"model {name!r} is not a preset ({', '.join(PRESETS)}), a folder or a file, and its "
             f"config could not be fetched from Hugging Face ({type(error).__name__})"
         ) from None
-
-
-def _read_config(name: str, config: Any) -> Model:
-    if not isinstance(config, dict):
-        raise AltKVError("a model config is a JSON object")
-    if isinstance(config.get("text_config"), dict):
-        config = config | {k: v for k, v in config["text_config"].items() if v is not None}
-
-    def number(*keys: str, default: int | None = None) -> int:
-        for key in keys:
-            if config.get(key) is not None:
-                return check_int(key, config[key], 1, 1 << 20)
-        if default is None:
-            raise AltKVError(f"it has no {' or '.join(keys)}: give a transformer's config")
-        return default
-
-    kinds = {str(kind) for kind in config.get("layer_types") or ()} - {"full_attention"}
-    if other := sorted(kinds) + [key for key in OTHER_CACHES if config.get(key)]:
-        raise AltKVError(
-            f"the model has {other[0]}, and altkv moves only caches whose layers are all plain "
-            "full attention"
-        )
-    heads = number("num_attention_heads", "n_head")
-    shared = config.get("multi_query") and not config.get("new_decoder_architecture")
-    head_dim = number("head_dim", default=0) or number("hidden_size", "n_embd") // heads
-    return Model(
-        name=name,
-        layers=number("num_hidden_layers", "n_layer"),
-        heads=heads,
-        kv_heads=1 if shared else number("num_key_value_heads", "num_kv_heads", default=heads),
-        head_dim=head_dim,
-        dtype=dtype_name(config.get("dtype") or config.get("torch_dtype") or "float32"),
-    )

@@ -1,6 +1,5 @@
 """One rank of `altkv transfer`, in a process of its own. It reports to its parent at each stage."""
 
-import random
 import threading
 import time
 from dataclasses import dataclass
@@ -9,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from altkv.cli.holders import JaxHolder, TorchHolder
-from altkv.cli.pattern import layer_values, wrong_bytes
+from altkv.cli.holders import TorchHolder, make_holder
+from altkv.cli.pattern import Pattern
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError
+from altkv.groups import sections_of
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 
@@ -22,12 +22,12 @@ PATIENCE_SECONDS = 600.0  # the parent watches for ranks that die; an interprete
 
 @dataclass(frozen=True)
 class Job:
-    side: Side
+    sides: tuple[Side, Side]
+    side: Side  # this rank's
     rank: int
     device: str
     threads: int
     num_tokens: int
-    num_blocks: int
     warm_up: int  # tokens
 
 
@@ -43,12 +43,8 @@ def run_rank(parent: Connection, job: Job) -> None:
     try:
         if job.device != "cpu":
             torch.cuda.set_device(job.device)
-        holder = (JaxHolder if job.side.backend == "pallas" else TorchHolder)(
-            job.side, job.rank, job.num_blocks, torch.device(job.device)
-        )
-        needed = -(-job.num_tokens // job.side.spec.block_size)
-        blocks = random.Random(job.side.role).sample(range(job.num_blocks), needed)
-        (_send if job.side.role == "prefill" else _receive)(job, holder, blocks, parent)
+        holder = make_holder(job.side, job.rank, job.num_tokens, torch.device(job.device))
+        (_send if job.side.role == "prefill" else _receive)(job, holder, parent)
     except AltKVError as error:
         parent.send(error)
     except torch.OutOfMemoryError:
@@ -56,13 +52,20 @@ def run_rank(parent: Connection, job: Job) -> None:
     threading.Event().wait()  # until the parent ends every rank
 
 
-def _send(job: Job, holder: TorchHolder, blocks: list[int], parent: Connection) -> None:
-    size, backend = job.side.spec.block_size, job.side.backend
-    positions = torch.arange(job.num_tokens)
-    slots = (torch.tensor(blocks)[positions // size] * size + positions % size).to(holder.device)
-    for layer in range(job.side.spec.layers):
-        holder.write(layer, layer_values(holder.as_torch(), layer, job.num_tokens), slots)
+def _patterns(job: Job) -> list[Pattern]:
+    pairs = zip(*(sections_of(side.spec) for side in job.sides), strict=True)
+    return [Pattern(src, dst, job.num_tokens, torch.device(job.device)) for src, dst in pairs]
 
+
+def _send(job: Job, holder: TorchHolder, parent: Connection) -> None:
+    for section, pattern in enumerate(_patterns(job)):
+        spec, table = pattern.src.spec, torch.tensor(holder.tables[pattern.src.group])
+        slots = (table[:, None] * spec.block_size + torch.arange(spec.block_size)).flatten()
+        for layer, name in enumerate(spec.holding(job.rank).layers):
+            rows = pattern.sent(job.rank, name)
+            holder.write(section, layer, rows, slots[: len(rows[0])])
+
+    blocks, backend = holder.blocks, job.side.backend
     patience: dict[str, Any] = {
         "lease_seconds": PATIENCE_SECONDS,
         "timeout_seconds": PATIENCE_SECONDS,
@@ -74,8 +77,8 @@ def _send(job: Job, holder: TorchHolder, blocks: list[int], parent: Connection) 
             holder.wait(sender, future)
 
 
-def _receive(job: Job, holder: TorchHolder, blocks: list[int], parent: Connection) -> None:
-    backend, tokens = job.side.backend, range(job.num_tokens)
+def _receive(job: Job, holder: TorchHolder, parent: Connection) -> None:
+    blocks, backend, tokens = holder.blocks, job.side.backend, range(job.num_tokens)
     with Receiver(
         holder.cache, model=MODEL, timeout_seconds=PATIENCE_SECONDS, backend=backend
     ) as receiver:
@@ -91,4 +94,8 @@ def _receive(job: Job, holder: TorchHolder, blocks: list[int], parent: Connectio
         parent.send(Arrival(started, time.monotonic(), nbytes, receiver.staging_bytes))
 
         parent.recv()  # checking would slow the ranks that are still receiving
-        parent.send(wrong_bytes(holder.as_torch(), blocks, job.num_tokens))
+        patterns, wrong = _patterns(job), 0
+        for section, name, parts in holder.layers():
+            table = holder.tables[patterns[section].dst.group]
+            wrong += patterns[section].wrong_bytes(job.rank, name, parts, table)
+        parent.send(wrong)

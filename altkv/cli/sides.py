@@ -1,51 +1,93 @@
 """A SIDE on the command line: `tp=2,layout=HND,block=16,dtype=bf16`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any
 
-from altkv.cli.models import Model
-from altkv.errors import AltKVError
-from altkv.spec import CacheSpec
+from altkv.cli.configs import Attention, Model, Recurrent
+from altkv.errors import AltKVError, check_int
+from altkv.groups import CONV_LAYOUTS, AnySpec, MixedSpec, StateSpec
+from altkv.layout import Layout
+from altkv.spec import ITEMSIZES, CacheSpec, dtype_name
 
-KEYS = ("tp", "layout", "block", "dtype", "backend")
-ALIASES = {"block_size": "block"}
+NUMBERS = ("tp", "block", "kernel_block", "pp", "dcp", "interleave")
+KEYS = ("tp", "layout", "block", "dtype", "backend", *NUMBERS[2:], "conv")
+ALIASES = {"block_size": "block", "kernel_block_size": "kernel_block"}
 
 
 @dataclass(frozen=True)
 class Side:
     role: str  # "prefill" or "decode"
-    spec: CacheSpec
-    backend: str | None
+    model: Model
+    tp: int
+    layout: str
+    block: int
+    dtype: str
+    backend: str | None = None
+    kernel_block: int | None = None
+    pp: int = 1
+    dcp: int = 1
+    interleave: int = 1
+    conv: str = "ND"  # the order of a recurrent layer's conv state
 
     def __str__(self) -> str:
-        spec = self.spec
-        text = f"tp={spec.tp},layout={spec.layout},block={spec.block_size},dtype={spec.dtype}"
-        return f"{text},backend={self.backend}" if self.backend else text
+        given = (f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default)
+        return ",".join(f"{key}={getattr(self, key)}" for key in given)
+
+    @cached_property
+    def spec(self) -> AnySpec:
+        groups = [self._group(kind, layers) for kind, layers in self.model.groups.items()]
+        return groups[0] if len(groups) == 1 else MixedSpec(groups)
+
+    def _group(self, kind: Attention | Recurrent, layers: list[int]) -> CacheSpec | StateSpec:
+        """The model's layers are dealt to the stages as evenly as can be, whatever they cache."""
+        count = len(self.model.layers)
+        stages = [0] * check_int("pp", self.pp, 1, count)
+        for layer in layers:
+            stages[layer * self.pp // count] += 1
+        common: dict[str, Any] = asdict(kind) | {"tp": self.tp, "pp": self.pp, "stages": stages}
+        common |= {"layers": len(layers), "layer_names": [str(layer) for layer in layers]}
+        if isinstance(kind, Recurrent):
+            dtype = self.dtype if ITEMSIZES.get(self.dtype, 1) > 1 else self.model.dtype
+            common["ssm_dtype"] = kind.ssm_dtype or dtype
+            return StateSpec(**common, conv_dtype=dtype, conv_order=self.conv)
+        return CacheSpec(
+            **common,
+            dtype=self.dtype,
+            layout=self.layout,
+            block_size=self.block,
+            kernel_block=self.kernel_block,
+            dcp=self.dcp,
+            interleave=self.interleave,
+        )
 
 
 def parse_side(role: str, text: str, model: Model) -> Side:
     try:
-        fields = _fields(text)
-        spec = CacheSpec(
-            layers=model.layers,
-            kv_heads=model.kv_heads,
-            head_dim=model.head_dim,
-            dtype=fields.get("dtype", model.dtype),
-            layout=fields.get("layout", "HND"),
-            block_size=_number(fields, "block", 16),
-            tp=_number(fields, "tp", 1),
-        )
-        backend = fields.get("backend")
-        if backend is not None:
+        given = _fields(text)
+        values: dict[str, Any] = {key: _number(key, given[key]) for key in NUMBERS if key in given}
+        if "backend" in given:
             from altkv.backends import check_backend
 
-            backend = check_backend(backend.lower())
+            values["backend"] = check_backend(given["backend"].lower())
+        side = Side(
+            role,
+            model,
+            layout=Layout.parse(given.get("layout", "HND")).name,
+            dtype=dtype_name(given.get("dtype", model.dtype)),
+            conv=given.get("conv", "ND").upper(),
+            **{"tp": values.get("dcp", 1), "block": 16} | values,
+        )
+        if side.conv not in CONV_LAYOUTS:
+            raise AltKVError(f"conv must be ND or DN, not {given['conv']!r}")
+        _ = side.spec  # refuses what the model cannot be
     except AltKVError as error:
         raise AltKVError(f"--{role}: {error}") from None
-    return Side(role, spec, backend)
+    return side
 
 
 def _fields(text: str) -> dict[str, str]:
-    fields: dict[str, str] = {}
+    given: dict[str, str] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         key, _, value = map(str.strip, item.partition("="))
         key = ALIASES.get(key.lower(), key.lower())
@@ -54,14 +96,14 @@ def _fields(text: str) -> dict[str, str]:
                 f"cannot read {item!r}: write key=value pairs such as tp=2,layout=HND,block=16, "
                 f"with the keys {', '.join(KEYS)}"
             )
-        if key in fields:
-            raise AltKVError(f"{key} is given twice, as {fields[key]!r} and {value!r}: keep one")
-        fields[key] = value
-    return fields
+        if key in given:
+            raise AltKVError(f"{key} is given twice, as {given[key]!r} and {value!r}: keep one")
+        given[key] = value
+    return given
 
 
-def _number(fields: dict[str, str], key: str, default: int) -> int:
+def _number(key: str, text: str) -> int:
     try:
-        return int(fields.get(key, default))
+        return int(text)
     except ValueError:
-        raise AltKVError(f"{key} must be a whole number, not {fields[key]!r}") from None
+        raise AltKVError(f"{key} must be a whole number, not {text!r}") from None

@@ -1,6 +1,7 @@
 """`altkv transfer`: start a process for each rank, move a cache between them, and check it."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 
+from altkv.cli.holders import cache_bytes
 from altkv.cli.rank import Job, run_rank
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
@@ -17,7 +19,6 @@ from altkv.plan import plan_transfer
 from altkv.processes import Child
 
 MAX_RANKS = 64
-SPARE_BLOCKS = {"prefill": 3, "decode": 8}  # left out of the request, and so never to change
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,11 @@ class Result:
 def run_transfer(
     prefill: Side, decode: Side, num_tokens: int, device: str, progress: Callable[[str], None]
 ) -> Result:
-    plan = plan_transfer(prefill.spec, decode.spec, range(num_tokens))
     jobs = _jobs(prefill, decode, num_tokens, device)
+    plan = plan_transfer(prefill.spec, decode.spec, range(num_tokens))
     progress(f"Starting {len(jobs)} ranks and writing the cache")
     with _ranks(jobs) as ranks:
-        senders, receivers = list(ranks)[: prefill.spec.tp], list(ranks)[prefill.spec.tp :]
+        senders, receivers = list(ranks)[: prefill.spec.ranks], list(ranks)[prefill.spec.ranks :]
 
         def ask(message: object) -> list[Any]:
             for receiver in receivers:
@@ -65,27 +66,29 @@ def run_transfer(
 
 
 def _jobs(prefill: Side, decode: Side, num_tokens: int, device: str) -> list[Job]:
-    places = [(side, rank) for side in (prefill, decode) for rank in range(side.spec.tp)]
+    places = [(side, rank) for side in (prefill, decode) for rank in range(side.spec.ranks)]
     if len(places) > MAX_RANKS:
-        raise AltKVError(f"that is {len(places)} processes, and the limit is {MAX_RANKS}: lower tp")
+        raise AltKVError(
+            f"that is {len(places)} processes, and the limit is {MAX_RANKS}: lower tp or pp"
+        )
     threads = max(1, len(os.sched_getaffinity(0)) // len(places))
+    period = math.lcm(*(side.dcp * side.interleave for side in (prefill, decode)))
     # Pallas compiles for each length of chunk, and Triton once for all.
-    warm_up = num_tokens if "pallas" in (prefill.backend, decode.backend) else 1
+    warm_up = num_tokens if "pallas" in (prefill.backend, decode.backend) else period
     jobs = [
         Job(
+            (prefill, decode),
             side,
             rank,
             device="cpu" if device == "cpu" else f"cuda:{index % torch.cuda.device_count()}",
             threads=threads,
             num_tokens=num_tokens,
-            num_blocks=-(-num_tokens // side.spec.block_size) + SPARE_BLOCKS[side.role],
             warm_up=warm_up,
         )
         for index, (side, rank) in enumerate(places)
     ]
     if device == "cpu":  # where running out is not an error, but the end of some process
-        shapes = [job.side.spec.shape(job.num_blocks) for job in jobs]
-        needed = sum(shape.elements * shape.itemsize for shape in shapes)
+        needed = sum(cache_bytes(job.side, job.rank, num_tokens) for job in jobs)
         if needed > (free := psutil.virtual_memory().available):
             raise AltKVError(
                 f"the caches need {needed / 2**30:,.1f} GiB and {free / 2**30:,.1f} GiB is free: "

@@ -1,0 +1,163 @@
+"""What each layer of a model caches, read from its transformers config."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from altkv.errors import AltKVError, check_int, check_type
+from altkv.spec import LIMITS, dtype_name
+
+
+@dataclass(frozen=True)
+class Attention:
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int | None = None  # 0 for an MLA latent
+    window: int | None = None
+
+    def __str__(self) -> str:
+        if self.v_head_dim == 0:
+            return f"a latent of {self.head_dim}"
+        window = f" in a window of {self.window:,}" if self.window else ""
+        return f"{self.kv_heads} KV heads of {self.head_dim}{window}"
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    conv_sections: tuple[tuple[int, int], ...]
+    conv_rows: int
+    ssm_heads: int
+    ssm_width: int
+    ssm_dtype: str | None  # None means that of the conv state
+
+    def __str__(self) -> str:
+        return f"a state of {self.ssm_heads} heads"
+
+
+Layer: TypeAlias = Attention | Recurrent | None  # None caches nothing of its own
+
+
+class Model(NamedTuple):
+    name: str  # what vLLM would be given
+    heads: int  # of queries
+    dtype: str
+    layers: tuple[Layer, ...]
+
+    @property
+    def groups(self) -> dict[Attention | Recurrent, list[int]]:
+        """Each kind of layer, and the layers that are of it."""
+        kinds = dict.fromkeys(filter(None, self.layers))
+        return {k: [n for n, layer in enumerate(self.layers) if layer == k] for k in kinds}
+
+
+# A config with one of these has a cache that this module cannot work out.
+OTHER_CACHES = ("index_head_dim", "mamba_d_state", "state_size", "is_encoder_decoder")
+PATTERN_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+# What published configs leave out, because it is transformers' default for the model type.
+DEFAULTS = {
+    "gemma2": {"sliding_window_pattern": 2},
+    "gemma3_text": {
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+    },
+    "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},
+    "qwen3_next": {"full_attention_interval": 4},
+}
+
+
+class _Config(dict[str, Any]):
+    def number(self, *keys: str, default: int | None = None) -> int:
+        for key in keys:
+            if key in self:
+                return check_int(key, self[key], 1, 1 << 30)
+        if default is None:
+            raise AltKVError(f"it has no {' or '.join(keys)}: give a transformer's config")
+        return default
+
+    def updated(self, name: str, values: Any) -> "_Config":
+        check_type(name, values, dict, "a JSON object")
+        return _Config(self | {key: value for key, value in values.items() if value is not None})
+
+
+def read_config(name: str, given: Any) -> Model:
+    config = _Config().updated("a model config", given)
+    config = config.updated("text_config", config.get("text_config", {}))
+    config = _Config(DEFAULTS.get(str(config.get("model_type")), {}) | config)
+    heads = config.number("num_attention_heads", "n_head")
+    if other := [key for key in OTHER_CACHES if config.get(key)]:
+        raise AltKVError(
+            f"the model has {other[0]}, and altkv cannot work out its cache from a config: "
+            "describe it with a MixedSpec, or use the vLLM connector"
+        )
+    kinds = _layer_kinds(config)
+    shared = check_int("num_kv_shared_layers", config.get("num_kv_shared_layers", 0), 0, len(kinds))
+    overrides = _Config().updated("per_layer_config", config.get("per_layer_config", {}))
+    layers = [
+        _layer(config.updated("per_layer_config", overrides.get(str(n), {})), kind)
+        for n, kind in enumerate(kinds[: len(kinds) - shared])
+    ]
+    if not any(layers):
+        raise AltKVError("none of its layers has a cache")
+    dtype = dtype_name(config.get("dtype") or config.get("torch_dtype") or "float32")
+    return Model(name, heads, dtype, (*layers, *[None] * shared))
+
+
+def _layer_kinds(config: _Config) -> list[str]:
+    if pattern := config.get("hybrid_override_pattern"):
+        return [PATTERN_LETTERS.get(letter, letter) for letter in str(pattern)]
+    for key in ("layer_types", "layers_block_type"):
+        if config.get(key):
+            check_type(key, config[key], list, "a list")
+            return [str(kind) for kind in config[key]]
+    count = check_int("layers", config.number("num_hidden_layers", "n_layer"), 1, LIMITS["layers"])
+    for key, kind in (
+        ("sliding_window_pattern", "sliding_attention"),
+        ("full_attention_interval", "linear_attention"),
+    ):
+        if every := config.number(key, default=0):
+            return [kind if (n + 1) % every else "full_attention" for n in range(count)]
+    full = count
+    if config.get("sliding_window") and config.get("use_sliding_window", True):
+        full = check_int("max_window_layers", config.get("max_window_layers", 0), 0, 1 << 30)
+    return ["full_attention" if n < full else "sliding_attention" for n in range(count)]
+
+
+def _layer(config: _Config, kind: str) -> Layer:
+    number = config.number
+    if kind in ("mlp", "moe"):
+        return None
+    if kind in ("attention", "full_attention"):
+        return _attention(config, None)
+    if kind == "sliding_attention":
+        return _attention(config, number("sliding_window"))
+    if kind not in ("mamba", "linear_attention"):
+        raise AltKVError(f"the model has layers of type {kind!r:.80}, which altkv does not know")
+
+    named = config.get("mamba_ssm_cache_dtype") or config.get("mamba_ssm_dtype")
+    dtype = dtype_name(named) if named else None
+    if "linear_num_key_heads" in config:  # a gated delta net: Q, K, V
+        keys = number("linear_num_key_heads"), number("linear_key_head_dim")
+        values = number("linear_num_value_heads"), number("linear_value_head_dim")
+        rows = number("linear_conv_kernel_dim") - 1
+        return Recurrent((keys, keys, values), rows, values[0], values[1] * keys[1], dtype)
+    x = number("mamba_num_heads"), number("mamba_head_dim")  # Mamba 2: x, B, C
+    b = number("n_groups"), number("ssm_state_size")
+    return Recurrent((x, b, b), number("conv_kernel") - 1, x[0], x[1] * b[1], dtype)
+
+
+def _attention(config: _Config, window: int | None) -> Attention:
+    number = config.number
+    if config.get("kv_lora_rank"):
+        return Attention(1, number("kv_lora_rank") + number("qk_rope_head_dim"), 0, window)
+    heads = number("num_attention_heads", "n_head")
+    wide = () if window else ("global_head_dim",)
+    head_dim = number(*wide, "head_dim", "attention_head_dim", default=0)
+    head_dim = head_dim or number("hidden_size", "n_embd") // heads
+    few = ("num_global_key_value_heads",) if config.get("attention_k_eq_v") and not window else ()
+    kv_heads = number(*few, "num_key_value_heads", "num_kv_heads", default=heads)
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        kv_heads = 1
+    return Attention(kv_heads, head_dim, number("v_head_dim", default=0) or None, window)
