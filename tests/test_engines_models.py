@@ -4,16 +4,18 @@ Each pair has both roles, so it is tried in both directions. A pair takes about 
 cores, so these run only when asked for.
 """
 
+import json
 import os
 import random
-import re
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from altkv.cli.generate import hand_over
-from models import logprobs_of
+from models import greedy_tokens, logprobs_of, save_model
 from serving import (
     answer,
     assert_blocks_are_freed,
@@ -184,7 +186,25 @@ def test_bf16_prefill_to_fp8_decode_and_back(fp8_site):
         response = hand_over(prefill, decode, **forced(PROMPT))
         assert received(response) == 5 * 310 * 2 * 64  # a byte for each value, either way
         assert_same_answer(response, expected, FP8_TOLERANCE, f"fp8 to {decode.name}")
-    assert re.search("narrow.*bfloat16.*fp8_e4m3", narrow.log.read_text())
+    assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
 
     _, other = answer(wide.complete(**forced([token ^ 1 for token in PROMPT[:-1]] + PROMPT[-1:])))
     assert (other - expected[1]).abs().max() > 4 * FP8_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        ("mamba", "pp=2,block=64,kernel_block=16,conv=DN", "tp=2,layout=NHD"),
+        ("mla", "block=8", "dcp=2,interleave=4"),
+        ("gemma4", "block=8", "layout=NHD"),
+    ],
+)
+def test_generate_tells_vllm_the_whole_side(tmp_path, model, prefill, decode):
+    path = save_model(model, tmp_path)
+    prompt = " ".join(f"w{token}" for token in PROMPT)
+    command = [sys.executable, "-m", "altkv", "generate", path, "--prompt", prompt, "--json"]
+    command += ["--prefill", f"{prefill},dtype=fp32", "--decode", f"{decode},dtype=fp32"]
+    result = json.loads(subprocess.check_output([*command, "--device", "cpu", "--max-tokens", "4"]))
+    assert result["token_ids"] == greedy_tokens(path, prompt, 4)[1]
+    assert result["bytes_transferred"] > 0

@@ -1,28 +1,32 @@
 """`altkv generate`: complete a prompt on real vLLM prefill and decode engines joined by altkv."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from altkv.cli.configs import Model
+from altkv.cli.configs import Attention, Model
 from altkv.cli.engine import Engine, stop_all, wait_until_ready
-from altkv.cli.holders import cache_bytes
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
+from altkv.groups import sections_of
 from altkv.layout import VLLM_LAYOUTS
 from altkv.plan import check_compatible
-from altkv.spec import ITEMSIZES
+from altkv.spec import INLINE_BYTES, ITEMSIZES, Holding
 from altkv.vllm_plugin.version import check_version
 
 ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 GPU_BLOCK_MULTIPLE = 16  # what vLLM's attention kernels take
+STATE_CHUNK = 256  # vLLM rounds a hybrid model's block up to its chunk, which is at most this
+SPARE_BLOCKS = 4
+CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,8 @@ def run_generate(
     check_version()
     check_compatible(sides[0].spec, sides[1].spec)
     for side in sides:
-        _check_servable(model, side, device)
+        if problem := next(_problems(model, side, device), None):
+            raise AltKVError(f"--{side.role}: {problem}")
     if not prompt:
         raise AltKVError("--prompt is empty: give some text to complete")
     # A token is at least a byte of the prompt, besides a few special ones.
@@ -88,32 +93,59 @@ def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
     )
     response = decode.complete(**request, kv_transfer_params=first["kv_transfer_params"])
     if not (response.get("kv_transfer_params") or {}).get("bytes_transferred"):
+        if response["usage"]["prompt_tokens"] == 1:
+            raise AltKVError("decode runs this model's last token itself: give a longer prompt")
         raise TransferError(f"decode answered without receiving the cache: see {decode.log}")
     return response
 
 
 def serve_arguments(model: Model, side: Side, capacity: int) -> list[str]:
     """`vllm serve` flags for one side, with a cache that holds `capacity` tokens."""
-    fp8 = ITEMSIZES.get(side.dtype, 1) == 1
+    quantised = ITEMSIZES.get(side.dtype, 1) == 1
     connector = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
     return [
         *("--tensor-parallel-size", str(side.tp)),
+        *("--pipeline-parallel-size", str(side.pp)),
+        *("--decode-context-parallel-size", str(side.dcp)),
+        *("--cp-kv-cache-interleave-size", str(side.interleave)),
         *("--block-size", str(side.block)),
-        *("--dtype", model.dtype if fp8 else side.dtype),
-        *("--kv-cache-dtype", side.dtype if fp8 else "auto"),
-        *("--kv-cache-memory-bytes", str(cache_bytes(side, 0, capacity + side.block))),
+        *("--dtype", model.dtype if quantised else side.dtype),
+        *("--kv-cache-dtype", side.dtype if quantised else "auto"),
+        *("--kv-cache-memory-bytes", str(_cache_bytes(side, capacity))),
         *("--max-model-len", "auto"),
         *("--max-num-seqs", "4"),
-        *("--attention-backend", "CUSTOM"),
+        # altkv's kernel does not work out inline scales.
+        *("--attention-backend", "TRITON_ATTN" if side.dtype in INLINE_BYTES else "CUSTOM"),
         *("--kv-transfer-config", json.dumps(connector)),
         "--enforce-eager",
     ]
 
 
+def _cache_bytes(side: Side, capacity: int) -> int:
+    """vLLM pads the pages of a mixed model to the largest, and its groups to the longest."""
+    row, state = 0, 0
+    for section in sections_of(side.spec):
+        spec = section.spec
+        size = spec.token_bytes(Holding(("one layer",), spec.heads(0)))
+        if section.state:
+            state += size * spec.block_size
+        else:
+            row = max(row, size)
+    block = math.lcm(side.block, STATE_CHUNK) if state else side.block
+    layer = (capacity // block + SPARE_BLOCKS) * block * row + SPARE_BLOCKS * state
+    padding = 2 if len(side.model.groups) > 1 else 1
+    return padding * layer * sum(map(bool, side.model.layers))
+
+
 def serve_environment(side: Side, gpus: list[str] | None) -> dict[str, str]:
-    env = {"VLLM_KV_CACHE_LAYOUT": side.layout, "ALTKV_BACKEND": side.backend or ""}
+    env = {
+        "VLLM_KV_CACHE_LAYOUT": side.layout,
+        "VLLM_SSM_CONV_STATE_LAYOUT": CONV_NAMES[side.conv],
+        "ALTKV_BACKEND": side.backend or "",
+        "ALTKV_KERNEL_BLOCK": str(side.kernel_block or ""),
+    }
     if gpus is None:
-        threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.tp))
+        threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.spec.ranks))
         # `vllm serve` would spawn, and each worker would then import vLLM all over again.
         env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         return env | {"ALTKV_CPU": "1", "OMP_NUM_THREADS": str(threads)}
@@ -125,24 +157,36 @@ def _gpus(side: Side, sides: tuple[Side, Side]) -> list[str]:
     count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = named.split(",") if named else [str(index) for index in range(count)]
-    first = 0 if side is sides[0] else sides[0].tp
-    return [visible[(first + rank) % count] for rank in range(side.tp)]
+    first = 0 if side is sides[0] else sides[0].spec.ranks
+    return [visible[(first + rank) % count] for rank in range(side.spec.ranks)]
 
 
-def _check_servable(model: Model, side: Side, device: str) -> None:
-    on_gpu = device == "cuda"
+def _problems(model: Model, side: Side, device: str) -> Iterator[str]:
+    """What vLLM cannot be told, or would refuse only after a slow start."""
     if side.layout not in VLLM_LAYOUTS:
-        problem = f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
-    elif (side.pp, side.dcp, side.kernel_block, side.conv) != (1, 1, None, "ND"):
-        problem = "generate takes no pp, dcp, kernel_block or conv"
-    elif model.heads % side.tp:
-        problem = f"tp={side.tp} does not divide the model's {model.heads} attention heads"
-    elif on_gpu and side.tp > torch.cuda.device_count():
-        problem = f"vLLM needs a GPU for each of {side.tp} ranks: lower tp or pass --device cpu"
-    elif on_gpu and side.block % GPU_BLOCK_MULTIPLE:
-        problem = f"on a GPU, block must be a multiple of {GPU_BLOCK_MULTIPLE}, not {side.block}"
-    elif on_gpu and side.dtype == "fp8_e5m2":
-        problem = "vLLM's attention kernels cannot read fp8_e5m2: use fp8_e4m3"
-    else:
+        yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
+    if model.heads % side.tp:
+        yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
+    if side.block % side.interleave:
+        yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"
+    if side.kernel_block not in (None, side.block) and not side.layout.startswith("LB"):
+        yield f"vLLM cannot split the blocks of layout {side.layout}: use HND or NHD"
+    if side.dtype == "fp8_ds_mla":
+        yield "vLLM keeps fp8_ds_mla only for sparse attention, which altkv cannot move: use fp8"
+    if side.dtype in INLINE_BYTES and (device != "cuda" or side.kernel_block):
+        yield f"only vLLM's TRITON_ATTN writes {side.dtype}: use a GPU, and no kernel_block"
+    for kind in model.groups:
+        if side.dcp > 1 and isinstance(kind, Attention):
+            if kind.window:
+                yield "vLLM has no DCP for sliding windows: leave dcp out"
+            if side.tp < (least := kind.kv_heads * side.dcp):
+                yield f"vLLM needs tp={least} for dcp={side.dcp} on {kind.kv_heads} KV heads"
+    if device != "cuda":
         return
-    raise AltKVError(f"--{side.role}: {problem}")
+    if (ranks := side.spec.ranks) > torch.cuda.device_count():
+        yield f"vLLM needs a GPU for each of {ranks} ranks: use fewer, or pass --device cpu"
+    for name, size in (("block", side.block), ("kernel_block", side.kernel_block or 0)):
+        if size % GPU_BLOCK_MULTIPLE:
+            yield f"on a GPU, {name} must be a multiple of {GPU_BLOCK_MULTIPLE}, not {size}"
+    if side.dtype == "fp8_e5m2":
+        yield "vLLM's attention kernels cannot read fp8_e5m2: use fp8_e4m3"
