@@ -53,7 +53,7 @@ class Model(NamedTuple):
 OTHER_CACHES = ("index_head_dim", "mamba_d_state", "state_size", "is_encoder_decoder")
 PATTERN_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 # What published configs leave out, because it is transformers' default for the model type.
-DEFAULTS = {
+DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window_pattern": 2},
     "gemma3_text": {
         "num_hidden_layers": 26,
