@@ -38,6 +38,7 @@ MODELS = {
         | {"num_hidden_layers": 4, "num_key_value_heads": 4},
     ),
     "two-heads": ("llama", SMALL | {"num_hidden_layers": 5, "num_key_value_heads": 2}),
+    "one-layer": ("llama", SMALL | {"hidden_size": 512, "num_hidden_layers": 1}),
     "gemma3": (
         "gemma3_text",
         SMALL

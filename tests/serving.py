@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import ranks
 from altkv.cli.engine import Engine, Server, stop_all, wait_until_ready
+from altkv.cli.generate import hand_over
 from models import save_model
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)
@@ -42,6 +43,7 @@ def metric(engine, name, *, default=0, **labels):
     return sum(values) if values else default
 
 
+@contextlib.contextmanager
 def run_pair(folder, model, common, sides):
     """Two engines with both roles. `common` and each side are flags and NAME=VALUE variables."""
     path, engines = save_model(model, folder / "model"), []
@@ -66,11 +68,6 @@ def scored(prompt, **changes):
     return fixed | {"prompt": prompt, "temperature": 0, "cache_salt": secrets.token_hex()} | changes
 
 
-def forced(prompt):
-    """Every output token is the same, so a near tie cannot send engines down different paths."""
-    return scored(prompt, max_tokens=8, allowed_token_ids=[7])
-
-
 def answer(response):
     choice = response["choices"][0]
     return choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"])
@@ -81,6 +78,29 @@ def assert_same_answer(response, expected, tolerance, label):
     print(f"{label}: off by at most {(logprobs - expected[1]).abs().max():.2g}")
     assert tokens == expected[0]
     torch.testing.assert_close(logprobs, expected[1], atol=tolerance, rtol=0)
+
+
+def alone(engine, prompt, held_back=0):
+    """The second time, the engine finds the prompt in its prefix cache, as decode would."""
+    body = scored(prompt)
+    engine.complete(**body | {"prompt": prompt[: len(prompt) - held_back], "max_tokens": 1})
+    return answer(engine.complete(**body))
+
+
+def assert_fp8_is_close(wide, narrow, prompt, nbytes, tolerance):
+    """Both ways. The output is forced, so that a near tie cannot change what is compared."""
+
+    def forced(prompt):
+        return scored(prompt, max_tokens=8, allowed_token_ids=[7])
+
+    expected = answer(wide.complete(**forced(prompt)))
+    for prefill, decode in [(wide, narrow), (narrow, wide)]:
+        response = hand_over(prefill, decode, **forced(prompt))
+        assert received(response) == nbytes
+        assert_same_answer(response, expected, tolerance, f"fp8 to {decode.name}")
+    assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
+    _, other = answer(wide.complete(**forced([token ^ 1 for token in prompt[:-1]] + prompt[-1:])))
+    assert (other - expected[1]).abs().max() > 2 * tolerance
 
 
 def received(response):

@@ -12,7 +12,14 @@ from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over
 from altkv.layout import VLLM_LAYOUTS
 from models import save_model
-from serving import answer, assert_same_answer, forced, received, run_pair, scored
+from serving import (
+    alone,
+    assert_fp8_is_close,
+    assert_same_answer,
+    received,
+    run_pair,
+    scored,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -20,7 +27,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # all the others in its prefix cache, and so computes just what a decode engine does.
 PROMPT = random.Random(0).choices(range(3, 512), k=6 * 64 + 1)
 TOLERANCE = 1e-4
-FP8_TOLERANCE = 0.5
+FP8_TOLERANCE = 1.0  # rounding transformers' own cache to e4m3 moves this model by 0.61
 
 # name: attention backend, its attention kernel, layout, block size, cache dtype
 ENGINES = {
@@ -64,6 +71,7 @@ SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilizati
 
 
 GRAPHS = ["--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
+COMMON = " ".join([*SMALL_MEMORY, *GRAPHS, "--attention-backend CUSTOM"])
 BOTH_ROLES = {"kv_role": "kv_both", "kv_connector_extra_config": {"staging_bytes": 1 << 21}}
 
 
@@ -106,15 +114,11 @@ def run_all(shapes, model, logs, flags):
         stop_all(list(running.values()))
 
 
-def alone(engine, prompt=PROMPT, held_back=0):
-    body = scored(prompt)
-    engine.complete(**body | {"prompt": prompt[: len(prompt) - held_back], "max_tokens": 1})
-    return answer(engine.complete(**body))
-
-
 def assert_matches(prefill, decode, reference):
     response = hand_over(prefill, decode, **scored(PROMPT))
-    assert_same_answer(response, alone(reference), TOLERANCE, f"{prefill.name} to {decode.name}")
+    assert_same_answer(
+        response, alone(reference, PROMPT), TOLERANCE, f"{prefill.name} to {decode.name}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,37 +156,31 @@ def test_pallas_writes_an_engines_own_cache_in_place(eager_engines, n):
 
 
 def test_one_wrong_cached_token_would_show(engines):
-    _, logprobs = alone(engines["alone-flash"])
+    _, logprobs = alone(engines["alone-flash"], PROMPT)
     _, changed = alone(engines["alone-flash"], [*PROMPT[:100], PROMPT[100] ^ 1, *PROMPT[101:]])
     assert (logprobs - changed).abs().max() > 100 * TOLERANCE
 
 
 def test_bf16_prefill_to_fp8_decode_and_back(engines):
     wide, narrow = engines["ours-LBNHC"], engines["ours-fp8"]
-    expected = answer(engines["alone-flash"].complete(**forced(PROMPT)))
-    for prefill, decode in [(wide, narrow), (narrow, wide)]:
-        response = hand_over(prefill, decode, **forced(PROMPT))
-        assert received(response) == len(PROMPT) * 4 * 2 * 4 * 64
-        assert_same_answer(response, expected, FP8_TOLERANCE, f"fp8 to {decode.name}")
-    other = forced([token ^ 1 for token in PROMPT[:-1]] + PROMPT[-1:])
-    assert (answer(wide.complete(**other))[1] - expected[1]).abs().max() > 4 * FP8_TOLERANCE
+    assert_fp8_is_close(wide, narrow, PROMPT, len(PROMPT) * 4 * 2 * 4 * 64, FP8_TOLERANCE)
 
 
-@pytest.fixture(params=OTHER_CACHES)
-def other_pair(request, tmp_path):
-    model, held_back, *sides = OTHER_CACHES[request.param]
-    common = " ".join([*SMALL_MEMORY, *GRAPHS, "--attention-backend CUSTOM"])
-    for _, pair in run_pair(tmp_path, model, common, sides):
-        yield pair, held_back
+def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
+    """With one layer, no key or value depends on what was rounded before it."""
+    with run_pair(tmp_path, "one-layer", COMMON, ("", f"--kv-cache-dtype fp8 {NHD}")) as (_, pair):
+        assert_matches(*pair, pair[1])
 
 
-def test_other_kinds_of_cache_match_prefill_run_alone(other_pair, request):
-    pair, held_back = other_pair
-    for prefill, decode in (pair, pair[::-1]):
-        response = hand_over(prefill, decode, **scored(PROMPT))
-        label = f"{request.node.name}, {received(response)} bytes"
-        assert_same_answer(response, alone(prefill, held_back=held_back), TOLERANCE, label)
-        assert "Graph capturing finished" in decode.log.read_text()
+@pytest.mark.parametrize("name", OTHER_CACHES)
+def test_other_kinds_of_cache_match_prefill_run_alone(tmp_path, name):
+    model, held_back, *sides = OTHER_CACHES[name]
+    with run_pair(tmp_path, model, COMMON, sides) as (_, pair):
+        for prefill, decode in (pair, pair[::-1]):
+            response = hand_over(prefill, decode, **scored(PROMPT))
+            label = f"{name}, {received(response)} bytes"
+            assert_same_answer(response, alone(prefill, PROMPT, held_back), TOLERANCE, label)
+            assert "Graph capturing finished" in decode.log.read_text()
 
 
 def test_default_memory_settings(engines, model, tmp_path):

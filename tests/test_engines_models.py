@@ -17,11 +17,12 @@ import torch
 from altkv.cli.generate import hand_over
 from models import greedy_tokens, logprobs_of, save_model
 from serving import (
+    alone,
     answer,
     assert_blocks_are_freed,
+    assert_fp8_is_close,
     assert_same_answer,
     at_once,
-    forced,
     received,
     run_pair,
     scored,
@@ -34,7 +35,7 @@ pytestmark = [
 
 PROMPT = random.Random(0).choices(range(3, 512), k=310)
 TOLERANCE = 1e-4
-FP8_TOLERANCE = 0.25
+FP8_TOLERANCE = 0.5  # rounding transformers' own cache to e4m3 moves this model by 0.32
 COMMON = (
     "--enforce-eager --attention-backend CUSTOM --dtype float32 --max-model-len 512 "
     "--max-num-batched-tokens 256 --kv-cache-memory-bytes 33554432 "
@@ -42,6 +43,7 @@ COMMON = (
 )
 TP2, TP4, PP2 = "--tensor-parallel-size 2", "--tensor-parallel-size 4", "--pipeline-parallel-size 2"
 DCP2, NHD = "--decode-context-parallel-size 2", "VLLM_KV_CACHE_LAYOUT=NHD"
+FP8_SIDES = "--dtype bfloat16", f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
 
 
 class Pair(NamedTuple):
@@ -120,7 +122,7 @@ PAIRS = {
 def site(request, tmp_path_factory):
     pair = PAIRS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
-    for path, engines in run_pair(folder, pair.model, COMMON, pair.sides):
+    with run_pair(folder, pair.model, COMMON, pair.sides) as (path, engines):
         yield pair, path, engines
 
 
@@ -173,23 +175,16 @@ def test_prefix_hits_before_and_after_a_transfer(way):
     check(decode.complete(**body), PROMPT)
 
 
-@pytest.fixture(scope="module")
-def fp8_site(tmp_path_factory):
-    sides = "--dtype bfloat16", f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
-    yield from run_pair(tmp_path_factory.mktemp("fp8"), "two-heads", COMMON, sides)
+def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
+    with run_pair(tmp_path, "two-heads", COMMON, FP8_SIDES) as (_, engines):
+        assert_fp8_is_close(*engines, PROMPT, 5 * 310 * 2 * 64, FP8_TOLERANCE)
 
 
-def test_bf16_prefill_to_fp8_decode_and_back(fp8_site):
-    _, (wide, narrow) = fp8_site
-    expected = answer(wide.complete(**forced(PROMPT)))
-    for prefill, decode in [(wide, narrow), (narrow, wide)]:
-        response = hand_over(prefill, decode, **forced(PROMPT))
-        assert received(response) == 5 * 310 * 2 * 64  # a byte for each value, either way
-        assert_same_answer(response, expected, FP8_TOLERANCE, f"fp8 to {decode.name}")
-    assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
-
-    _, other = answer(wide.complete(**forced([token ^ 1 for token in PROMPT[:-1]] + PROMPT[-1:])))
-    assert (other - expected[1]).abs().max() > 4 * FP8_TOLERANCE
+def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
+    """With one layer, no key or value depends on what was rounded before it."""
+    with run_pair(tmp_path, "one-layer", COMMON, FP8_SIDES) as (_, (wide, narrow)):
+        response = hand_over(wide, narrow, **scored(PROMPT[:193]))
+        assert_same_answer(response, alone(narrow, PROMPT[:193]), TOLERANCE, "one layer to fp8")
 
 
 @pytest.mark.parametrize(
