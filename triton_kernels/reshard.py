@@ -32,7 +32,11 @@ def load_slots(
 
 @triton.jit
 def turn(tile: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
-    return tl.trans(tile) if TURNED else tile
+    """Flatten a tile by columns, so that neighbouring threads take neighbouring rows.
+
+    Which axis of a two-dimensional tile they would lie along differs among Triton's releases.
+    """
+    return tl.reshape(tl.trans(tile), (tile.numel,)) if TURNED else tile
 
 
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
@@ -79,7 +83,6 @@ def reshard_kernel(
     mask = present[:, None] & (channel < SRC.channel.size)[None, :]
     src_slot = load_slots(src_blocks, src_skipped + token, present, SRC_BLOCK_SIZE)
     dst_slot = load_slots(dst_blocks, dst_skipped + token, present, DST_BLOCK_SIZE)
-    # Triton lays threads along a tile's last axis, so where tokens are adjacent they go there.
     SRC_TURNED: tl.constexpr = ONE_HEAD and SRC.channel.stride > 1
     DST_TURNED: tl.constexpr = ONE_HEAD and DST.channel.stride > 1
     source = as_bits(src) + turn(tile_offsets(src_slot, head, channel, SRC), SRC_TURNED)
@@ -90,7 +93,9 @@ def reshard_kernel(
         src_start = tl.load(starts + part * layers + layer) * ALIGN
         dst_start = tl.load(starts + (len(PARTS) + part) * layers + layer) * ALIGN
         other = None if total is None else 0
-        bits = turn(tl.load(source + src_start, turn(mask, SRC_TURNED), other), SRC_TURNED)
+        bits = tl.load(source + src_start, turn(mask, SRC_TURNED), other)
+        if SRC_TURNED:
+            bits = tl.trans(tl.reshape(bits, (CHANNELS, ROWS)))
         new = bits
         if CAST is not None:
             new = convert(bits, scales + 2 * ((part * layers + layer) * SRC.head.size + head), CAST)
