@@ -1,6 +1,8 @@
 """`altkv check`: it passes what is right, and catches, shrinks and explains what is not."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import os
 import shlex
@@ -14,13 +16,17 @@ import torch
 
 import altkv
 import faulty_kernels
-from altkv import torch_kernels
+from altkv import mixed, plan, tables, torch_kernels
+from altkv.bridge import pages
 from altkv.check import worker
 from altkv.check.cases import WRITER_SCOPE, Scope, check_case, parse_case
+from altkv.check.causes import needed_feature
 from altkv.check.draw import draw_case
-from altkv.check.run import run_check
+from altkv.check.run import BACKEND_CASES, run_check
+from altkv.check.shrink import shrink
 from altkv.check.trial import Target, Trials
-from altkv.layout import VLLM_LAYOUTS, Slots
+from altkv.layout import PACKED, VLLM_LAYOUTS, Slots
+from altkv.spec import Holding
 
 TESTS = Path(__file__).parent
 
@@ -190,10 +196,90 @@ def test_a_fault_in_a_backends_reshard_is_caught(monkeypatch):
         return expand(Slots(slots.blocks, slots.block_size, range(len(slots))), device)
 
     trials, target = Trials("cpu"), Target("backend", "torch")
-    cases = [case for n in range(50) if (case := draw_case(0, n, Scope())).tokens[0]]
+    drawn = (draw_case(0, n, Scope()) for n in range(50))
+    cases = [case for case in drawn if case.tokens[0] and "DCP" not in case.features]
     assert not any(trials.run(target, case).verdict for case in cases)
     monkeypatch.setattr(torch_kernels, "expand", from_token_0)
     assert {trials.run(target, case).verdict.symptom for case in cases} == {"misplaced"}
+
+
+def with_spec(**fields):
+    """For a function of a section: call it as if the section's spec had these fields."""
+    return lambda real: (
+        lambda section, *rest: real(
+            dataclasses.replace(section, spec=dataclasses.replace(section.spec, **fields)), *rest
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("feature", "owner", "name", "spoil"),
+    [
+        (
+            "conversion",
+            torch_kernels,
+            "convert",
+            lambda real: lambda v, s, d: real(v, s.flip(0), d),
+        ),
+        ("a window", plan, "live_tokens", with_spec(window=None)),
+        ("DCP", tables, "local_positions", with_spec(interleave=5)),
+        (
+            "pipeline stages",
+            Holding,
+            "locate",
+            lambda real: lambda held, share: real(Holding(share.layers, held.heads), share),
+        ),
+        (
+            "kernel blocks",
+            altkv.CacheSpec,
+            "shape",
+            lambda real: (
+                lambda spec, *rest: real(
+                    dataclasses.replace(spec, kernel_block=None) if spec.kernel_block else spec,
+                    *rest,
+                )
+            ),
+        ),
+        (
+            "a packed layout",
+            pages,
+            "_halves",
+            lambda real: lambda axis: real(dataclasses.replace(axis, run_stride=axis.run)),
+        ),
+        ("recurrent state", mixed, "_conv_rows", lambda real: lambda *given: real(*given).flip(1)),
+        (
+            "several groups",
+            mixed,
+            "read_table",
+            lambda real: (
+                lambda name, blocks, *rest, **named: real(
+                    name, blocks[::-1] if name == "src_blocks[1]" else blocks, *rest, **named
+                )
+            ),
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_fault_in_any_feature_is_caught_with_the_defaults(
+    monkeypatch, feature, owner, name, spoil
+):
+    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    trials, target = Trials("cpu"), Target("backend", "torch")
+    cases = (draw_case(0, n, Scope()) for n in range(BACKEND_CASES))
+    failing = next(case for case in cases if trials.run(target, case).verdict)
+    small, minimal = shrink(failing, Scope(), lambda case: bool(trials.run(target, case).verdict))
+    assert minimal
+    assert feature in needed_feature(small)
+
+
+def test_the_defaults_have_every_feature_and_a_longer_run_every_pair():
+    features = [draw_case(0, n, Scope()).features for n in range(1000)]
+    every = {*itertools.chain(*features)}
+    assert len(every) == 10
+    assert {*itertools.chain(*features[:BACKEND_CASES])} == every
+    met = {frozenset(pair) for names in features for pair in itertools.combinations(names, 2)}
+    pairs = set(map(frozenset, itertools.combinations(every, 2)))
+    assert pairs - met == {frozenset(["conversion", "inline scales"])}  # which is refused
 
 
 @pytest.mark.parametrize("scope", [Scope(), WRITER_SCOPE], ids=["backends", "kernels"])
@@ -206,6 +292,14 @@ def test_cases_are_seeded_valid_and_survive_json(scope):
         assert parse_case(case.to_json(), scope) == case
     met = {(case.cache.layout, case.dtype) for case in cases}
     assert met >= {(layout, dtype) for layout in VLLM_LAYOUTS for dtype in scope.dtypes}
+
+
+@pytest.mark.parametrize("layout", PACKED)
+def test_a_scope_of_one_packed_layout_still_draws_valid_cases(layout):
+    scope = Scope(layouts=(layout,))
+    for index in range(130):
+        check_case(case := draw_case(0, index, scope), scope)
+        assert {pool.layout for pool in case.pools} == {layout}
 
 
 def test_a_kernel_is_given_only_what_the_signature_allows():

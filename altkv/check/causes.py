@@ -27,7 +27,7 @@ def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
     dense_blocks = "blocks are taken to follow one another: use the cache's block stride"
     flat = "written as {}, though the cache is " + layout + ": index it by its own strides"
     faults = [
-        ("K and V are swapped", index[layer, 1 - part, block, token, head, channel]),
+        ("K and V are swapped", index[layer, -1 - part, block, token, head, channel]),
         (dense_blocks, dense_start + scene.places - page_start),
         (flat.format("NHD"), page_start + as_nhd),
         (flat.format("NHD"), page_start + as_nhd * spread),
@@ -42,7 +42,8 @@ def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
         if not torch.equal(places, scene.places) and _explains(scene, places, actual):
             return cause
 
-    missed = actual[scene.places] != scene.bits
+    stored = actual[scene.places]
+    missed = stored != scene.bits
     if (actual != before).index_fill(0, scene.places, False).any():
         return None
     if (actual == before)[scene.places][missed].all():
@@ -50,17 +51,17 @@ def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
             first = int(axis[missed].min())
             if first and (actual == before)[scene.places][axis >= first].all():
                 return "V is never written" if name == "V" else f"it stops before {name} {first}"
-    elif not missed[part == 0].any() and torch.equal(*actual[scene.places].view(2, -1)):
+    elif not missed[part == 0].any() and torch.equal(*(stored[part == p] for p in (0, 1))):
         return "K is stored in place of V"
     return None
 
 
 def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
     """For fp8 values that are in the right places, given what is stored in each."""
-    case, wrong = scene.case, stored != scene.bits
+    case, scales, wrong = scene.case, scene.target.scales, stored != scene.bits
     layer, part, row, head, channel = scene.moved.unbind(1)
     values = scene.rows[part, row, head, channel].float()
-    scale, others = scene.scales[part, layer, head], scene.scales[1 - part, layer, head]
+    scale, others = scales[part, layer, head], scales[-1 - part, layer, head]
 
     # Rounding could blur any of these, so they are tried only on ordinary values, within a step.
     ordinary = (values / scale).abs().log2().abs() < 7
@@ -70,8 +71,8 @@ def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
             (f"stored as {other_format}, though the cache is {case.dtype}", scale, other_format),
             ("the scale is not applied", torch.ones_like(scale), case.dtype),
             ("multiplied by the scale instead of divided", 1 / scale, case.dtype),
-            ("K's scale is used for V too", scene.scales[0, layer, head], case.dtype),
-            ("V's scale is used for K too", scene.scales[1, layer, head], case.dtype),
+            ("K's scale is used for V too", scales[0, layer, head], case.dtype),
+            ("V's scale is used for K too", scales[-1, layer, head], case.dtype),
             ("the K and V scales are swapped", others, case.dtype),
         ]:
             near = (stored.int() - nearest_codes(values, divisor, dtype)).abs() <= 1
@@ -94,6 +95,8 @@ def needed_feature(case: Case) -> str | None:
     end = case.cache.num_slots
     if any(pool.far for pool in case.pools):
         return "32-bit offsets: it fails only where a block lies 2^31 bytes or more from the start"
+    if needed := case.features:
+        return f"it fails only with {' and '.join(needed)}"
     if case.source:
         return "the range of tokens is taken to start at 0" if case.tokens[0] else None
     for present, cause in [

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from altkv.check.cases import ENGINE_LAYOUTS, FAR_BLOCKS, Case, Pool, Scope
+from altkv.check.features import SCALES, add_features
+from altkv.layout import PACKED
+from altkv.spec import INLINE_BYTES
 
 SMALL_ROW = 1024  # values in a token's keys
 SMALL_LAYER = 1 << 15  # only such pools get several layers, which keeps cases quick
@@ -24,11 +27,21 @@ class Build(NamedTuple):
 
 def draw_case(seed: int, index: int, scope: Scope) -> Case:
     """The same seed, index and scope always give the same case."""
-    draw, ours = random.Random(f"{seed}/{index}"), not scope.vllm_writer
+    draw = random.Random(f"{seed}/{index}")
+    case = _draw_plain(draw, scope, index)
+    return case if scope.vllm_writer else add_features(case, scope, draw)
+
+
+def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
     # Layouts and dtypes come in turn, so that a short run meets them all.
-    dtype = scope.dtypes[(index + index // math.lcm(6, len(scope.dtypes))) % len(scope.dtypes)]
+    ours, dtypes = not scope.vllm_writer, scope.dtypes
+    if ours:  # a format that is only bytes comes half as often
+        dtypes += tuple(dtype for dtype in dtypes if dtype not in INLINE_BYTES)
+    dtype = dtypes[(index + index // math.lcm(6, len(dtypes))) % len(dtypes)]
     build = _draw_build(draw, scope, index)
-    resharding = ours and draw.random() < 0.45
+    if dtype == "fp8_ds_mla":
+        build = Build(1, 576, build.tidy)
+    resharding = ours and draw.random() < 0.6
 
     cache = _draw_pool(draw, scope, build, index, sharded=resharding)
     source = None
@@ -39,13 +52,18 @@ def draw_case(seed: int, index: int, scope: Scope) -> Case:
     largest = max(pool.num_slots for pool in pools) * build.heads * build.head_size
     k_first = all(pool.order.index("K") < pool.order.index("D") for pool in pools)
     uneven = ours and k_first and not build.tidy and draw.random() < 0.25
+    width, v_width = build.head_size, draw.choice((24, 64)) if uneven else None
+    if dtype == "fp8_ds_mla":
+        v_width = 0
+    elif any(pool.layout.startswith("rocm") for pool in pools):  # whose keys lie in runs
+        width += -(width + INLINE_BYTES.get(dtype, 0)) % 16
     case = Case(
         cache=cache,
         dtype=dtype,
         layers=1 if one_layer or largest > SMALL_LAYER else draw.randint(1, 3),
         heads=build.heads,
-        head_size=build.head_size,
-        v_head_size=draw.choice((24, 64)) if uneven else None,
+        head_size=width,
+        v_head_size=v_width,
         extreme=draw.random() < 0.5,
         jax=ours and not any(pool.far for pool in pools) and draw.random() < 0.5,
         seed=draw.randrange(1 << 16),
@@ -65,7 +83,9 @@ def _draw_build(draw: random.Random, scope: Scope, index: int) -> Build:
     narrowest = min(size for size in scope.head_sizes if size >= 32)
     if index % 25 == 9:  # more than one tile to a token
         return Build(draw.choice((32, 40)), draw.choice(usual), tidy=True, tokens=1)
-    if index % 100 == 19:  # slots that need more than 16 bits
+    if index % 100 == 19 and "tpu" not in _common_layouts(
+        scope
+    ):  # slots that need more than 16 bits
         return Build(1, narrowest, tidy=True, min_slots=70_000, tokens=3)
     if index % 100 == 29:  # more than one tile of tokens
         tokens = 1100 if index % 300 == 29 else 150
@@ -76,18 +96,28 @@ def _draw_build(draw: random.Random, scope: Scope, index: int) -> Build:
     return Build(draw.choice([n for n in counts if n * size <= SMALL_ROW]), size, tidy)
 
 
+def _common_layouts(scope: Scope) -> tuple[str, ...]:
+    return tuple(layout for layout in ENGINE_LAYOUTS if layout in scope.layouts) or scope.layouts
+
+
 def _draw_pool(
     draw: random.Random, scope: Scope, build: Build, turn: int, *, sharded: bool
 ) -> Pool:
-    common = [layout for layout in ENGINE_LAYOUTS if layout in scope.layouts] or scope.layouts
+    common, packed = _common_layouts(scope), [name for name in PACKED if name in scope.layouts]
     layout = common[turn % len(common)]
     if len(scope.layouts) > len(common) and not build.tidy and draw.random() < 0.5:
         layout = draw.choice(scope.layouts)
+    if packed and not build.min_slots and turn % 5 == 3:
+        layout = packed[turn // 5 % len(packed)]
     far = layout.startswith(("B", "LB")) and not build.tokens and draw.random() < 0.1
     gaps = (0,) if build.tidy else (0, 0, 16 if scope.vllm_writer else 5, 128)
+    if layout not in PACKED and layout.replace("C", "D").index("D") < layout.index("B"):
+        gaps = gaps[:3]  # a block is then a few values, which long padding would dwarf
     heads = build.heads if sharded else 1
     tp = draw.choice([n for n in (1, 2, 3, 4) if heads % n == 0 or (heads > 1 and n % heads == 0)])
     size = max(scope.block_sizes) if build.min_slots else draw.choice(scope.block_sizes)
+    if layout == "rocm-shuffle":  # whose values lie in runs of tokens
+        size += -size % 16
     return Pool(
         layout=layout,
         block_size=size,
@@ -124,7 +154,7 @@ def _draw_write(draw: random.Random, scope: Scope, build: Build, case: Case) -> 
     )
     if not case.quantises:
         return case
-    k_scale, v_scale = draw.sample((1.0, 0.5, 2.0, 7.0, 0.013), 2)
+    k_scale, v_scale = draw.sample(SCALES, 2)
     return replace(
         case,
         k_scale=k_scale,

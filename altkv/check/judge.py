@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
 
 def judge(scene: Scene, image: torch.Tensor) -> Verdict | None:
     actual = image.cpu().flatten()
-    if scene.case.quantises:
+    if scene.case.converts:
         actual = one_nan(actual, scene.case.dtype)
     wrong = actual != scene.expected
     if not wrong.any():
@@ -45,7 +45,7 @@ def judge(scene: Scene, image: torch.Tensor) -> Verdict | None:
 
 def _misconverted(scene: Scene, actual: torch.Tensor, entry: int) -> str:
     layer, part, token, head, channel = scene.moved[entry].tolist()
-    given, scale = scene.rows[part, token, head, channel], scene.scales[part, layer, head]
+    given, scale = scene.rows[part, token, head, channel], scene.target.scales[part, layer, head]
     return (
         f"{_name(scene, entry)} is {float(given):g} with scale {float(scale):g}, so "
         f"{_number(scene, scene.bits[entry])} must be stored, but "
@@ -63,7 +63,7 @@ def _misplaced(scene: Scene, actual: torch.Tensor, entry: int) -> str:
     )
     # An fp8 value recurs too often to be traced alone, so its next channels must follow it.
     elsewhere = (actual == bits) & ~untouched & (actual != scene.expected)
-    if scene.case.quantises:
+    if scene.target.dtype.itemsize == 1:
         for step, later in enumerate(scene.bits[entry + 1 : entry + 4], start=1):
             elsewhere &= actual.roll(-step) == later
     if not elsewhere.any():

@@ -13,6 +13,8 @@ def distinct_bits(
     shape: tuple[int, ...], dtype: str, generator: torch.Generator, *, extreme: bool
 ) -> torch.Tensor:
     """Values that repeat as seldom as the dtype allows: normal numbers, or with `extreme`, any."""
+    if dtype not in TORCH_DTYPES:  # inline scales, where a byte may be anything
+        dtype, extreme = "fp8_e4m3", True
     kind, count = TORCH_DTYPES[dtype], torch.Size(shape).numel()
     bits = _distinct(count, kind, generator, extreme).view(shape)
     if extreme:

@@ -1,13 +1,11 @@
 """A case made concrete: its inputs, and the oracle's account of every byte afterwards."""
 
-import random
-
 import torch
 
-from altkv.cache import TORCH_DTYPES
+from altkv.cache import torch_dtype
 from altkv.check.arena import Arena
-from altkv.check.cases import Case, Pool
-from altkv.check.numbers import distinct_bits, nearest_codes, quotients
+from altkv.check.cases import Case
+from altkv.check.numbers import converted, distinct_bits, nearest_codes, one_nan, quotients
 
 
 class Scene:
@@ -15,25 +13,20 @@ class Scene:
 
     Attributes:
         target, source: The pools. A write has no source.
-        scales: `[K/V, layer, head]`.
         rows: For a write, the new tokens, `[K/V, row, head, channel]`. V may use fewer channels.
-        blocks: For a reshard, the source's block table and the target's.
         moved: An entry for each value that must move: its layer, K/V, token, head and channel.
-            The head is counted within the target.
+            Layers and heads are counted within the target.
         places, bits: For each of those, where it must lie in the flat image, and what it is.
         expected: The target's flat image afterwards.
+        others: A scene for each other section that moves in the same call, with its `name`.
     """
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, name: str = "") -> None:
+        self.name, self.others = name, [Scene(other, name) for name, other in case.others.items()]
         self.case, self.target = case, Arena(case, case.cache)
         self.source = Arena(case, case.source) if case.source else None
-        self._generator = torch.Generator().manual_seed(case.seed)
-        heads = case.sizes(case.cache)["H"]
-        self.scales = torch.tensor([case.k_scale, case.v_scale]).view(2, 1, 1)
-        multiples = 1 + torch.arange(case.layers * heads).view(-1, heads) * 0.25 * case.head_scales
-        self.scales = self.scales * (multiples if case.quantises else torch.ones_like(multiples))
-
-        self.rows, self.blocks = torch.empty(0), list[list[int]]()
+        self._generator = torch.Generator().manual_seed(case.seed + sum(name.encode()))
+        self.rows = torch.empty(0)
         self.moved, slots, self.bits = self._reshard(self.source) if self.source else self._write()
         layer, part, _, head, channel = self.moved.unbind(1)
         self.places = self.target.index.flatten(2, 3)[layer, part, slots, head, channel]
@@ -49,8 +42,8 @@ class Scene:
         if case.rows in ("qkv", "sliced_v"):
             flat = [part.flatten(1) for part in (parts[0].flip(2), *parts)]
             _, *slices = torch.cat(flat, dim=1).split_with_sizes([f.shape[1] for f in flat], 1)
-            key, value = (s.unflatten(1, p.shape[1:]) for s, p in zip(slices, parts, strict=True))
-            return [key if case.rows == "qkv" else parts[0], value]
+            key, *value = (s.unflatten(1, p.shape[1:]) for s, p in zip(slices, parts, strict=True))
+            return [key if case.rows == "qkv" else parts[0], *value]
         return parts
 
     def slots(self, device: torch.device) -> torch.Tensor:
@@ -59,15 +52,15 @@ class Scene:
 
     def _write(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         case, sizes = self.case, self.case.sizes(self.case.cache)
-        shape = (2, len(case.slots) + case.spare_rows, sizes["H"], sizes["D"])
+        shape = (sizes["K"], len(case.slots) + case.spare_rows, sizes["H"], sizes["D"])
         if case.quantises:
-            scales = self.scales[:, case.layer, None, :, None]
+            scales = self.target.scales[:, case.layer, None, :, None]
             values = quotients(shape, case.dtype, self._generator, extreme=case.extreme) * scales
-            self.rows = values.to(TORCH_DTYPES[case.row_dtype])
+            self.rows = values.to(torch_dtype(case.row_dtype))
             bits = nearest_codes(self.rows, scales, case.dtype)
         else:
             bits = distinct_bits(shape, case.dtype, self._generator, extreme=case.extreme)
-            self.rows = bits.view(TORCH_DTYPES[case.dtype])
+            self.rows = bits.view(torch_dtype(case.dtype))
 
         real = [row for row, slot in enumerate(case.slots) if 0 <= slot < case.cache.num_slots]
         moved = self._every_value([case.layer], real, range(sizes["H"]))
@@ -75,32 +68,37 @@ class Scene:
         return moved, torch.tensor(case.slots).long()[row], bits[part, row, head, channel]
 
     def _reshard(self, source: Arena) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        case, draw = self.case, random.Random(self.case.seed)
-        shape = tuple(source.before.shape)
-        source.before = distinct_bits(shape, case.dtype, self._generator, extreme=case.extreme)
-        pools = (source.pool, case.cache)
-        self.blocks = [draw.sample(range(pool.blocks), pool.blocks) for pool in pools]
-
-        theirs, ours = (self._model_heads(pool) for pool in pools)
-        shared = [position for position, head in enumerate(ours) if head in theirs]
-        moved = self._every_value(range(case.layers), range(*case.tokens), shared)
-        layer, part, token, head, channel = moved.unbind(1)
-        src_slots, dst_slots = (
-            torch.arange(pool.num_slots).view(pool.blocks, -1)[table].flatten()[token]
-            for pool, table in zip(pools, self.blocks, strict=True)
+        case, target, shape = self.case, self.target, tuple(source.before.shape)
+        source.before = distinct_bits(
+            shape, source.dtype_name, self._generator, extreme=case.extreme
         )
-        held = source.arrange(source.before).flatten(2, 3)
-        return moved, dst_slots, held[layer, part, src_slots, head + ours[0] - theirs[0], channel]
 
-    def _model_heads(self, pool: Pool) -> list[int]:
-        """Deal the heads out, each repeated if there are more ranks than heads."""
-        dealt = torch.arange(self.case.heads).repeat_interleave(max(1, pool.tp // self.case.heads))
-        return dealt.view(pool.tp, -1)[pool.rank].tolist()
+        # Where the source has each of the target's layers and heads, or -1.
+        layers, heads = (
+            torch.tensor([theirs.index(number) if number in theirs else -1 for number in ours])
+            for theirs, ours in ((source.layers, target.layers), (source.heads, target.heads))
+        )
+        tokens = set(range(*case.tokens)) & {*source.tokens.tolist()} & {*target.tokens.tolist()}
+        shared = [(places >= 0).nonzero().flatten().tolist() for places in (layers, heads)]
+        moved = self._every_value(shared[0], sorted(tokens), shared[1])
+        layer, part, token, head, channel = moved.T.contiguous()
+
+        places = source.index.flatten(2, 3)[
+            layers[layer], part, source.slots(token), heads[head], channel
+        ]
+        bits = source.before.flatten()[places]
+        if case.converts:
+            old, new = (
+                source.scales[part, layers[layer], heads[head]],
+                target.scales[part, layer, head],
+            )
+            bits = one_nan(converted(bits, source.dtype_name, old, case.dtype, new), case.dtype)
+        return moved, target.slots(token), bits
 
     def _every_value(
         self, layers: range | list[int], tokens: range | list[int], heads: range | list[int]
     ) -> torch.Tensor:
         widths = torch.tensor(self.case.widths)
-        axes = (layers, range(2), tokens, heads, range(max(self.case.widths)))
+        axes = (layers, range(len(widths)), tokens, heads, range(max(self.case.widths)))
         every = torch.cartesian_prod(*(torch.tensor(list(a), dtype=torch.int64) for a in axes))
         return every[every[:, 4] < widths[every[:, 1]]]

@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from altkv.check.cases import Case, Pool, Scope, check_case
-from altkv.errors import AltKVError
+from altkv.check.cases import Case, Pool, Scope, is_valid
 
 SECONDS = 20.0  # for one failure; after that it is reported as far as it has shrunk
 PLAINEST_LAYOUTS = ("LKBNHD", "LKBHND", "LBNHC", "LBHNC")
@@ -19,7 +18,7 @@ def shrink(case: Case, scope: Scope, fails: Callable[[Case], bool]) -> tuple[Cas
     deadline, tried = time.monotonic() + SECONDS, {case}
     while True:
         for candidate in _simpler(case, scope):
-            if candidate in tried or not _is_valid(candidate, scope):
+            if candidate in tried or not is_valid(candidate, scope):
                 continue
             if time.monotonic() > deadline:
                 return case, False
@@ -31,14 +30,6 @@ def shrink(case: Case, scope: Scope, fails: Callable[[Case], bool]) -> tuple[Cas
             return case, True
 
 
-def _is_valid(case: Case, scope: Scope) -> bool:
-    try:
-        check_case(case, scope)
-    except AltKVError:
-        return False
-    return True
-
-
 def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
     """First without each special feature, then with a plainer layout, and then smaller."""
     sides = {"cache": case.cache} | ({"source": case.source} if case.source else {})
@@ -46,20 +37,28 @@ def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
     def with_pool(side: str, **fields: Any) -> Case:
         return _moved(case, side, replace(sides[side], **fields))
 
-    for side in sides:
+    yield from (replace(case, state=None), replace(case, groups=()), replace(case, window=None))
+    for side, pool in sides.items():
         yield with_pool(side, far=False)
+        undealt = {"tp": pool.tp // pool.dcp, "rank": pool.rank // pool.dcp}
+        yield with_pool(side, dcp=1, interleave=1, **undealt)
+        yield with_pool(side, stages=(), stage=0)
+        yield with_pool(side, kernel_block=None)
     unpadded = replace(case, slots=case.real_slots)
     yield unpadded
     yield replace(case, tokens=(0, case.tokens[1] - case.tokens[0]))
-    unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False)
+    unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False, source_scales=(1.0, 1.0))
+    yield replace(unscaled, source_dtype=None)
     if PLAIN.dtype in scope.dtypes:
-        yield replace(unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from)
+        yield replace(
+            unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from, source_dtype=None
+        )
     yield unscaled
     for field in ("spare_rows", "rows", "extreme", "jax", "head_scales", "v_head_size"):
         yield replace(case, **{field: getattr(PLAIN, field)})
     if case.rows == "sliced_v":
         yield replace(case, rows="qkv")
-    for field in ("slot_dtype", "k_scale", "v_scale", "seed"):
+    for field in ("slot_dtype", "k_scale", "v_scale", "source_scales", "seed"):
         yield replace(case, **{field: getattr(PLAIN, field)})
     if PLAIN.quantise_from in scope.row_dtypes:
         yield replace(case, quantise_from=PLAIN.quantise_from)

@@ -1,4 +1,4 @@
-"""The code under test: altkv's backends, and anyone's writer with vLLM's signature."""
+"""What the code under test is given, and anyone's writer with vLLM's signature as such code."""
 
 import contextlib
 import importlib
@@ -11,25 +11,26 @@ from typing import Any, Protocol
 
 import torch
 
-from altkv.backends import kernels
-from altkv.cache import PagedCache
-from altkv.check.arena import Arena, Placed
 from altkv.check.cases import WRITER_SCOPE, Scope
 from altkv.check.scene import Scene
 from altkv.errors import AltKVError
-from altkv.ops import reshard, write
 
 SIGNATURE = "key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale"
 KV_CACHE_DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
 
 
 class Inputs:
-    """A scene on a device. Whatever runs on it leaves its result in `target`."""
+    """A scene on a device. Whatever runs on it leaves its result in the image `target`."""
 
     def __init__(self, scene: Scene, device: torch.device) -> None:
         self.target = scene.target.place(device)
         self.source = scene.source.place(device) if scene.source else None
-        self.key, self.value = (torch.empty(0),) * 2 if self.source else scene.key_and_value(device)
+        self.key, self.value, *_ = (
+            *([] if scene.source else scene.key_and_value(device)),
+            None,
+            None,
+        )
+        self.others = [Inputs(other, device) for other in scene.others]
         self.slots = scene.slots(device)
         self.k_scale, self.v_scale = (
             torch.tensor(scale, dtype=torch.float32, device=device)
@@ -42,53 +43,19 @@ class Inputs:
         return [
             name
             for name, tensor in self._read_only().items()
-            if not torch.equal(_bytes(tensor), _bytes(self._originals[name]))
+            if not torch.equal(flat_bytes(tensor), flat_bytes(self._originals[name]))
         ]
 
     def _read_only(self) -> dict[str, torch.Tensor]:
-        if self.source:
-            return {"the source cache": self.source.image}
-        scales = {"k_scale": self.k_scale, "v_scale": self.v_scale}
-        return {"key": self.key, "value": self.value, "slot_mapping": self.slots} | scales
+        given = {"the source cache": self.source, "key": self.key, "value": self.value}
+        given |= {"slot_mapping": self.slots, "k_scale": self.k_scale, "v_scale": self.v_scale}
+        return {name: tensor for name, tensor in given.items() if tensor is not None}
 
 
 class Subject(Protocol):
     scope: Scope
 
     def run(self, scene: Scene, inputs: Inputs) -> None: ...
-
-
-class Backend:
-    scope = Scope()
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        kernels(name, device)
-        if name == "pallas":
-            from altkv.bridge.dlpack import jax_device
-
-            jax_device(device)
-        self._name = name
-
-    def run(self, scene: Scene, inputs: Inputs) -> None:
-        case, cache = scene.case, _cache(scene, scene.target, inputs.target)
-        in_jax = case.jax and self._name == "pallas"
-        if scene.source and inputs.source:
-            source, (src_blocks, dst_blocks) = (
-                _cache(scene, scene.source, inputs.source),
-                scene.blocks,
-            )
-            given: Any = (source, src_blocks, cache, dst_blocks, range(*case.tokens))
-            operation: Any = reshard
-        else:
-            operation, given = write, (cache, case.layer, inputs.key, inputs.value, inputs.slots)
-
-        if in_jax:
-            cache.buffer.copy_(_bytes(_run_in_jax(operation, given)))
-        else:
-            operation(*given, backend=self._name)
-        if _is_dense(scene, scene.target):
-            pages = scene.target.pages(inputs.target.image)
-            pages.copy_(cache.buffer.view(pages.dtype).view_as(pages))
 
 
 class Writer:
@@ -111,7 +78,7 @@ class Writer:
         self._function(
             inputs.key,
             inputs.value,
-            *engine_view(scene, inputs.target),
+            *engine_view(scene, inputs),
             inputs.slots,
             KV_CACHE_DTYPES.get(case.dtype, "auto"),
             inputs.k_scale,
@@ -119,10 +86,10 @@ class Writer:
         )
 
 
-def engine_view(scene: Scene, placed: Placed) -> torch.Tensor:
+def engine_view(scene: Scene, inputs: Inputs) -> torch.Tensor:
     """The written layer, `[K/V, block, token, head, channel]`. vLLM holds fp8 as bytes."""
-    layer = placed.values[scene.case.layer]
-    return layer.view(torch.uint8) if scene.case.quantises else layer
+    layer = scene.target.arrange(inputs.target)[scene.case.layer]
+    return layer if scene.case.quantises else layer.view(scene.target.dtype)
 
 
 def load_object(name: str) -> Any:
@@ -161,42 +128,5 @@ def name_of(function: object) -> str:
     return "MODULE:FUNCTION"
 
 
-def _is_dense(scene: Scene, arena: Arena) -> bool:
-    pool = arena.pool
-    return not (pool.padding or pool.offset or pool.far or scene.case.v_head_size)
-
-
-def _cache(scene: Scene, arena: Arena, placed: Placed) -> PagedCache:
-    """Allocated by altkv where the pool is dense, so that both ways to make one are checked."""
-    case, pool = scene.case, arena.pool
-    scales: Any = {}
-    if case.quantises:
-        scales = {"k_scale": scene.scales[0], "v_scale": scene.scales[1]}
-    if _is_dense(scene, arena):
-        device = placed.image.device
-        cache = PagedCache.allocate(
-            case.spec(pool), pool.rank, num_blocks=pool.blocks, device=device, **scales
-        )
-        cache.buffer.copy_(_bytes(arena.pages(placed.image)))
-        return cache
-    key, value = (placed.values[:, p, ..., :width] for p, width in enumerate(case.widths))
-    return PagedCache.adopt(case.spec(pool), [(key, value)], axes="LBNHD", rank=pool.rank, **scales)
-
-
-def _run_in_jax(operation: Any, arguments: tuple[Any, ...]) -> torch.Tensor:
-    """Run on JAX's views of the same caches, and return the memory of the new one."""
-    from altkv.bridge import dlpack
-    from altkv.jax_cache import JaxCache
-
-    def converted(argument: Any) -> Any:
-        if isinstance(argument, PagedCache):
-            return JaxCache.from_torch(argument)
-        if isinstance(argument, torch.Tensor):
-            return dlpack.array_of(argument) if argument.is_floating_point() else argument.cpu()
-        return argument
-
-    return dlpack.to_torch(operation(*map(converted, arguments)).arrays[0])
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

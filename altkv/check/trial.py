@@ -10,11 +10,12 @@ from typing import Literal, NamedTuple
 import torch
 
 from altkv.check.arena import NotRun
+from altkv.check.backend import Backend
 from altkv.check.cases import Case, Scope
 from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.judge import Verdict, judge
 from altkv.check.scene import Scene
-from altkv.check.subjects import Backend, Inputs, Subject, Writer, load_object
+from altkv.check.subjects import Inputs, Subject, Writer, load_object
 from altkv.pallas_runs import watch_pallas
 
 TRIALS_BETWEEN_CLEARS = 200  # JAX keeps every kernel that it has compiled
@@ -67,9 +68,8 @@ class Trials:
         except (Exception, SystemExit) as error:
             return Outcome(_raised(error), fatal=not self._is_usable())
         with _plain_defaults():
-            verdict = judge(scene, inputs.target.image)
-        if verdict is None and (changed := inputs.changed()):
-            verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
+            verdicts = map(_verdict, [scene, *scene.others], [inputs, *inputs.others])
+            verdict = next(filter(None, verdicts), None)
         return Outcome(verdict, lowerings=tuple(run.lowering for run in runs))
 
     def _subject(self, target: Target) -> Subject:
@@ -109,6 +109,15 @@ class Trials:
         if far and self._device.type == "cuda" and self._is_usable():
             gc.collect()  # which is when JAX lets go of what it was lent
             torch.cuda.empty_cache()
+
+
+def _verdict(scene: Scene, inputs: Inputs) -> Verdict | None:
+    verdict = judge(scene, inputs.target)
+    if verdict is None and (changed := inputs.changed()):
+        verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
+    if verdict and scene.name:
+        return verdict._replace(detail=f"in {scene.name}:\n{verdict.detail}")
+    return verdict
 
 
 @contextlib.contextmanager

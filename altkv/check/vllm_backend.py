@@ -57,7 +57,7 @@ class VllmBackend:
         layer = SimpleNamespace(_k_scale_float=case.k_scale, _v_scale_float=case.v_scale)
         layer._k_scale, layer._v_scale = inputs.k_scale, inputs.v_scale
         # vLLM's view of a layer: [block, head, token, K then V channels].
-        pages = engine_view(scene, inputs.target).permute(1, 3, 2, 0, 4)
+        pages = engine_view(scene, inputs).permute(1, 3, 2, 0, 4)
         pages = pages.view(*pages.shape[:3], -1)
         with self._configured(self._config):
             try:
