@@ -73,7 +73,14 @@ def convert_and_check(target, bits, source, to, scales):
     assert_converted(memory, bits, source, to, scales)
 
 
-@pytest.mark.parametrize(("source", "to"), list(itertools.product(FLOATS, FLOATS)))
+# With no GPU, each format goes only to itself and one other: the two halves are separate code.
+PAIRS = [
+    pytest.param(source, to, marks=() if (n - m) % 5 in (0, 2) else pytest.mark.gpu)
+    for (m, source), (n, to) in itertools.product(enumerate(FLOATS), repeat=2)
+]
+
+
+@pytest.mark.parametrize(("source", "to"), PAIRS)
 def test_every_value_under_awkward_scales(target, source, to):
     values = every_value(source)[: 512 if "fp8" in source else None]
     bits = values.view(-1, 1, 1, 1, 512).expand(-1, 1, 1, len(SCALES), -1).contiguous()

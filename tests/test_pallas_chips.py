@@ -8,10 +8,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
+import torch
 
 import altkv
 import oracle
 from altkv.bridge.dlpack import array_of
+from altkv.check.numbers import one_nan
 from altkv.layout import Layout
 from altkv.pallas_kernels import tiled
 from altkv.pallas_kernels.moves import End, Job
@@ -28,18 +30,19 @@ def write_and_reshard(src, dst, key, value, slots):
     return src, altkv.reshard(src, [1, 0], dst, [0], range(3, 20))
 
 
-def trace(chip, dtype, layouts, sharding=None):
+def trace(chip, dtypes, layouts, sharding=None):
     """Both operations on half of Llama 3 8B's heads, with no arrays."""
 
     def cache(**fields):
-        spec = oracle.spec(kv_heads=8, head_dim=128, dtype=dtype, **fields)
-        return on_chip(altkv.JaxCache.allocate(spec, spec.tp - 1, num_blocks=2), chip)
+        spec = oracle.spec(kv_heads=8, head_dim=128, **fields)
+        scale = {"k_scale": 7} if spec.scaled else {}
+        return on_chip(altkv.JaxCache.allocate(spec, spec.tp - 1, num_blocks=2, **scale), chip)
 
     src, dst = (
-        cache(layout=layouts[0], block_size=16),
-        cache(layout=layouts[1], block_size=32, tp=2),
+        cache(dtype=dtypes[0], layout=layouts[0], block_size=16),
+        cache(dtype=dtypes[-1], layout=layouts[1], block_size=32, tp=2),
     )
-    rows = jnp.zeros((5, 8, 128), jnp.float32 if dtype == "fp32" else jnp.bfloat16)
+    rows = jnp.zeros((5, 8, 128), jnp.float32 if dtypes[0] == "fp32" else jnp.bfloat16)
     arguments = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding),
         (src, dst, rows, rows, jnp.arange(5)),
@@ -47,10 +50,10 @@ def trace(chip, dtype, layouts, sharding=None):
     return jax.jit(write_and_reshard, donate_argnums=(0, 1)).trace(*arguments)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
-def test_mosaic_gpu_lowers_with_no_gpu(dtype):
+@pytest.mark.parametrize("dtypes", [["bf16"], ["e4m3", "e5m2"]], ids=str)
+def test_mosaic_gpu_lowers_with_no_gpu(dtypes):
     with altkv.watch_pallas() as runs:
-        text = trace("gpu", dtype, ("HND", "NHD")).lower(lowering_platforms=("cuda",)).as_text()
+        text = trace("gpu", dtypes, ("HND", "NHD")).lower(lowering_platforms=("cuda",)).as_text()
     assert [run.lowering for run in runs] == ["mosaic_gpu"] * 2
     assert text.count("custom_call @mosaic_gpu") == 2
 
@@ -76,14 +79,18 @@ def test_the_triton_lowering_takes_only_what_mosaic_cannot(chip, heads, width, g
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layouts"),
-    [("bf16", ("NHD", "LKBNHD")), ("fp8_e4m3", ("BLNHC", "NHD")), ("fp32", ("LBKNHD", "BLNHC"))],
+    ("dtype", "to", "layouts"),
+    [
+        ("bf16", "bf16", ("NHD", "LKBNHD")),
+        ("fp8_e4m3", "bf16", ("BLNHC", "tpu")),
+        ("fp32", "fp32", ("LBKNHD", "BLNHC")),
+    ],
 )
-def test_the_tpu_form_in_the_tpu_interpreter(dtype, layouts):
+def test_the_tpu_form_in_the_tpu_interpreter(dtype, to, layouts):
     scales = {"k_scale": [[1] * 4, [0.5, 7, 2, 3]], "v_scale": 0.1} if "fp8" in dtype else {}
     src = oracle.blank(oracle.spec(dtype=dtype, layout=layouts[0], block_size=16), **scales)
-    dst_spec = oracle.spec(dtype=dtype, layout=layouts[1], block_size=32, tp=2)
-    dst = oracle.blank(dst_spec, rank=1, **scales)
+    dst_spec = oracle.spec(dtype=to, layout=layouts[1], block_size=32, tp=2)
+    dst = oracle.blank(dst_spec, rank=1)
     source = oracle.spec(dtype="bf16" if scales else dtype)
     rows, slots = oracle.rows(source, oracle.model_values(source, 4), 1), [20, -1, 2, 128]
 
@@ -96,12 +103,15 @@ def test_the_tpu_form_in_the_tpu_interpreter(dtype, layouts):
     altkv.write(src, 1, *rows, slots, backend="torch")
     altkv.reshard(src, [1, 0], dst, [0], range(3, 20), backend="torch")
     for result, expected in zip(results, (src, dst), strict=True):
-        oracle.assert_holds(result, oracle.contents(expected))
+        found, wanted = (oracle.bits(c.buffer.view(c.dtype)) for c in (result, expected))
+        if expected.spec.dtype != src.spec.dtype:
+            found, wanted = (one_nan(bits, expected.spec.dtype) for bits in (found, wanted))
+        assert torch.equal(found, wanted)
 
 
 def test_a_tpu_refuses_head_major_pages():
     with pytest.raises(altkv.AltKVError, match="use a token-major layout"):
-        trace("tpu", "bf16", ("HND", "NHD"))
+        trace("tpu", ["bf16"], ("HND", "NHD"))
 
 
 def compile_for_tpus():
@@ -109,10 +119,9 @@ def compile_for_tpus():
 
     for topology in ("v5e:2x2", "v6e:2x2"):
         device = topologies.get_topology_desc(topology, "tpu").devices[0]
-        for dtype in ("bf16", "fp32", "fp8_e4m3"):
-            traced = trace(
-                "tpu", dtype, ("NHD", "LKBNHD"), jax.sharding.SingleDeviceSharding(device)
-            )
+        for dtypes in (["bf16"], ["fp32"], ["e4m3"], ["bf16", "e4m3"], ["e4m3", "fp16"]):
+            layouts = ("NHD", "LKBNHD" if len(dtypes) == 1 else "tpu")
+            traced = trace("tpu", dtypes, layouts, jax.sharding.SingleDeviceSharding(device))
             print(traced.lower().compile().as_text().count('custom_call_target="tpu_custom_call"'))
 
 
@@ -126,4 +135,4 @@ def test_the_tpu_form_compiles_with_libtpu():
     env["PYTHONPATH"] = os.pathsep.join(sys.path)
     script = "import test_pallas_chips; test_pallas_chips.compile_for_tpus()"
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", script]
-    assert subprocess.check_output(command, env=env, text=True).split() == ["2"] * 6
+    assert subprocess.check_output(command, env=env, text=True).split() == ["2"] * 10
