@@ -116,6 +116,12 @@ def test_converting_moves_are_vectorised_and_stay_in_registers(compile_for, dtyp
     assert not re.search(r"global\.b(8|16)|\.shared", ptx)
 
 
+def test_packing_to_fp8_with_a_checksum_avoids_the_cast_that_ptxas_miscompiles(compile_for):
+    listings = compile_for(90)
+    convert("bfloat16", "fp8_e4m3", summing=True)
+    assert ["e4m3x2" in ptx for ptx in listings] == [False]
+
+
 @pytest.mark.slow
 def test_the_kernels_compile_for_amd(compile_for):
     listings = compile_for(AMD, "amdgcn")

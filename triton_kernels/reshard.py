@@ -169,7 +169,10 @@ class _Launch:
         if conversion:
             scales = np.array(conversion[2:], np.float32).T.reshape(len(src), -1, 2)[parts]
             self._scales = scales.flatten().view(np.int64)  # to travel with the other tables
-            native = casts_fp8(self._memory.device)
+            # Where the chip's cast to fp8 is both stored and summed, the ptxas of CUDA 12.8 drops
+            # some of the casts and stores a stray register. Rounding with integers avoids that.
+            summed_fp8 = packing and memories[1].element_size() == 1
+            native = casts_fp8(self._memory.device) and not summed_fp8
             old, new = (float_format(memory.dtype, native=native) for memory in memories)
             multiplies, divides = (scales != 1).any((0, 1)).tolist()
             cast = Cast(old, new, multiplies, divides, same_format=old == new)
