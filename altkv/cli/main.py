@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,6 +25,7 @@ from altkv.errors import AltKVError, TransferError, check_int
 FAILED, REFUSED = 1, 2
 MAX_TOKENS = 1 << 24
 PLAIN_PROGRESS_SECONDS = 10
+TABLE_WIDTH = 250  # a narrow terminal must not cut figures
 
 app = typer.Typer(
     help="Move a paged KV cache between engines that differ in layout, TP or block size.",
@@ -41,6 +43,12 @@ class Device(enum.StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
+
+
+class Benchmark(enum.StrEnum):
+    WRITE = "write"
+    RESHARD = "reshard"
+    TRANSFER = "transfer"
 
 
 MODEL_HELP = f"A Hugging Face name, a folder, a config.json, or one of {', '.join(PRESETS)}."
@@ -187,6 +195,39 @@ def check(
     print(json.dumps(dataclasses.asdict(report)) if as_json else report)
     if not report.ok:
         raise typer.Exit(FAILED)
+
+
+@app.command()
+def bench(
+    what: Annotated[Benchmark, typer.Argument(help="What to time.")] = Benchmark.RESHARD,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases, within a minute.")] = False,
+    case: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only the cases with this in their names.")
+    ] = "",
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save a picture.")] = None,
+    device: AnyGpu = Device.AUTO,
+    as_json: Json = False,
+) -> None:
+    """Time altkv beside its peers and a plain copy, after checking that all give the same bytes.
+
+    Example: altkv bench transfer --quick
+    """
+    from altkv.bench.plot import check_plot, save_plot
+    from altkv.bench.run import run_bench
+
+    if plot:
+        check_plot(plot)
+    chosen = _choose_device(device, gpus_wanted=1)
+    # vLLM logs to standard output.
+    with _progress() as progress, contextlib.redirect_stdout(sys.stderr):
+        report = run_bench(what.value, chosen, quick=quick, only=case, progress=progress)
+    if as_json:
+        print(json.dumps(report.as_json()))
+    else:
+        Console(width=TABLE_WIDTH, highlight=False).print(report.table())
+        stdout.print(*report.notes(), sep="\n", soft_wrap=True)
+    if plot:
+        save_plot(report, plot)
 
 
 def main() -> None:

@@ -1,0 +1,50 @@
+"""A benchmark's rows as a picture."""
+
+import importlib.util
+from pathlib import Path
+
+from altkv.bench.report import OURS, Report
+from altkv.errors import AltKVError
+
+FORMATS = (".png", ".svg", ".pdf")
+MARKERS = "sD^vPX"
+
+
+def check_plot(path: Path) -> None:
+    """Before the benchmark, so that no run is lost."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise AltKVError(
+            "--plot needs matplotlib: in altkv's checkout, run: pip install '.[plots]'"
+        )
+    if path.suffix.lower() not in FORMATS or not path.parent.is_dir() or path.is_dir():
+        raise AltKVError(
+            f"--plot needs a {', '.join(FORMATS)} file in a folder that exists, not {str(path)!r}"
+        )
+
+
+def save_plot(report: Report, path: Path) -> None:
+    """Each contender's time as a multiple of altkv's, with its quartiles."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.6 + 0.22 * len(report.rows)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(1, color="black", linewidth=1, label=OURS)
+    for number, name in enumerate(name for name in report.names if name != OURS):
+        places = [n for n, row in enumerate(report.rows) if name in row.timings]
+        timings = [(report.rows[n].timings[name], report.rows[n].timings[OURS]) for n in places]
+        medians, lows, highs = ([t[n] / ours.median for t, ours in timings] for n in range(3))
+        axes.hlines(places, lows, highs, color=f"C{number}")
+        marker = MARKERS[number % len(MARKERS)]
+        axes.plot(medians, places, marker, markersize=5, color=f"C{number}", label=name)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(range(len(report.rows)), [row.case for row in report.rows], fontsize=8)
+    axes.set_ylim(len(report.rows) - 0.5, -0.5)
+    axes.set_xlabel("time as a multiple of altkv's: to the right is slower")
+    axes.grid(alpha=0.25)
+    figure.suptitle(f"altkv bench {report.benchmark} on {report.hardware}")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise AltKVError(f"cannot write {str(path)!r}: {error.strerror}") from None

@@ -1,0 +1,125 @@
+"""A benchmark's rows, as a table and as JSON."""
+
+import platform
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+from rich import box
+from rich.table import Table
+
+OURS, CEILING = "altkv", "ceiling"
+PACKAGES = ("torch", "triton", "jax", "vllm", "nixl")
+
+
+class Timing(NamedTuple):
+    """Microseconds: the median, and the quartiles on either side of it."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Timing":
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        return cls(median, low, high)
+
+    def __str__(self) -> str:
+        digits = 2 if self.median < 100 else 0
+        return f"{self.median:,.{digits}f} ±{(self.high - self.low) / 2 / self.median:.0%}"
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    nbytes: int  # moved by one call
+    timings: dict[str, Timing]  # a name that is neither altkv's nor the ceiling is a peer's
+    facts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def best_peer(self) -> str | None:
+        peers = [name for name in self.timings if name != CEILING and not name.startswith(OURS)]
+        return min(peers, key=lambda name: self.timings[name].median, default=None)
+
+    def relative_to(self, name: str | None) -> float | None:
+        """How many times as fast as that altkv is."""
+        if name is None or name not in self.timings:
+            return None
+        return self.timings[name].median / self.timings[OURS].median
+
+
+@dataclass(frozen=True)
+class Report:
+    benchmark: str
+    device: torch.device
+    rows: list[Row]
+    missing: dict[str, str]  # the peers that did not run, and why
+
+    @property
+    def hardware(self) -> str:
+        if self.device.type == "cuda":
+            return str(torch.cuda.get_device_name(self.device))
+        return f"CPU ({platform.machine()})"
+
+    @property
+    def names(self) -> list[str]:
+        found = dict.fromkeys(name for row in self.rows for name in row.timings)
+        return sorted(found, key=CEILING.__eq__)
+
+    @property
+    def mean_speedup(self) -> float | None:
+        speedups = [ratio for row in self.rows if (ratio := row.relative_to(row.best_peer))]
+        return statistics.geometric_mean(speedups) if speedups else None
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [
+            {
+                "case": row.case,
+                "speedup": row.relative_to(row.best_peer),
+                "best_peer": row.best_peer,
+                "of_ceiling": row.relative_to(CEILING),
+                "bytes": row.nbytes,
+                "microseconds": {name: timing._asdict() for name, timing in row.timings.items()},
+                **row.facts,
+            }
+            for row in self.rows
+        ]
+        return {
+            "benchmark": self.benchmark,
+            "hardware": self.hardware,
+            "versions": _versions(),
+            "rows": rows,
+            "mean_speedup": self.mean_speedup,
+            "missing": self.missing,
+        }
+
+    def table(self) -> Table:
+        table = Table(box=box.MARKDOWN)
+        table.add_column("case", no_wrap=True)
+        for heading in (*self.names, "speed-up", "of ceiling"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for row in self.rows:
+            speedup, share = row.relative_to(row.best_peer), row.relative_to(CEILING)
+            table.add_row(
+                row.case,
+                *(str(row.timings.get(name, "")) for name in self.names),
+                f"{speedup:.2f}" if speedup else "",
+                f"{share:.0%}" if share else "",
+            )
+        return table
+
+    def notes(self) -> list[str]:
+        versions = ", ".join(f"{name} {version}" for name, version in _versions().items())
+        notes = [f"{self.hardware}; {versions}", "µs: the median ± half the interquartile range"]
+        if self.mean_speedup:
+            notes.append(
+                f"geometric mean of the speed-ups over the best peer: {self.mean_speedup:.2f}"
+            )
+        return notes + [f"missing: {name}: {reason}" for name, reason in self.missing.items()]
+
+
+def _versions() -> dict[str, str]:
+    return {name: d.version for name in PACKAGES for d in metadata.distributions(name=name)}

@@ -1,0 +1,157 @@
+"""`reshard` beside torch indexing, vLLM's post-processing on receive, and a copy."""
+
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from altkv.bench import timing
+from altkv.bench.report import OURS, Row
+from altkv.bench.timing import Call
+from altkv.bridge.pages import page_view
+from altkv.cache import PagedCache
+from altkv.ops import reshard
+from altkv.spec import CacheSpec
+
+TOKENS = {"cuda": 8192, "cpu": 256}
+BLOCKS, SCALES = (16, 64), (0.7, 1.3)  # of the source and the destination
+POSTPROCESSING = "vLLM's post-processing"
+POSTPROCESS = (
+    "vllm.distributed.kv_transfer.kv_connector.utils:kv_postprocess_blksize_and_layout_on_receive"
+)
+
+LLAMA: dict[str, Any] = {
+    "layers": 32,
+    "kv_heads": 8,
+    "head_dim": 128,
+    "dtype": "bf16",
+    "layout": "HND",
+}
+MLA = {"layers": 61, "kv_heads": 1, "head_dim": 576, "v_head_dim": 0}
+NHD = {"layout": "NHD"}
+# How the source and the destination differ from Llama-3-8B's cache.
+SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "HND to NHD": ({}, NHD),
+    "HND to NHD, 4 of 8 heads": ({}, NHD | {"tp": 2}),
+    "bf16 to e4m3": ({}, NHD | {"dtype": "e4m3"}),
+    "NHD to HND": (NHD, {}),
+    "NHD to HND, 4 of 8 heads": (NHD, {"tp": 2}),
+    "BLHNC to LKBNHD": ({"layout": "BLHNC"}, {"layout": "LKBNHD"}),
+    "e4m3 to bf16": ({"dtype": "e4m3"}, NHD),
+    "e4m3 to e5m2": ({"dtype": "e4m3"}, NHD | {"dtype": "e5m2"}),
+    "fp16 to bf16": ({"dtype": "fp16"}, NHD),
+    "HND to rocm": ({}, {"layout": "rocm"}),
+    "rocm to HND": ({"layout": "rocm"}, {}),
+    "HND to rocm-shuffle": ({}, {"layout": "rocm-shuffle"}),
+    "HND to tpu": ({}, {"layout": "tpu"}),
+    "HND to LBKHDN": ({}, {"layout": "LBKHDN"}),
+    "DeepSeek-V3 latents": (MLA, MLA),
+    "DeepSeek-V3 latents, fp8_ds_mla": (MLA | {"dtype": "fp8_ds_mla"},) * 2,
+}
+WITH_PALLAS = ("HND to NHD", "HND to NHD, 4 of 8 heads", "bf16 to e4m3", "DeepSeek-V3 latents")
+
+
+class Case(NamedTuple):
+    sides: str
+    pallas: bool = False
+
+    def __str__(self) -> str:
+        return self.sides + ", device time" * self.pallas
+
+
+class _Side(NamedTuple):
+    cache: PagedCache
+    blocks: list[int]
+
+    def places(self, part: int, tokens: int) -> tuple[torch.Tensor, ...]:
+        """Of each token, into a part's `page_view`."""
+        axis = self.cache.regions[part].strides.token
+        positions, run = torch.arange(tokens, device=self.cache.device), axis.run or axis.size
+        table = torch.tensor(self.blocks, device=self.cache.device)
+        return table[positions // axis.size], positions % axis.size // run, positions % run
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    yield from map(Case, list(SIDES)[: 3 if quick else None])
+    if device.type == "cuda" and not quick:
+        yield from (Case(sides, pallas=True) for sides in WITH_PALLAS)
+
+
+def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
+    tokens = TOKENS[device.type]
+    src, dst = map(partial(_side, tokens, device), SIDES[case.sides], BLOCKS, SCALES)
+    src.cache.buffer.random_(0x47)  # nothing that converts to NaN or overflows
+    ours = partial(reshard, *src, *dst, range(tokens))
+    moves: dict[str, Call] = {OURS: ours, "torch indexing": _indexing(src, dst, tokens)}
+    if case.pallas and timing.load_peer("Pallas", "jax:jit", missing):
+        moves[f"{OURS} Pallas"] = partial(ours, backend="pallas")
+    ours(backend="torch")
+    expected = dst.cache.buffer.clone()
+    for name, move in moves.items():
+        dst.cache.buffer.zero_()
+        move()
+        timing.check_same(name, dst.cache.buffer, expected)
+    if case == Case("HND to NHD") and (
+        theirs := timing.load_peer(POSTPROCESSING, POSTPROCESS, missing)
+    ):
+        moves[POSTPROCESSING] = _postprocessing(theirs, src, dst)
+        moves[POSTPROCESSING]()
+        timing.check_same(POSTPROCESSING, dst.cache.buffer, expected)
+
+    # Half of what is read and written. It is far more than the L2 holds, so nothing rotates.
+    nbytes = (
+        sum(side.cache.spec.token_bytes(dst.cache.holding) for side in (src, dst)) * tokens // 2
+    )
+    runs = {name: [move] for name, move in moves.items()} | timing.copies(nbytes, 1, device)
+    if case.pallas:
+        return Row(str(case), nbytes, timing.device_times(runs))
+    repeats = 3 if device.type == "cuda" else 1
+    return Row(
+        str(case), nbytes, timing.in_turns({n: r * repeats for n, r in runs.items()}, device)
+    )
+
+
+def _side(tokens: int, device: torch.device, fields: Any, block: int, scale: float) -> _Side:
+    spec, pool = CacheSpec(**LLAMA | fields, block_size=block), 2 * tokens // block
+    scales: dict[str, Any] = {"k_scale": scale, "v_scale": 2 * scale} if spec.scaled else {}
+    cache = PagedCache.allocate(spec, spec.tp - 1, num_blocks=pool, device=device, **scales)
+    return _Side(cache, random.Random(block).sample(range(pool), tokens // block))
+
+
+def _indexing(src: _Side, dst: _Side, tokens: int) -> Call:
+    """A gather and a scatter for each layer and part, over views and indices made in advance."""
+    steps = []
+    for part, regions in enumerate(
+        zip(src.cache.select(dst.cache.holding), dst.cache.regions, strict=True)
+    ):
+        indices = [side.places(part, tokens) for side in (src, dst)]
+        scales = [
+            torch.tensor(s.cache.scales[part, 0, :1], device=s.cache.device) for s in (src, dst)
+        ]
+        for layer in range(dst.cache.spec.layers):
+            steps.append(([page_view(region, layer) for region in regions], indices, scales))
+
+    def move() -> None:
+        for (source, target), (sources, targets), (old, new) in steps:
+            rows = source[sources]
+            if src.cache.dtype != dst.cache.dtype:
+                rows = (rows.view(src.cache.dtype).float() * old / new).to(dst.cache.dtype)
+            target[targets] = rows.view(target.dtype).reshape(tokens, *target.shape[3:])
+
+    return move
+
+
+def _postprocessing(postprocess: Any, src: _Side, dst: _Side) -> Call:
+    """It works in place, so the source's blocks first land as they are, as they would from NIXL."""
+    ratio, layers = BLOCKS[1] // BLOCKS[0], dst.cache.spec.layers
+    source, target = (
+        side.cache.buffer.view(side.cache.dtype).view(layers, side.cache.num_blocks, -1)
+        for side in (src, dst)
+    )
+    target[:, dst.blocks] = source[:, src.blocks].view(layers, len(dst.blocks), -1)
+    shape = BLOCKS[1], dst.cache.spec.kv_heads, -1
+    views: Sequence[torch.Tensor] = target.unflatten(2, shape).transpose(2, 3).unbind()
+    indices = torch.tensor(dst.blocks, device=dst.cache.device)
+    return lambda: [postprocess(view, indices, ratio) for view in views]
