@@ -1,12 +1,14 @@
 """The plain torch backend. It is the specification that the other backends must match."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from altkv.bridge.pages import BITS, page_view
 from altkv.layout import Conversion, Region
-from altkv.slots import AnySlots, expand
+from altkv.slots import CPU, AnySlots, expand
 
 
 @torch.inference_mode()
@@ -19,11 +21,13 @@ def write(
     num_slots: int,
     scales: Sequence[torch.Tensor] | None,
 ) -> None:
-    # Dropping skipped rows would make the host wait to learn how many remain. Instead each
-    # repeats the first real row, and if there is none, stores what its slot already holds.
     slots = slots.long()
     real = (slots >= 0) & (slots < num_slots)
-    chosen = torch.where(real, torch.arange(len(slots), device=slots.device), real.int().argmax())
+    chosen: torch.Tensor | slice = slice(len(slots))
+    if repeats := slots.is_cuda or not real.all():
+        # Dropping skipped rows would make the host wait to learn how many remain. Instead each
+        # repeats the first real row, and if there is none, stores what its slot already holds.
+        chosen = torch.where(real, torch.arange(len(real), device=real.device), real.int().argmax())
     targets = slots[chosen].clamp(0, num_slots - 1)
 
     for part, region in enumerate(cache):
@@ -32,7 +36,7 @@ def write(
             values = quantise(values, scales[part], region.memories[layer].dtype)
         view, index = page_view(region, layer), _index(region, targets)
         bits = values.view(view.dtype)[chosen].reshape(-1, *view.shape[3:])
-        view[index] = torch.where(real.any(), bits, view[index])
+        view[index] = torch.where(real.any(), bits, view[index]) if repeats else bits
 
 
 def reshard(
@@ -45,14 +49,26 @@ def reshard(
     if conversion:  # as [part, layer, source/target, head, 1]
         scales = torch.tensor(conversion[2:], dtype=torch.float32, device=device)
         scales = scales.view(2, len(src), len(src[0].memories), -1, 1).permute(1, 2, 0, 3, 4)
+    views: list[list[Sequence[Any]]] = [
+        [[page_view(region, layer) for region in pair] for layer in range(len(pair[0].memories))]
+        for pair in zip(src, dst, strict=True)
+    ]
+    channels = [region.strides.channel for region in (*src, *dst)]
+    by_rows = (
+        device == CPU and not conversion and all(c.stride == 1 and not c.run for c in channels)
+    )
+    if by_rows:
+        views = [[[_whole_rows(view) for view in pair] for pair in part] for part in views]
 
     @torch.inference_mode()
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         sources, targets = expand(src_slots, device), expand(dst_slots, device)
         for part, (source, target) in enumerate(zip(src, dst, strict=True)):
             src_index, dst_index = _index(source, sources), _index(target, targets)
-            for layer in range(len(source.memories)):
-                view, bits = page_view(target, layer), page_view(source, layer)[src_index]
+            if by_rows:
+                src_index, dst_index = (tuple(map(np.asarray, i)) for i in (src_index, dst_index))
+            for layer, (pages, view) in enumerate(views[part]):
+                bits = pages[src_index]
                 if conversion:
                     values = bits.flatten(2).view(dtypes[0])
                     bits = convert(values, scales[part, layer], dtypes[1])
@@ -76,7 +92,12 @@ def quantise(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> t
     return (values.float() / scale.reshape(1, -1, 1)).clamp(-limit, limit).to(dtype)
 
 
-def _index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _whole_rows(view: torch.Tensor) -> Any:
+    """The same memory for NumPy, which can take a row as one element and so moves it far faster."""
+    return view.numpy().view(f"V{view.shape[-1] * view.element_size()}")
+
+
+def _index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[Any, ...]:
     token = region.strides.token
     run = token.run or token.size
     return slots // token.size, slots % token.size // run, slots % run
