@@ -3,6 +3,8 @@
 import operator
 from typing import Any, Literal, Self, TypeAlias
 
+MAX_TOKENS = 1 << 40
+
 Cause: TypeAlias = Literal[
     "refused",  # bad input, or two sides that do not fit
     "denied",  # the shared secret or the list of allowed peers
@@ -61,3 +63,12 @@ def check_tokens(tokens: range) -> None:
         raise AltKVError(
             f"tokens must be range(start, stop) with 0 <= start <= stop, not {tokens!r}"
         )
+    check_int("the end of tokens", tokens.stop, 0, MAX_TOKENS)
+
+
+def plain_text(name: str, value: object) -> str:
+    """Return `value` as a str proper, or refuse it unless it is text that can be sent to a peer."""
+    try:
+        return str.encode(value).decode()  # type: ignore[arg-type]
+    except (TypeError, UnicodeError):
+        raise AltKVError(f"{name} must be a string of valid Unicode, not {value!r:.80}") from None

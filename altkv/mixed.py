@@ -108,7 +108,7 @@ class MixedCache:
 
     Args:
         groups: A `PagedCache` or a `StateCache` for each group. For a group of which this rank's
-            pipeline stage has no layer, give its spec, or leave it out.
+            pipeline stage has no layer, give its spec. The stage must have a layer of some group.
 
     Attributes:
         spec: The `MixedSpec` of the groups.
@@ -118,7 +118,10 @@ class MixedCache:
         self.groups = as_tuple("groups", groups)
         held = [group for group in self.groups if not isinstance(group, CacheSpec | StateSpec)]
         if not held or not all(isinstance(group, PagedCache | StateCache) for group in held):
-            raise AltKVError("groups must list this rank's PagedCache or StateCache for each group")
+            raise AltKVError(
+                "groups must list this rank's PagedCache or StateCache for each group, and at "
+                "least one (a JaxCache cannot be a group)"
+            )
         self.spec = MixedSpec(
             [g if isinstance(g, CacheSpec | StateSpec) else g.spec for g in self.groups]
         )

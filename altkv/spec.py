@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from altkv.errors import AltKVError, check_int
+from altkv.errors import AltKVError, check_int, plain_text
 from altkv.layout import Layout, Shape
 
 ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -157,11 +157,12 @@ class CacheSpec:
                 raise AltKVError(
                     f"layer_names must be {self.layers} different strings, not {names!r:.200}"
                 )
-            settle(self, "layer_names", names)
-        settle(self, "draft_layers", as_tuple("draft_layers", self.draft_layers))
+            settle(self, "layer_names", tuple([plain_text("a layer's name", n) for n in names]))
+        drafts = as_tuple("draft_layers", self.draft_layers)
+        settle(self, "draft_layers", tuple([plain_text("a draft layer", n) for n in drafts]))
         known = set(self.names)
         for name in self.draft_layers:
-            if not isinstance(name, str) or name not in known:
+            if name not in known:
                 raise AltKVError(f"draft layer {name!r:.80} is not among the layers' names")
         if self.stages is not None:
             stages = as_tuple("stages", self.stages)

@@ -37,7 +37,7 @@ Tables: TypeAlias = Mapping[int, Table]  # by section
 class Place(NamedTuple):
     section: int
     slots: HostSlots
-    share: Holding | None = None  # of the section's layers and heads, if not all
+    share: Holding
 
 
 def local_positions(section: Section, stripes: Stripes, ordinals: range) -> Any:

@@ -137,10 +137,10 @@ class Engine:
             live = max(since, first_live(spec, self.count))
             for part, bits in enumerate(parts):
                 real = bits[:, : len(heads), : spec.widths[part]]
-                if cleared:
-                    real[slots[len(tokens) :]] = 0
                 if name not in src.section:
                     continue
+                if cleared:
+                    real[slots[len(tokens) :]] = 0
                 values = oracle.bits(self._converted(src, name, part))
                 first = max(live, first_live(src.section[name].spec, self.count))
                 for slot, token in zip(slots, tokens, strict=False):

@@ -209,9 +209,11 @@ def test_uneven_stages_are_matched_by_name_and_a_draft_layer_is_left_alone():
     names = [f"layers.{n}" for n in range(15)]
     prefill = named(*names, pp=2, stages=[7, 8])
     decode = named("draft", *reversed(names), draft_layers=["draft"])
-    assert check_move(*pair_of(prefill, decode, 8)) == [15 * 8 * 256]
+    assert check_move(*pair_of(prefill, decode, 6)) == [15 * 6 * 256]
     with pytest.raises(altkv.AltKVError, match="layer 'draft' is on one side only"):
         altkv.plan_transfer(prefill, replace(decode, draft_layers=()), range(8))
+    with pytest.raises(altkv.AltKVError, match=r"layer 'layers\.14' is on one side only"):
+        check_move(*pair_of(prefill, named(*names[:-1], pp=2), 6))
 
 
 @pytest.mark.parametrize(
@@ -297,6 +299,8 @@ def mixed():
         (lambda: oracle.spec(draft_layers="0"), "draft_layers must be a list"),
         (lambda: oracle.spec(dtype="fp8_ds_mla"), "head_dim=576 and v_head_dim=0"),
         (lambda: oracle.blank(oracle.spec(pp=2, stages=[0, 2])), "has none of this spec's layers"),
+        (lambda: named("\udce9"), "valid Unicode"),
+        (lambda: altkv.plan_transfer(STATE, STATE, range(2**64)), "the end of tokens"),
         (lambda: state(conv_order=""), "conv_order must be 'ND'"),
         (lambda: state(conv_sections=[8, 8]), "a conv section must be a list"),
         (lambda: state(ssm_dtype="fp8"), "ssm_dtype must be float32"),

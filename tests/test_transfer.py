@@ -3,6 +3,7 @@
 import socket
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import altkv
 import oracle
 from altkv.transfer import sending
+from altkv.transfer.receiver import _abandoned
 from altkv.transfer.staging import Staging
 from pairs import WAIT, port_of
 
@@ -129,6 +131,29 @@ def test_handshake_refuses_and_the_sender_is_released(pair, dst, receiver, match
     (lease,) = both.offer("t")
     both.assert_refused(both.receive("t"), match)
     assert lease.result(WAIT) is None
+
+
+def test_numpy_strings_and_senders_in_any_order(pair):
+    names = {"layer_names": np.array(["a", "b"])}
+    both, ticket = pair(names | {"tp": 2}, names, receiver={"model": np.str_("m")}), np.str_("t")
+    leases = both.offer(ticket, digest=ticket)
+    both.receivers[0].hold(ticket, both.addresses[::-1])
+    assert both.receive(ticket, digest=ticket)[0].result(WAIT) == 21 * 512
+    assert [lease.result(5) for lease in leases] == [None] * 2
+
+
+@pytest.mark.parametrize("how", ["hold", "release", "receive"])
+def test_closing_a_receiver_releases_its_tickets_and_its_staging(pair, how):
+    both = pair(tokens=2000, receiver={"staging_bytes": 1 << 13})
+    (lease,), (receiver,), kept = both.offer("t"), both.receivers, len(_abandoned)
+    if how == "receive":
+        both.receive("t")
+        while not receiver.stats().bytes_moved:
+            pass
+    else:
+        getattr(receiver, how)("t", both.addresses)
+    receiver.close()
+    assert (lease.result(5), len(_abandoned)) == (None, kept)
 
 
 def test_every_sender_rank_must_be_named(pair):

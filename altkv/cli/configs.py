@@ -50,7 +50,13 @@ class Model(NamedTuple):
 
 
 # A config with one of these has a cache that this module cannot work out.
-OTHER_CACHES = ("index_head_dim", "mamba_d_state", "state_size", "is_encoder_decoder")
+OTHER_CACHES = (
+    "block_types",
+    "index_head_dim",
+    "mamba_d_state",
+    "state_size",
+    "is_encoder_decoder",
+)
 PATTERN_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 # What published configs leave out, because it is transformers' default for the model type.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -94,7 +100,10 @@ def read_config(name: str, given: Any) -> Model:
         )
     kinds = _layer_kinds(config)
     shared = check_int("num_kv_shared_layers", config.get("num_kv_shared_layers", 0), 0, len(kinds))
-    overrides = _Config().updated("per_layer_config", config.get("per_layer_config", {}))
+    by_key = _Config().updated("per_layer_config", config.get("per_layer_config", {}))
+    if odd := [key for key in by_key if not (key.isascii() and key.isdigit())]:
+        raise AltKVError(f"per_layer_config has the key {odd[0]!r:.80}, which is no layer's number")
+    overrides = {key.lstrip("0") or "0": values for key, values in by_key.items()}
     layers = [
         _layer(config.updated("per_layer_config", overrides.get(str(n), {})), kind)
         for n, kind in enumerate(kinds[: len(kinds) - shared])

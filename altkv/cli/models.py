@@ -1,6 +1,7 @@
 """Find a model's cache geometry: a preset, a Hugging Face name, a folder or a `config.json`."""
 
 import json
+import os
 from pathlib import Path
 
 from altkv.cli.configs import Attention, Layer, Model, Recurrent, read_config
@@ -27,7 +28,7 @@ def find_model(name: str) -> Model:
     plain = name.strip().lower()
     if preset := PRESETS.get(SHORT_NAMES.get(plain, plain)):
         return preset
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
         if path.is_dir():
             name, file = str(path), path / "config.json"

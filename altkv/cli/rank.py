@@ -13,8 +13,11 @@ from altkv.cli.pattern import Pattern
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError
 from altkv.groups import sections_of
+from altkv.spec import Holding
+from altkv.transfer.pool import CHUNKS
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
+from altkv.transfer.staging import DEFAULT_BYTES
 
 MODEL = "altkv transfer"
 PATIENCE_SECONDS = 600.0  # the parent watches for ranks that die; an interpreted kernel is slow
@@ -52,6 +55,18 @@ def run_rank(parent: Connection, job: Job) -> None:
     threading.Event().wait()  # until the parent ends every rank
 
 
+def _settings(job: Job) -> dict[str, Any]:
+    specs = [section.spec for side in job.sides for section in sections_of(side.spec)]
+    widest = max(spec.token_bytes(Holding(spec.names, spec.heads(0))) for spec in specs)
+    default = DEFAULT_BYTES[torch.device(job.device).type]
+    return {
+        "model": MODEL,
+        "backend": job.side.backend,
+        "timeout_seconds": PATIENCE_SECONDS,
+        "staging_bytes": max(default, 2 * CHUNKS * widest),
+    }
+
+
 def _patterns(job: Job) -> list[Pattern]:
     pairs = zip(*(sections_of(side.spec) for side in job.sides), strict=True)
     return [Pattern(src, dst, job.num_tokens, torch.device(job.device)) for src, dst in pairs]
@@ -65,12 +80,8 @@ def _send(job: Job, holder: TorchHolder, parent: Connection) -> None:
             rows = pattern.sent(job.rank, name)
             holder.write(section, layer, rows, slots[: len(rows[0])])
 
-    blocks, backend = holder.blocks, job.side.backend
-    patience: dict[str, Any] = {
-        "lease_seconds": PATIENCE_SECONDS,
-        "timeout_seconds": PATIENCE_SECONDS,
-    }
-    with Sender(holder.cache, model=MODEL, backend=backend, **patience) as sender:
+    blocks = holder.blocks
+    with Sender(holder.cache, lease_seconds=PATIENCE_SECONDS, **_settings(job)) as sender:
         leases = [sender.offer(ticket, blocks, job.num_tokens) for ticket in ("warm-up", "timed")]
         parent.send(sender.address)
         for future in leases:
@@ -78,10 +89,8 @@ def _send(job: Job, holder: TorchHolder, parent: Connection) -> None:
 
 
 def _receive(job: Job, holder: TorchHolder, parent: Connection) -> None:
-    blocks, backend, tokens = holder.blocks, job.side.backend, range(job.num_tokens)
-    with Receiver(
-        holder.cache, model=MODEL, timeout_seconds=PATIENCE_SECONDS, backend=backend
-    ) as receiver:
+    blocks, tokens = holder.blocks, range(job.num_tokens)
+    with Receiver(holder.cache, **_settings(job)) as receiver:
         senders = parent.recv()
         # Connect and compile, then wipe what that moved so that it cannot hide a fault.
         holder.wait(receiver, receiver.receive("warm-up", senders, blocks, tokens[-job.warm_up :]))

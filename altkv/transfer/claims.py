@@ -44,6 +44,9 @@ class Claims:
                 for peer in peers:
                     self._send(peer.number, Release(claim.ticket))
 
+    def release(self, claim: Claim, now: float) -> None:
+        self.end(claim, self.begin(claim, now))
+
     def in_use(self) -> set[Peer]:
         return {peer for lists in self._requests.values() for peers in lists for peer in peers}
 

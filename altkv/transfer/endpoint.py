@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypeVar
 
 from altkv.cache import Cache
-from altkv.errors import AltKVError, TransferError, check_tokens, check_type
+from altkv.errors import AltKVError, TransferError, check_tokens, check_type, plain_text
 from altkv.mixed import TORCH_HELD, AnyCache, Sectioned
 from altkv.tables import Blocks, Tables
 from altkv.transfer.admission import Admission
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 30.0
 TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
 BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
+CLOSE_SECONDS = 1.0  # for writes that are under way when either side leaves
 QUIET_SECONDS = 2.5  # a peer that has been silent for this long is polled for only at each tick
 
 Held = TypeVar("Held", bound=Cache[Any])
@@ -75,7 +76,7 @@ class Endpoint(ABC):
         self._admission = Admission(secret, allowed_peers)
         self._staging = _staging_for(cache, staging_bytes, backend, patience)
         self._cache = self._staging.cache
-        self._side = side_of(self._cache, model, self.staging_bytes, checksum)
+        self._side = side_of(self._cache, plain_text("model", model), self.staging_bytes, checksum)
         self._network = Network(self._admission)
         self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
         self._lock = threading.Lock()
@@ -184,6 +185,7 @@ class Endpoint(ABC):
                 started.set_result(None)
                 try:
                     self._loop()
+                    self._wind_down()
                 finally:
                     self._disconnect()
         except Exception as error:
@@ -198,6 +200,15 @@ class Endpoint(ABC):
             for future in list(self._futures):
                 future.set_exception(self._stopped)
 
+    def _wind_down(self) -> None:  # noqa: B027
+        """After `close`, say what peers still need to hear."""
+
+    def _listen(self, timeout: float) -> None:
+        for peer, event in self._network.poll(timeout):
+            self._handle(peer, event, self._clock.read())
+        for agent in self._agents:
+            agent.progress()
+
     def _disconnect(self) -> None:
         for agent in self._agents:
             agent.close()
@@ -207,13 +218,10 @@ class Endpoint(ABC):
         while not self._stopped:
             if busy:
                 time.sleep(BUSY_SECONDS)
-            for peer, event in self._network.poll(0 if busy else TICK_SECONDS):
-                self._handle(peer, event, self._clock.read())
+            self._listen(0 if busy else TICK_SECONDS)
             now = self._clock.read()
             while self._submitted and self._submitted[0][0].passed():
                 self._submitted.popleft()[1](now)
-            for agent in self._agents:
-                agent.progress()
             if now >= next_tick:
                 self._network.tick(now)
                 self._tick(now)

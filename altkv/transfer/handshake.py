@@ -59,7 +59,9 @@ def negotiate(sender: Side, receiver: Side) -> tuple[Wire, ...]:
         )
     matches = match_sections(sender.sections, receiver.sections)
     for ours, theirs in ((sender, receiver), (receiver, sender)):
-        if theirs.spec.pp == 1:  # a pipeline stage may have told only of its own layers
+        firsts = range(0, theirs.spec.ranks, theirs.spec.tp)  # a rank of each stage
+        # One stage may have told only of its own layers.
+        if all(any(s.spec.stage_layers(rank) for s in theirs.sections) for rank in firsts):
             check_layers(ours.sections, theirs.sections)
     chosen = [match for match in matches if sends(match, sender.rank, receiver.rank)]
     found = lanes(chosen, sender.rank, receiver.rank)

@@ -23,7 +23,7 @@ from typing import Annotated, Self, TypeAlias
 
 import msgspec
 
-from altkv.errors import AltKVError, Cause, TransferError
+from altkv.errors import AltKVError, Cause, TransferError, plain_text
 from altkv.groups import Sections, check_sections
 from altkv.spec import CacheSpec
 from altkv.transfer.limits import MAX_MESSAGE_BYTES, MAX_NAME, MAX_REASON, MAX_RENEWALS
@@ -233,9 +233,10 @@ def unexpected(message: Message) -> AltKVError:
     return broken(f"sent an unexpected {type(message).__name__}")
 
 
-def check_name(name: str, value: str) -> None:
-    """Refuse a ticket or digest that a message could not carry."""
+def check_name(name: str, value: str) -> str:
+    """Return a ticket or digest as a message can carry it, or refuse it."""
     if not (isinstance(value, str) and len(value) <= MAX_NAME and value.isprintable()):
         raise AltKVError(
             f"{name} must be printable text of at most {MAX_NAME} characters, not {value!r:.80}"
         )
+    return plain_text(name, value)

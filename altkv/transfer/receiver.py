@@ -15,10 +15,18 @@ from altkv.tables import Blocks
 from altkv.transfer.addresses import Address, is_loopback, resolve, split_address
 from altkv.transfer.agent import Agent, Agents
 from altkv.transfer.claims import Claim
-from altkv.transfer.endpoint import QUIET_SECONDS, TIMEOUT_SECONDS, Endpoint, check_seconds
+from altkv.transfer.endpoint import (
+    BUSY_SECONDS,
+    CLOSE_SECONDS,
+    QUIET_SECONDS,
+    TIMEOUT_SECONDS,
+    Endpoint,
+    check_seconds,
+)
 from altkv.transfer.handshake import describe
 from altkv.transfer.messages import Hello, Side, Welcome, check_name
 from altkv.transfer.network import Broken, Closed, Event, Network
+from altkv.transfer.peers import WELCOME
 from altkv.transfer.receiving import Clearing, Grant, Receiving, Request
 from altkv.transfer.staging import Pending
 
@@ -27,7 +35,7 @@ logger = logging.getLogger(__name__)
 # A dying process may lose its sockets a moment before the GPU has stopped its last copy.
 SETTLE_SECONDS = 0.5
 
-# Pools that a sender might still write after a close. Freed, one could become a cache.
+# Pools that a silent sender might still write after a close. Freed, one could become a cache.
 _abandoned: list[object] = []
 
 
@@ -112,14 +120,16 @@ class Receiver(Endpoint):
 
         The future gives the bytes received, or raises an `AltKVError`. Either way nothing touches
         the blocks afterwards, and the ticket is released unless it is still held or being received.
-        If `tokens` reaches the end of the offer, the rest of the last block is zeroed.
+        If `tokens` reaches the end of the offer, the rest of the last block is zeroed. So is the
+        start of a sliding window's first block, if the sender has dropped those tokens: keep that
+        block out of any prefix cache.
 
         Args:
             senders: The `address` of every rank of the sending engine.
             blocks: The request's block table from token 0, or for a `MixedCache` each group's.
         """
         claim = self._claim(ticket, senders)
-        check_name("digest", digest)
+        digest = check_name("digest", digest)
         tables = self._tables(blocks, tokens, written=True)
         request = Request(claim, digest, tokens, tables, Future())
         request.future.add_done_callback(partial(self._log_first, request, time.monotonic()))
@@ -137,8 +147,7 @@ class Receiver(Endpoint):
 
     def release(self, ticket: str, senders: Sequence[str]) -> None:
         """Tell the senders that this rank will not fetch a request. Call it on every rank."""
-        claim, claims = self._claim(ticket, senders), self._state.claims
-        self._submit(lambda now: claims.end(claim, claims.begin(claim, now)))
+        self._submit(partial(self._state.claims.release, self._claim(ticket, senders)))
 
     def abort(self, ticket: str) -> None:
         """Fail the ticket's unfinished receives, as soon as no kernel writes their blocks."""
@@ -146,7 +155,7 @@ class Receiver(Endpoint):
         self._submit(lambda now: self._state.abort(ticket))
 
     def _claim(self, ticket: str, senders: Sequence[str]) -> Claim:
-        check_name("ticket", ticket)
+        ticket = check_name("ticket", ticket)
         if not isinstance(senders, list | tuple) or not 0 < len(senders) <= MAX_RANKS:
             raise AltKVError(
                 f"senders must list each sender rank's address, and at most {MAX_RANKS}, "
@@ -162,7 +171,7 @@ class Receiver(Endpoint):
                 )
             addresses.append(resolve(host, port))
             self._admission.check_peer(addresses[-1].ip)
-        return Claim(ticket, tuple(addresses))
+        return Claim(ticket, tuple(sorted(addresses)))
 
     def _log_first(self, request: Request, started: float, future: Future[int]) -> None:
         if future.exception() or not request.nbytes:
@@ -247,7 +256,27 @@ class Receiver(Endpoint):
             if agent_of[peer.number] not in self._agents and now >= peer.closed_at + SETTLE_SECONDS:
                 peers.settle(peer)
 
+    def _wind_down(self) -> None:
+        """Release every ticket, and give the senders a moment to answer for their slots."""
+        assert self._stopped is not None
+        while self._submitted:
+            self._submitted.popleft()[1](self._clock.read())
+        self._state.end_all(self._stopped, self._clock.read())
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while time.monotonic() < deadline and (
+            self._may_be_written() or any(WELCOME in peer.owed for peer in self._state.peers)
+        ):
+            time.sleep(BUSY_SECONDS)
+            self._listen(0)
+
+    def _may_be_written(self) -> bool:
+        settled = self._clock.read() - SETTLE_SECONDS
+        return any(
+            peer.slots and (peer.closed_at is None or peer.closed_at > settled)
+            for peer in self._state.peers.by_number.values()
+        )
+
     def _disconnect(self) -> None:
-        if any(peer.slots for peer in self._state.peers.by_number.values()):
+        if self._may_be_written():
             _abandoned.append(self._staging.memory)
         super()._disconnect()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from altkv.errors import AltKVError, TransferError
 from altkv.slots import HostSlots
+from altkv.spec import Holding
 from altkv.tables import Place, Tables
 from altkv.tokens import live_tokens
 from altkv.transfer.claims import Claim, Claims
@@ -97,6 +98,12 @@ class Receiving:
     def abort(self, ticket: str) -> None:
         for request in [r for r in self._requests if r.claim.ticket == ticket]:
             self._fail(request, TransferError("the request was aborted", cause="aborted"))
+
+    def end_all(self, error: AltKVError, now: float) -> None:
+        for claim in list(self.claims.holds.elements()):
+            self.claims.release(claim, now)
+        for request in list(self._requests):
+            self._fail(request, error)
 
     def handle(self, peer: Peer, message: Message, now: float) -> None:
         if peer.given_up:
@@ -224,7 +231,9 @@ class Receiving:
             return
         for source in request.unasked:
             self._turns.setdefault(source, deque()).append(request)
-        request.unfilled = _unfilled(request, tails=num_tokens == request.tokens.stop)
+        request.unfilled = _unfilled(
+            request, self._side.rank, tails=num_tokens == request.tokens.stop
+        )
         if not request.unasked:
             self._clear(request)
             self._finish_if_over(request)
@@ -316,10 +325,17 @@ class Receiving:
                 request.future.set_result(request.nbytes)
 
 
-def _unfilled(request: Request, *, tails: bool) -> list[Place]:
+def _unfilled(request: Request, rank: int, *, tails: bool) -> list[Place]:
     """The ends of the last blocks, and a window's first tokens if the sender has dropped them."""
-    places = [Place(number, table.tail) for number, table in request.tables.items() if tails]
-    for lane in (wire.lane for peer in request.peers for wire in peer.wires):
+    lanes = [wire.lane for peer in request.peers for wire in peer.wires]
+    places = []
+    for number, table in request.tables.items():
+        if tails and table.tail:  # a draft layer that no sender has is left alone
+            shares = [lane.share for lane in lanes if lane.match.target == number]
+            layers = tuple(dict.fromkeys(name for share in shares for name in share.layers))
+            if share := Holding(layers, table.section.spec.heads(rank)):
+                places.append(Place(number, table.tail, share))
+    for lane in lanes:
         if lane.match.src.spec.window:
             table = request.tables[lane.match.target]
             live = lane.stripes.ordinals(live_tokens(table.section, request.tokens))

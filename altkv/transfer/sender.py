@@ -9,13 +9,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from altkv.errors import AltKVError, TransferError, check_int
+from altkv.errors import MAX_TOKENS, AltKVError, TransferError, check_int
 from altkv.mixed import AnyCache
 from altkv.tables import Blocks
 from altkv.transfer.addresses import is_loopback
 from altkv.transfer.agent import Agent
 from altkv.transfer.endpoint import (
     BUSY_SECONDS,
+    CLOSE_SECONDS,
     QUIET_SECONDS,
     TIMEOUT_SECONDS,
     Endpoint,
@@ -31,7 +32,6 @@ from altkv.transfer.staging import Pending
 logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 120.0
-CLOSE_SECONDS = 1.0  # for writes that are under way when a receiver or this sender leaves
 
 
 @dataclass(eq=False)
@@ -120,7 +120,7 @@ class Sender(Endpoint):
         """
         check_name("ticket", ticket)
         check_name("digest", digest)
-        tokens = range(check_int("num_tokens", num_tokens, 0, 1 << 40))
+        tokens = range(check_int("num_tokens", num_tokens, 0, MAX_TOKENS))
         offer = Offer(self._tables(blocks, tokens, written=False), len(tokens), digest, Future())
         self._submit(lambda now: self._state.offer(ticket, offer, now), offer.future)
         return offer.future
