@@ -57,6 +57,7 @@ KERNEL_BLOCKS = (
     "--block-size 128 ALTKV_KERNEL_BLOCK=16",
     "--block-size 192 ALTKV_KERNEL_BLOCK=64 VLLM_SSM_CONV_STATE_LAYOUT=DS",
 )
+FP8_SIDES = "", f"--kv-cache-dtype fp8 {NHD}"
 INT8 = "--attention-backend TRITON_ATTN --kv-cache-dtype int8_per_token_head"
 # name: the model, the tokens that prefill leaves to decode, and each side's flags and variables
 OTHER_CACHES = {
@@ -72,6 +73,7 @@ SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilizati
 
 GRAPHS = ["--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
 COMMON = " ".join([*SMALL_MEMORY, *GRAPHS, "--attention-backend CUSTOM"])
+COMMON += " VLLM_TRITON_FORCE_FIRST_CONFIG=1"  # autotuning is slow, and may differ between engines
 BOTH_ROLES = {"kv_role": "kv_both", "kv_connector_extra_config": {"staging_bytes": 1 << 21}}
 
 
@@ -161,14 +163,14 @@ def test_one_wrong_cached_token_would_show(engines):
     assert (logprobs - changed).abs().max() > 100 * TOLERANCE
 
 
-def test_bf16_prefill_to_fp8_decode_and_back(engines):
-    wide, narrow = engines["ours-LBNHC"], engines["ours-fp8"]
-    assert_fp8_is_close(wide, narrow, PROMPT, len(PROMPT) * 4 * 2 * 4 * 64, FP8_TOLERANCE)
+def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
+    with run_pair(tmp_path, "llama", COMMON, FP8_SIDES) as (_, pair):
+        assert_fp8_is_close(*pair, PROMPT, len(PROMPT) * 4 * 2 * 4 * 64, FP8_TOLERANCE)
 
 
 def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
     """With one layer, no key or value depends on what was rounded before it."""
-    with run_pair(tmp_path, "one-layer", COMMON, ("", f"--kv-cache-dtype fp8 {NHD}")) as (_, pair):
+    with run_pair(tmp_path, "one-layer", COMMON, FP8_SIDES) as (_, pair):
         assert_matches(*pair, pair[1])
 
 
