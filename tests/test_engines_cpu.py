@@ -5,6 +5,7 @@ Engines are slow to start, so these tests share them. The last ones replace the 
 
 import contextlib
 import json
+import re
 import secrets
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -65,7 +66,7 @@ def start(folder, name, shape, role, policy, *flags, tokens=1024, env=None, port
     arguments += [*flags, "--kv-transfer-config", json.dumps(connector)]
     env = serve_environment(side, None) | (env or {})
     env |= {"PYTHONPATH": str(Path(__file__).parent), "SPOIL_FLAG": str(folder / "spoil")}
-    env |= {"ALTKV_SECRET": SECRET, "VLLM_LOG_STATS_INTERVAL": "1"}
+    env |= {"ALTKV_SECRET": SECRET, "VLLM_LOG_STATS_INTERVAL": "3"}
     return Engine(name, MODEL, arguments, env, folder / f"{name}.log", port)
 
 
@@ -153,8 +154,13 @@ def test_same_tokens_as_transformers_and_the_figures_to_show_for_it(site):
     assert metric(site.decode, "altkv_staging_bytes", default=None, rank="2") == 0
 
     # vLLM leaves its line out after an interval in which the engine made no token.
-    line = f"KV Transfer metrics: received requests=1, received MB={size / 1e6:.1f}, mean ms="
-    wait_for(lambda: complete(site, max_tokens=2) and line in site.decode.log.read_text(), "it")
+    def logged():
+        complete(site, max_tokens=2)
+        line = r"KV Transfer metrics: received requests=(\d+), received MB=(\S+), mean ms="
+        found = re.findall(line, site.decode.log.read_text())
+        return any(megabytes == f"{int(count) * size / 1e6:.1f}" for count, megabytes in found)
+
+    wait_for(logged, "the line in decode's log")
     log = site.decode.log.read_text()
     assert "heads 4 to 5 of 6 layers go from rank 0 of 2 (LBNHC, block 32) to rank 1 of 3" in log
     assert log.count("first transfer from") == 4
@@ -282,7 +288,7 @@ def restarted(site):
     kill(site.prefill)
     taken = {connection.laddr.port for connection in psutil.net_connections()}
     first = next(port for port in range(15600, 20000) if not {port, port + 1} & taken)
-    shape = "layout=HND", "kv_producer", "fail", "--data-parallel-size", "2"
+    shape = "layout=HND", "kv_producer", "fail", "--data-parallel-size=2", "--api-server-count=1"
     options = {"env": {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(first)}, "port": site.prefill.port}
     site.prefill = start(site.folder, "restarted", *shape, **options, lease_seconds=5)
     site.servers.append(site.prefill)
