@@ -43,6 +43,7 @@ class Cast(NamedTuple):
     target: str
     multiplies: bool = False
     divides: bool = True
+    moderate: bool = False  # whether every source scale is from 2 ** -100 to 2 ** 100
 
     @property
     def scales(self) -> tuple[int, ...]:
@@ -55,8 +56,12 @@ class Cast(NamedTuple):
 @functools.partial(jax.jit, static_argnums=2)  # so that the interpreter traces it only once
 def convert(bits: jax.Array, scales: list[jax.Array], cast: Cast) -> jax.Array:
     """What a `Conversion` makes of `bits`. `scales` are those of `cast.scales`, shaped alike."""
-    value, target = _widen(bits, FORMATS[cast.source]), FORMATS[cast.target]
-    if cast.multiplies:
+    source, target = FORMATS[cast.source], FORMATS[cast.target]
+    value = _widen(bits, source)
+    if cast.multiplies and cast.moderate and source.bias < 127:  # so nothing here is subnormal
+        left, right = (lax.bitcast_convert_type(x, jnp.float32) for x in (value, scales[0]))
+        value = lax.bitcast_convert_type(left * right, jnp.int32)
+    elif cast.multiplies:
         value = _encode(value, *_multiply(value, scales[0]), 25, FLOAT32)
     if cast.divides and target.bits == 8:
         quotient = _divide_roughly(value, scales[-1], places=target.kept + 1)
@@ -64,9 +69,7 @@ def convert(bits: jax.Array, scales: list[jax.Array], cast: Cast) -> jax.Array:
     else:
         if cast.divides:
             value = _encode(value, *_divide(value, scales[-1]), 25, FLOAT32)
-        if target.bits < 32:
-            mantissa, field = _normalise(value & MAGNITUDE)
-            value = _encode(value, mantissa, field - 127, 23, target)
+        value = _narrow(value, target)
     if cast.source == cast.target:
         value = jnp.where(scales[0] == scales[1], bits.astype(jnp.int32), value)
     return value.astype(target.integer)
@@ -82,6 +85,16 @@ def _widen(bits: jax.Array, source: Format) -> jax.Array:
     finite = jnp.where(size < (1 << source.kept), subnormal, normal)
     size = jnp.where(size >= source.special, normal | INFINITY, finite)
     return jnp.maximum(size, 0) | ((wide >> (source.bits - 1)) << 31)  # zero has come out negative
+
+
+def _narrow(value: jax.Array, target: Format) -> jax.Array:
+    if target.bits == 32:
+        return value
+    if target.bias == 127:
+        rounded = (value + 0x7FFF + ((value >> 16) & 1)) >> 16
+        return jnp.where((value & MAGNITUDE) > INFINITY, 0x7FFF, rounded)
+    mantissa, field = _normalise(value & MAGNITUDE)
+    return _encode(value, mantissa, field - 127, 23, target)
 
 
 def _encode(

@@ -64,7 +64,9 @@ def reshard(
     cast, tables = None, []
     if conversion:
         scales = np.array(conversion[2:], np.float32).reshape(2, len(src), len(src[0].memories), -1)
-        cast = Cast(*conversion[:2], *(scales != 1).any((1, 2, 3)).tolist())
+        multiplies, divides = (scales != 1).any((1, 2, 3)).tolist()
+        moderate = bool((np.abs(np.log2(scales[0])) <= 100).all())
+        cast = Cast(conversion.source, conversion.target, multiplies, divides, moderate)
         tables = [scales[side] for side in cast.scales]
     return _launch_all("reshard", src, sources, dst, targets, INDEX_LIMIT - 1, cast, tables)
 

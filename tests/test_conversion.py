@@ -96,6 +96,7 @@ def test_every_value_under_awkward_scales(target, source, to):
         ("bfloat16", "fp8_e4m3", (1, 1)),
         ("bfloat16", "fp8_e5m2", (1, 7)),
         ("fp8_e4m3", "bfloat16", (0.013, 1)),
+        ("fp8_e5m2", "float32", (2.0**-100, 1)),
         ("fp8_e4m3", "fp8_e5m2", (1, 1)),
         ("fp8_e4m3", "fp8_e4m3", (0.5, 1)),
     ],
