@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 from weakref import WeakKeyDictionary
 
@@ -278,17 +278,10 @@ def _jax_ops(backend: str | None) -> Any:
     return importlib.import_module("altkv.jax_ops")
 
 
-def clear(
-    cache: PlacedCache[Any],
-    slots: HostSlots,
-    share: Holding | None = None,
-    *,
-    backend: str | None = None,
-) -> None:
-    """Zero `share` of `slots`, or all their layers and heads, by copying a row of zeros to each."""
-    share = share or cache.holding
-    if not slots:
-        return
+def clearer(
+    cache: PlacedCache[Any], share: Holding, backend: str | None
+) -> Callable[[HostSlots], None]:
+    """Prepare to zero `share` of any slots, by copying one row of zeros into each."""
     zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
     layers, heads = len(share.layers), Axis(len(share.heads), 0)
     source = [
@@ -296,7 +289,7 @@ def clear(
         for width in cache.spec.widths
     ]
     move = kernels(backend, cache.device).reshard(source, cache.select(share))
-    move(Slots(np.zeros(len(slots), dtype=np.int64), 1, range(len(slots))), slots)
+    return lambda slots: move(Slots(np.zeros(len(slots), np.int64), 1, range(len(slots))), slots)
 
 
 def _origin(regions: Regions) -> int:

@@ -7,7 +7,7 @@ import torch
 import altkv
 import oracle
 from altkv.layout import Slots
-from altkv.ops import clear
+from altkv.ops import clearer
 
 LAYERS, BLOCKS, SIZE, HEADS, WIDTH = 2, 5, 4, 3, 8
 SIZES = {"L": LAYERS, "K": 2, "B": BLOCKS, "N": SIZE, "H": HEADS, "D": WIDTH}
@@ -114,7 +114,7 @@ def test_one_layer_of_a_block_outermost_slab(target):
     expected[4, 2] = rows.transpose(0, 1)
     assert torch.equal(slab, expected)
 
-    clear(cache, Slots(np.array([4]), SIZE, range(1, 4)), backend=target.backend)
+    clearer(cache, cache.holding, target.backend)(Slots(np.array([4]), SIZE, range(1, 4)))
     expected[4, 2, :, 1:] = 0
     assert torch.equal(slab, expected)
 

@@ -16,18 +16,25 @@ from altkv.errors import AltKVError
 _INTERPRETER = threading.Lock()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> Any:
+    """On a GPU, returns the compiled kernel, for `relaunch`."""
     if device.type == "cpu":
         with _INTERPRETER, np.errstate(all="ignore"):
             _interpreted(kernel)[grid](**arguments)
-    elif isinstance(kernel, InterpretedFunction):
+        return None
+    if isinstance(kernel, InterpretedFunction):
         raise AltKVError(
             "TRITON_INTERPRET is set, so Triton cannot compile kernels for the GPU: unset it. "
             "altkv interprets its kernels on CPU tensors without it"
         )
-    else:
-        with torch.cuda.device(device):
-            kernel[grid](**arguments)
+    with torch.cuda.device(device):
+        return kernel[grid](**arguments)
+
+
+def relaunch(compiled: Any, grid: tuple[int, int, int], device: torch.device, *values: Any) -> None:
+    """Skip Triton's search for the kernel. `values` are all its arguments, of the same kinds."""
+    with torch.cuda.device(device):
+        compiled[grid](*values)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from altkv.layout import Conversion, Region, Slots, Strides
 from altkv.triton_kernels.addressing import as_bits, tile_offsets
 from altkv.triton_kernels.checksum import add_rows, weigh
 from altkv.triton_kernels.floats import Cast, convert, float_format
-from altkv.triton_kernels.launch import launch, pointer
+from altkv.triton_kernels.launch import launch, pointer, relaunch
 from altkv.triton_kernels.tiles import casts_fp8, reshard_tile
 
 VECTOR_BYTES = 16
@@ -176,6 +176,7 @@ class _Launch:
             old, new = (float_format(memory.dtype, native=native) for memory in memories)
             multiplies, divides = (scales != 1).any((0, 1)).tolist()
             cast = Cast(old, new, multiplies, divides, same_format=old == new)
+        self._compiled: dict[object, Any] = {}
         self._fixed = {
             "src": pointer(memories[0]),
             "dst": pointer(memories[1]),
@@ -199,25 +200,29 @@ class _Launch:
         starts, scales, src_blocks, dst_blocks, total = _upload(
             [self._starts, self._scales, *tables, total], device
         )
-        launch(
-            reshard_kernel,
-            (down * apart, across, self._layers),
-            device,
-            starts=starts,
-            src_blocks=src_blocks,
-            dst_blocks=dst_blocks,
-            scales=None if scales is None else scales.view(torch.float32),
-            total=total,
-            src_skipped=src_slots.skipped,
-            dst_skipped=dst_slots.skipped,
-            num_rows=num_rows,
-            SRC_BLOCK_SIZE=src_slots.block_size,
-            DST_BLOCK_SIZE=dst_slots.block_size,
-            ROWS=tile.rows,
-            CHANNELS=tile.channels,
-            num_warps=tile.warps,
-            **self._fixed,
-        )
+        grid = down * apart, across, self._layers
+        arguments = self._fixed | {
+            "starts": starts,
+            "src_blocks": src_blocks,
+            "dst_blocks": dst_blocks,
+            "scales": None if scales is None else scales.view(torch.float32),
+            "total": total,
+            "src_skipped": src_slots.skipped,
+            "dst_skipped": dst_slots.skipped,
+            "num_rows": num_rows,
+            "SRC_BLOCK_SIZE": src_slots.block_size,
+            "DST_BLOCK_SIZE": dst_slots.block_size,
+            "ROWS": tile.rows,
+            "CHANNELS": tile.channels,
+        }
+        sizes = src_slots.block_size, dst_slots.block_size
+        variant = tile, sizes, src_blocks.dtype, dst_blocks.dtype, total is None
+        if (compiled := self._compiled.get(variant)) is not None:
+            relaunch(compiled, grid, device, *map(arguments.get, reshard_kernel.arg_names))
+        else:
+            self._compiled[variant] = launch(
+                reshard_kernel, grid, device, num_warps=tile.warps, **arguments
+            )
         return total
 
 

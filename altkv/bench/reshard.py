@@ -82,7 +82,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
 def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
     tokens = TOKENS[device.type]
     src, dst = map(partial(_side, tokens, device), SIDES[case.sides], BLOCKS, SCALES)
-    src.cache.buffer.random_(0x47)  # nothing that converts to NaN or overflows
+    src.cache.buffer.random_(0x47)  # no NaN, and nothing too large for fp16
     ours = partial(reshard, *src, *dst, range(tokens))
     moves: dict[str, Call] = {OURS: ours, "torch indexing": _indexing(src, dst, tokens)}
     if case.pallas and timing.load_peer("Pallas", "jax:jit", missing):
@@ -133,11 +133,14 @@ def _indexing(src: _Side, dst: _Side, tokens: int) -> Call:
         for layer in range(dst.cache.spec.layers):
             steps.append(([page_view(region, layer) for region in regions], indices, scales))
 
+    limit = torch.finfo(dst.cache.dtype).max if dst.cache.dtype.is_floating_point else 0
+
     def move() -> None:
         for (source, target), (sources, targets), (old, new) in steps:
             rows = source[sources]
             if src.cache.dtype != dst.cache.dtype:
-                rows = (rows.view(src.cache.dtype).float() * old / new).to(dst.cache.dtype)
+                real = rows.view(src.cache.dtype).float() * old / new
+                rows = real.clamp(-limit, limit).to(dst.cache.dtype)
             target[targets] = rows.view(target.dtype).reshape(tokens, *target.shape[3:])
 
     return move

@@ -22,6 +22,7 @@ def run_bench(name: str, device: str, *, quick: bool, only: str, progress: Progr
     if importlib.util.find_spec("jax"):
         require_jax()  # before any peer imports it
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # as an engine's rank has, and far steadier
     missing: dict[str, str] = {}
     if name == "transfer":
         return Report(name, place, list(module.run_all(chosen, place, missing, progress)), missing)

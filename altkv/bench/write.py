@@ -16,6 +16,7 @@ from altkv.ops import write
 from altkv.spec import CacheSpec
 
 BLOCK, LATENT, ROPE = 16, 576, 64
+MAX_LAYERS = {"cuda": 256, "cpu": 32}
 PALLAS = f"{OURS} Pallas"
 VLLM_WRITERS = {
     "vLLM Triton": "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
@@ -88,9 +89,8 @@ class _Scene:
     def __init__(self, case: Case, device: torch.device) -> None:
         tokens, heads, width = case[:3]
         self.latent = width == LATENT
-        self.layers = min(
-            256, max(4, timing.ROTATION_BYTES[device.type] // (tokens * heads * width * 4))
-        )
+        wanted = timing.ROTATION_BYTES[device.type] // (tokens * heads * width * 4)
+        self.layers = min(MAX_LAYERS[device.type], max(4, wanted))
         spec = CacheSpec(
             layers=self.layers,
             kv_heads=heads,

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 30.0
 TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
 BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
+WORKED_SECONDS = 1e-4  # a turn this long has started something, and the next follows at once
 CLOSE_SECONDS = 1.0  # for writes that are under way when either side leaves
 QUIET_SECONDS = 2.5  # a peer that has been silent for this long is polled for only at each tick
 
@@ -214,9 +215,9 @@ class Endpoint(ABC):
             agent.close()
 
     def _loop(self) -> None:
-        busy, next_tick = False, 0.0
+        busy, next_tick, now = False, 0.0, 0.0
         while not self._stopped:
-            if busy:
+            if busy and self._clock.read() - now < WORKED_SECONDS:
                 time.sleep(BUSY_SECONDS)
             self._listen(0 if busy else TICK_SECONDS)
             now = self._clock.read()

@@ -1,7 +1,7 @@
 """A rank's staging memory: kernels between it and the cache, on a CUDA stream of their own."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -14,8 +14,9 @@ from altkv.checksum import MODULUS, checksum
 from altkv.errors import AltKVError, check_int
 from altkv.layout import Shape
 from altkv.mixed import Sectioned
-from altkv.ops import clear
+from altkv.ops import clearer
 from altkv.slots import HostSlots, first_slots
+from altkv.spec import Holding
 from altkv.tables import Place
 from altkv.transfer.handshake import Wire
 from altkv.transfer.pool import Slot
@@ -39,7 +40,9 @@ class Fence:
         self._event, self._total = None, total
         if device.type == "cuda":
             self._total = None if total is None else total.to("cpu", non_blocking=True)
-            self._event = torch.cuda.current_stream(device).record_event()
+            stream = torch.cuda.current_stream(device)
+            # Even on an idle stream, an event has to wait for this process's turn on the GPU.
+            self._event = None if stream.query() else stream.record_event()
 
     def passed(self) -> bool:
         return self._event is None or bool(self._event.query())
@@ -84,6 +87,7 @@ class Staging:
         # Triton sums what it moves. For the others, the checksum is a second pass over the slot.
         self._summing = getattr(self._kernels, "summing_reshard", None)
         self._prepared: WeakKeyDictionary[Wire, tuple[Regions, Any]] = WeakKeyDictionary()
+        self._clearers: dict[Holding, Callable[[HostSlots], None]] = {}
         if memory.is_cuda:
             torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
 
@@ -110,7 +114,10 @@ class Staging:
 
     def clear(self, places: Sequence[Place]) -> Pending:
         for section, slots, share in places:
-            clear(self.cache.caches[section], slots, share, backend=self._backend)
+            if (clear := self._clearers.get(share)) is None:
+                clear = clearer(self.cache.caches[section], share, self._backend)
+                self._clearers[share] = clear
+            clear(slots)
         return Fence(self.device)
 
     def serve(self, cache: Any, until: Future[Any] | None) -> Any:
