@@ -110,7 +110,7 @@ def _draw_pool(
     if packed and not build.min_slots and turn % 5 == 3:
         layout = packed[turn // 5 % len(packed)]
     far = layout.startswith(("B", "LB")) and not build.tokens and draw.random() < 0.1
-    gaps = (0,) if build.tidy else (0, 0, 16 if scope.vllm_writer else 5, 128)
+    gaps: tuple[int, ...] = (0,) if build.tidy else (0, 0, 16 if scope.vllm_writer else 5, 128)
     if layout not in PACKED and layout.replace("C", "D").index("D") < layout.index("B"):
         gaps = gaps[:3]  # a block is then a few values, which long padding would dwarf
     heads = build.heads if sharded else 1
