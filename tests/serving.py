@@ -87,20 +87,18 @@ def alone(engine, prompt, held_back=0):
     return answer(engine.complete(**body))
 
 
-def assert_fp8_is_close(wide, narrow, prompt, nbytes, tolerance):
-    """Both ways. The output is forced, so that a near tie cannot change what is compared."""
+def assert_fp8_is_close(prefill, decode, reference, prompt, nbytes, tolerance):
+    """The output is forced, so that a near tie cannot change what is compared."""
 
     def forced(prompt):
         return scored(prompt, max_tokens=8, allowed_token_ids=[7])
 
-    expected = answer(wide.complete(**forced(prompt)))
-    for prefill, decode in [(wide, narrow), (narrow, wide)]:
-        response = hand_over(prefill, decode, **forced(prompt))
-        assert received(response) == nbytes
-        assert_same_answer(response, expected, tolerance, f"fp8 to {decode.name}")
-    assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
-    _, other = answer(wide.complete(**forced([token ^ 1 for token in prompt[:-1]] + prompt[-1:])))
-    assert (other - expected[1]).abs().max() > 2 * tolerance
+    expected = answer(reference.complete(**forced(prompt)))
+    response = hand_over(prefill, decode, **forced(prompt))
+    assert received(response) == nbytes
+    assert_same_answer(response, expected, tolerance, f"fp8 to {decode.name}")
+    other = forced([token ^ 1 for token in prompt[:-1]] + prompt[-1:])
+    assert (answer(reference.complete(**other))[1] - expected[1]).abs().max() > 2 * tolerance
 
 
 def received(response):

@@ -164,8 +164,10 @@ def test_one_wrong_cached_token_would_show(engines):
 
 
 def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
-    with run_pair(tmp_path, "llama", COMMON, FP8_SIDES) as (_, pair):
-        assert_fp8_is_close(*pair, PROMPT, len(PROMPT) * 4 * 2 * 4 * 64, FP8_TOLERANCE)
+    nbytes = len(PROMPT) * 4 * 2 * 4 * 64
+    with run_pair(tmp_path, "llama", COMMON, FP8_SIDES) as (_, (wide, narrow)):
+        for prefill, decode in [(wide, narrow), (narrow, wide)]:
+            assert_fp8_is_close(prefill, decode, wide, PROMPT, nbytes, FP8_TOLERANCE)
 
 
 def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):

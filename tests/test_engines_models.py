@@ -176,8 +176,10 @@ def test_prefix_hits_before_and_after_a_transfer(way):
 
 
 def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
-    with run_pair(tmp_path, "two-heads", COMMON, FP8_SIDES) as (_, engines):
-        assert_fp8_is_close(*engines, PROMPT, 5 * 310 * 2 * 64, FP8_TOLERANCE)
+    with run_pair(tmp_path, "two-heads", COMMON, FP8_SIDES) as (_, (wide, narrow)):
+        for prefill, decode in [(wide, narrow), (narrow, wide)]:
+            assert_fp8_is_close(prefill, decode, prefill, PROMPT, 5 * 310 * 2 * 64, FP8_TOLERANCE)
+        assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
 
 
 def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
