@@ -156,7 +156,8 @@ def test_a_failure_is_told_in_the_caches_own_terms():
 
 @pytest.mark.slow
 def test_a_crash_is_a_failure_that_replays():
-    status, out = command("--kernel", "faulty_kernels:segfaults", "--device", "cpu", "--json")
+    options = ["--device", "cpu", "--cases", "2", "--json"]
+    status, out = command("--kernel", "faulty_kernels:segfaults", *options)
     (failure,) = json.loads(out)["failures"]
     assert (status, failure["detail"]) == (1, "the process crashed with SIGSEGV")
     assert json.loads(failure["case"]) == {"heads": 2}
