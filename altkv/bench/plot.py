@@ -37,7 +37,7 @@ def save_plot(report: Report, path: Path) -> None:
         marker = MARKERS[number % len(MARKERS)]
         axes.plot(medians, places, marker, markersize=5, color=f"C{number}", label=name)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
     axes.set_yticks(range(len(report.rows)), [row.case for row in report.rows], fontsize=8)
     axes.set_ylim(len(report.rows) - 0.5, -0.5)
     axes.set_xlabel("time as a multiple of altkv's: to the right is slower")

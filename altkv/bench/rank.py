@@ -13,6 +13,8 @@ from altkv.spec import CacheSpec
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 
+IDLE_SECONDS = 1.0
+
 
 class Rank:
     def start(self, spec: CacheSpec, pool: int, device: str, sending: bool) -> list[str]:
@@ -33,6 +35,11 @@ class Rank:
         tokens, started = range(len(blocks) * self._cache.spec.block_size), time.perf_counter()
         self._ends[checksum].receive(ticket, [address], blocks, tokens).result()
         return time.perf_counter() - started
+
+    def idle_percent(self) -> float:
+        started = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        return 100 * (time.process_time() - started) / IDLE_SECONDS / len(self._ends)
 
     def open_direct(self, threads: int) -> object:
         """Its threads spin, so it exists only while it is being timed."""

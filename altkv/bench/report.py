@@ -57,6 +57,7 @@ class Report:
     device: torch.device
     rows: list[Row]
     missing: dict[str, str]  # the peers that did not run, and why
+    idle_percent: float | None = None  # of a core, for a sender or receiver with nothing to do
 
     @property
     def hardware(self) -> str:
@@ -94,6 +95,7 @@ class Report:
             "rows": rows,
             "mean_speedup": self.mean_speedup,
             "missing": self.missing,
+            "idle_percent": self.idle_percent,
         }
 
     def table(self) -> Table:
@@ -118,6 +120,8 @@ class Report:
             notes.append(
                 f"geometric mean of the speed-ups over the best peer: {self.mean_speedup:.2f}"
             )
+        if self.idle_percent is not None:
+            notes.append(f"an idle sender or receiver takes {self.idle_percent:.2f}% of a core")
         return notes + [f"missing: {name}: {reason}" for name, reason in self.missing.items()]
 
 

@@ -16,7 +16,7 @@ import torch
 
 from altkv.bench import rank
 from altkv.bench.descriptors import Runs, contiguous_runs
-from altkv.bench.report import CEILING, OURS, Row, Timing
+from altkv.bench.report import CEILING, OURS, Report, Row, Timing
 from altkv.bench.reshard import LLAMA
 from altkv.bench.timing import Progress
 from altkv.errors import AltKVError, TransferError
@@ -51,14 +51,16 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     yield from (Case("NHD", "shuffled", tokens) for tokens in sizes)
 
 
-def run_all(
-    chosen: Sequence[Case], device: torch.device, missing: dict[str, str], progress: Progress
-) -> Iterator[Row]:
+def run_all(chosen: Sequence[Case], device: torch.device, progress: Progress) -> Report:
+    rows: list[Row] = []
+    missing: dict[str, str] = {}
     for layout, same in itertools.groupby(chosen, lambda case: case.layout):
         group = list(same)
         progress(f"Starting two ranks, for HND to {layout}")
         with _Pair(layout, max(case.tokens for case in group), device) as pair:
-            yield from _rows(pair, group, missing, progress)
+            rows += _rows(pair, group, missing, progress)
+            idle = max(pair.ask(number, "idle_percent") for number in range(2))
+    return Report("transfer", device, rows, missing, idle)
 
 
 def _rows(
