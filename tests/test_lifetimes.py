@@ -229,6 +229,7 @@ def test_frozen_receiver_does_not_hold_up_another(start):
     prefill = start("Sender", timeout_seconds=1, lease_seconds=2, **large)
     frozen, healthy = start("Receiver", **large), start("Receiver")
     frozen.ask("before_unpack", "freeze")
+    frozen.ask("forward", "hold", "stuck", prefill.addresses)  # while the test makes its values
     begin(prefill, frozen, "stuck", 8400)
     frozen.ranks[0].wait_until_frozen()
     move(prefill, healthy, "meanwhile", 500)
