@@ -12,13 +12,9 @@ from altkv.scales import conversion_between, select_scales
 from altkv.slots import Indices, host_indices
 
 
-def check_cache(name: str, cache: object) -> None:
-    hint = "a PagedCache or a JaxCache (wrap an engine's tensors with PagedCache.adopt)"
-    check_type(name, cache, Cache, hint)
-
-
 def check_layer(cache: Cache[Any], layer: int) -> int:
-    check_cache("cache", cache)
+    hint = "a PagedCache or a JaxCache (wrap an engine's tensors with PagedCache.adopt)"
+    check_type("cache", cache, Cache, hint)
     return check_int("layer", layer, 0, len(cache.holding.layers) - 1)
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from altkv.errors import AltKVError, check_int
-from altkv.spec import ITEMSIZES, LIMITS, CacheSpec, as_tuple, dtype_name, settle
+from altkv.spec import LIMITS, UNQUANTISED, CacheSpec, as_tuple, dtype_name, settle
 
 MAX_SECTIONS = 1024
 MAX_LAYERS = 1 << 15  # over all sections
@@ -75,7 +75,7 @@ class StateSpec:
         check_int("ssm_width", self.ssm_width, 1, 1 << 20)
         for field in ("conv_dtype", "ssm_dtype"):
             settle(self, field, name := dtype_name(getattr(self, field)))
-            if ITEMSIZES.get(name, 1) == 1:
+            if name not in UNQUANTISED:
                 raise AltKVError(f"{field} must be float32, float16 or bfloat16, not {name}")
         base = self._base()
         settle(self, "layer_names", base.layer_names)
@@ -156,6 +156,11 @@ def sections_of(spec: AnySpec) -> Sections:
         for number, group in enumerate(groups_of(spec))
         for part in (group.parts if isinstance(group, StateSpec) else (group,))
     )
+
+
+def has_layers(group: CacheSpec | StateSpec, rank: int) -> bool:
+    """Whether any of a group's layers are in the pipeline stage of `rank`."""
+    return bool(sections_of(group)[0].spec.stage_layers(rank))
 
 
 def check_sections(sections: Sections) -> None:

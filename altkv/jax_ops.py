@@ -19,11 +19,11 @@ from altkv.mixed import Sectioned
 from altkv.pallas_kernels import BITS, Buffer, Cast
 from altkv.pallas_runs import check_copy_allowed, record
 from altkv.slots import CPU, check_table_length, expand, host_indices
-from altkv.spec import dtype_name
+from altkv.spec import UNQUANTISED, dtype_name
 from altkv.tables import local_positions
 from altkv.tokens import Stripes, live_tokens, local_range
 
-FLOATS = tuple(map(jax_dtype, ("float32", "float16", "bfloat16")))
+FLOATS = tuple(map(jax_dtype, UNQUANTISED))
 
 
 def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxCache:

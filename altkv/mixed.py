@@ -8,7 +8,7 @@ import torch
 
 from altkv.cache import MAX_BLOCKS, Cache, PagedCache, allocate_bytes, check_device, torch_dtype
 from altkv.errors import AltKVError, check_int, check_type
-from altkv.groups import MixedSpec, StateSpec, groups_of, sections_of
+from altkv.groups import MixedSpec, StateSpec, groups_of, has_layers, sections_of
 from altkv.spec import CacheSpec, as_tuple
 from altkv.tables import Blocks, Tables, read_table
 
@@ -129,7 +129,7 @@ class MixedCache:
             raise AltKVError(f"the groups must be of one rank and on one device, not {places}")
         self.rank, self.device = places.pop()
         for number, group in enumerate(self.groups):
-            if isinstance(group, CacheSpec | StateSpec) and _has_layers(group, self.rank):
+            if isinstance(group, CacheSpec | StateSpec) and has_layers(group, self.rank):
                 raise AltKVError(f"rank {self.rank} has layers of group {number}: give their cache")
 
     @classmethod
@@ -141,7 +141,7 @@ class MixedCache:
 
         def group_of(group: Any) -> Any:
             kind = StateCache if isinstance(group, StateSpec) else PagedCache
-            if not _has_layers(group, rank):
+            if not has_layers(group, rank):
                 return group
             return kind.allocate(group, rank, num_blocks=num_blocks, device=device)
 
@@ -150,10 +150,6 @@ class MixedCache:
 
 AnyCache: TypeAlias = Cache[Any] | StateCache | MixedCache
 TORCH_HELD = (PagedCache, StateCache, MixedCache)
-
-
-def _has_layers(group: CacheSpec | StateSpec, rank: int) -> bool:
-    return bool(sections_of(group)[0].spec.stage_layers(rank))
 
 
 class Sectioned:

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from altkv.errors import AltKVError, check_int, plain_text
+from altkv.errors import MAX_TOKENS, AltKVError, check_int, plain_text
 from altkv.layout import Layout, Shape
 
 ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
+UNQUANTISED = ("float32", "float16", "bfloat16")
 # Formats whose rows carry their own scales, and the bytes that a row has beyond one a channel.
 # altkv moves their bytes and never interprets them.
 INLINE_BYTES = {"int8_per_token_head": 4, "fp8_per_token_head": 4, "fp8_ds_mla": 80}
@@ -33,7 +34,7 @@ LIMITS = {
     "v_head_dim": 65536,
     "block_size": 1 << 20,
     "kernel_block": 1 << 20,
-    "window": 1 << 40,
+    "window": MAX_TOKENS,
     "interleave": 1 << 20,
     "tp": MAX_RANKS,
     "pp": MAX_RANKS,

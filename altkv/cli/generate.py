@@ -19,7 +19,7 @@ from altkv.errors import AltKVError, TransferError
 from altkv.groups import sections_of
 from altkv.layout import VLLM_LAYOUTS
 from altkv.plan import check_compatible
-from altkv.spec import INLINE_BYTES, ITEMSIZES, Holding
+from altkv.spec import INLINE_BYTES, UNQUANTISED, Holding
 from altkv.vllm_plugin.version import check_version
 
 ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -101,7 +101,7 @@ def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
 
 def serve_arguments(model: Model, side: Side, capacity: int) -> list[str]:
     """`vllm serve` flags for one side, with a cache that holds `capacity` tokens."""
-    quantised = ITEMSIZES.get(side.dtype, 1) == 1
+    quantised = side.dtype not in UNQUANTISED
     connector = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
     return [
         *("--tensor-parallel-size", str(side.tp)),

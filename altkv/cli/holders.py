@@ -12,7 +12,7 @@ from altkv.cache import PagedCache
 from altkv.cli.pattern import SENTINEL, paged_layers, scale_of, state_layers
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError
-from altkv.groups import MixedSpec, StateSpec, groups_of, sections_of
+from altkv.groups import MixedSpec, StateSpec, groups_of, has_layers, sections_of
 from altkv.layout import Layout
 from altkv.mixed import MixedCache, Sectioned, StateCache
 from altkv.ops import write
@@ -54,8 +54,7 @@ class TorchHolder:
         for number, group in enumerate(groups_of(side.spec)):
             needed, pool = pool_of(side, group, num_tokens)
             self.tables.append(random.Random(f"{side.role} {number}").sample(range(pool), needed))
-            held = sections_of(group)[0].spec.stage_layers(rank)
-            groups.append(self._allocate(group, pool) if held else group)
+            groups.append(self._allocate(group, pool) if has_layers(group, rank) else group)
         if all(isinstance(group, CacheSpec | StateSpec) for group in groups):
             raise AltKVError(f"its stage has no layer with a cache: lower pp from {side.pp}")
         mixed = isinstance(side.spec, MixedSpec)

@@ -8,7 +8,7 @@ from altkv.cli.configs import Attention, Model, Recurrent
 from altkv.errors import AltKVError, check_int
 from altkv.groups import CONV_LAYOUTS, AnySpec, MixedSpec, StateSpec
 from altkv.layout import Layout
-from altkv.spec import ITEMSIZES, CacheSpec, dtype_name
+from altkv.spec import UNQUANTISED, CacheSpec, dtype_name
 
 NUMBERS = ("tp", "block", "kernel_block", "pp", "dcp", "interleave")
 KEYS = ("tp", "layout", "block", "dtype", "backend", *NUMBERS[2:], "conv")
@@ -48,7 +48,7 @@ class Side:
         common: dict[str, Any] = asdict(kind) | {"tp": self.tp, "pp": self.pp, "stages": stages}
         common |= {"layers": len(layers), "layer_names": [str(layer) for layer in layers]}
         if isinstance(kind, Recurrent):
-            dtype = self.dtype if ITEMSIZES.get(self.dtype, 1) > 1 else self.model.dtype
+            dtype = self.dtype if self.dtype in UNQUANTISED else self.model.dtype
             common["ssm_dtype"] = kind.ssm_dtype or dtype
             return StateSpec(**common, conv_dtype=dtype, conv_order=self.conv)
         return CacheSpec(

@@ -15,7 +15,7 @@ from altkv.cache import PagedCache
 from altkv.errors import AltKVError
 from altkv.groups import StateSpec
 from altkv.mixed import MixedCache, StateCache
-from altkv.spec import INLINE_BYTES, CacheSpec
+from altkv.spec import CacheSpec
 from altkv.vllm_plugin.layers import attention_fields, state_fields
 from altkv.vllm_plugin.pages import AXES
 from altkv.vllm_plugin.support import check_backend
@@ -83,14 +83,11 @@ def _adopt_pages(
         return torch.stack([getattr(layer, attribute).expand(heads) for layer in layers])
 
     options: dict[str, Any] = {}
-    if spec.dtype in INLINE_BYTES:
-        pages = [page.view(torch.uint8) for page in pages]
-    elif spec.scaled:
+    if spec.scaled:
         options["k_scale"] = scales("_k_scale")
         if spec.v_head_dim:
             options["v_scale"] = scales("_v_scale")
-    axes = AXES if spec.v_head_dim else AXES.replace("C", "D")
-    return PagedCache.adopt(spec, pages, axes=axes, rank=rank, **options)
+    return PagedCache.adopt(spec, pages, axes=AXES, rank=rank, **options)
 
 
 def model_identity(vllm_config: Any) -> str:

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from altkv.errors import AltKVError
+from altkv.errors import MAX_TOKENS, AltKVError
 from altkv.spec import MAX_RANKS
 from altkv.transfer.addresses import split_address
 from altkv.transfer.admission import Admission
 from altkv.transfer.messages import Name, check_name
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
 class Remote(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.cache_update import CacheUpdate
 from altkv.vllm_plugin.kernel_blocks import KernelBlocks
-from altkv.vllm_plugin.torch_pages import PageReader
+from altkv.vllm_plugin.torch_pages import PageReader, attend
 
 
 class TorchAttention(AttentionImpl):
@@ -57,14 +57,7 @@ class TorchAttention(AttentionImpl):
             return output.zero_()
         for rows, pages, mask in self._reader.requests(kv_cache, attn_metadata, self._window):
             keys, values = self._real_values(layer, pages, query.dtype)
-            output[rows] = torch.nn.functional.scaled_dot_product_attention(
-                query[rows].transpose(0, 1)[None],
-                keys[None],
-                values[None],
-                attn_mask=mask,
-                scale=self.scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            output[rows] = attend(query[rows], keys, values, mask, self.scale)
         return output
 
     def _real_values(

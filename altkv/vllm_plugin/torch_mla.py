@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
 from altkv.vllm_plugin.cache_update import LatentUpdate
 from altkv.vllm_plugin.kernel_blocks import KernelBlocks
 from altkv.vllm_plugin.torch_attention import TorchBackend, TorchMetadataBuilder
-from altkv.vllm_plugin.torch_pages import PageReader
+from altkv.vllm_plugin.torch_pages import PageReader, attend
 
 
 class TorchMLA(MLAAttentionImpl):
@@ -30,14 +30,8 @@ class TorchMLA(MLAAttentionImpl):
         queries = torch.cat(query, dim=-1)
         output = queries.new_zeros(*queries.shape[:2], self.kv_lora_rank)
         for rows, pages, mask in self._reader.requests(kv_cache[:, None], metadata.decode):
-            output[rows] = torch.nn.functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1)[None],
-                pages[None],
-                pages[None, ..., : self.kv_lora_rank],
-                attn_mask=mask,
-                scale=self.scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            latents = pages[..., : self.kv_lora_rank]
+            output[rows] = attend(queries[rows], pages, latents, mask, self.scale)
         return output, None
 
 

@@ -5,8 +5,21 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import get_dcp_group
+
+
+def attend(
+    queries: torch.Tensor,  # [tokens, heads, channels], like the result
+    keys: torch.Tensor,  # [KV heads, tokens, channels], like `values`
+    values: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    batch = queries.transpose(0, 1)[None], keys[None], values[None]
+    output = scaled_dot_product_attention(*batch, attn_mask=mask, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
 class PageReader:
