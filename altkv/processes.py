@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
 from types import ModuleType
 
@@ -27,6 +28,7 @@ class Child:
             target=_main, args=(function, theirs, arguments, dict(os.environ)), daemon=True
         )
         with _main_hidden():
+            _start_fork_server()
             self._process.start()
         self.pid = self._process.pid
         theirs.close()
@@ -59,6 +61,16 @@ def _main_hidden() -> Iterator[None]:
             yield
         finally:
             sys.modules["__main__"] = main
+
+
+def _start_fork_server() -> None:
+    """With Ctrl-C blocked, so that it cannot reach a child before `_main` has begun."""
+    resource_tracker.ensure_running()  # first, as starting this one unblocks it
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _kill_descendants(pid: int | None) -> None:
