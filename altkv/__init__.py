@@ -1,4 +1,4 @@
-"""Move a paged KV cache between engines that differ in layout, tensor parallelism or block size."""
+"""Move a paged KV cache between engines that differ in layout, parallelism, blocks or dtype."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -28,7 +28,7 @@ PLAIN_PROGRESS_SECONDS = 10
 TABLE_WIDTH = 250  # a narrow terminal must not cut figures
 
 app = typer.Typer(
-    help="Move a paged KV cache between engines that differ in layout, TP or block size.",
+    help="Move a paged KV cache between any layouts, parallel shapes, block sizes and dtypes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
