@@ -14,8 +14,8 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import ranks
-from altkv.cli.engine import Engine, Server, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over
+from altkv.servers.engine import Engine, Server, stop_all, wait_until_ready
 from models import save_model
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)

@@ -16,10 +16,10 @@ import psutil
 import pytest
 
 import altkv
-from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over, serve_arguments, serve_environment
 from altkv.cli.models import find_model
 from altkv.cli.sides import parse_side
+from altkv.servers.engine import Engine, stop_all, wait_until_ready
 from altkv.transfer.admission import Admission
 from altkv.vllm_plugin.tickets import Remote, write_params
 from models import greedy_tokens

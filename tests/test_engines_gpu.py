@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.generate import hand_over
 from altkv.layout import VLLM_LAYOUTS
+from altkv.servers.engine import Engine, stop_all, wait_until_ready
 from models import save_model
 from serving import (
     alone,

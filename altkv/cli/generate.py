@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from altkv.cli.configs import Attention, Model
-from altkv.cli.engine import Engine, stop_all, wait_until_ready
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
 from altkv.groups import sections_of
 from altkv.layout import VLLM_LAYOUTS
 from altkv.plan import check_compatible
+from altkv.servers.engine import Engine, stop_all, wait_until_ready
 from altkv.spec import INLINE_BYTES, UNQUANTISED, Holding
 from altkv.vllm_plugin.version import check_version
 

@@ -54,7 +54,7 @@ class Server:
         inherited = {key: value for key, value in os.environ.items() if key != "VLLM_API_KEY"}
         with log.open("wb") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "altkv.cli.leash", *serve],
+                [sys.executable, "-m", "altkv.servers.leash", *serve],
                 env=inherited | ENVIRONMENT | dict(env),
                 stdin=subprocess.PIPE,
                 stdout=output,

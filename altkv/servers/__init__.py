@@ -1,0 +1,1 @@
+"""vLLM servers that altkv starts on loopback, for its commands and benchmarks."""
