@@ -32,9 +32,18 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments
 
 
 def relaunch(compiled: Any, grid: tuple[int, int, int], device: torch.device, *values: Any) -> None:
-    """Skip Triton's search for the kernel. `values` are all its arguments, of the same kinds."""
-    with torch.cuda.device(device):
-        compiled[grid](*values)
+    """Launch a compiled kernel on the current stream, with no search, checks or profiler hooks.
+
+    `values` are all its arguments in order, and must fit what it was specialised on. Constants
+    are not read, so anything can hold their places. A pointer is a tensor or, faster, an address.
+    """
+    index = torch._C._cuda_getDevice()
+    if device.index in (index, None):
+        run, stream = compiled.run, torch._C._cuda_getCurrentRawStream(index)  # `run` loads it
+        run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
+    else:
+        with torch.cuda.device(device):
+            relaunch(compiled, grid, device, *values)
 
 
 @functools.cache
