@@ -1,6 +1,5 @@
 """`altkv generate`: complete a prompt on real vLLM prefill and decode engines joined by altkv."""
 
-import json
 import math
 import os
 import shutil
@@ -12,21 +11,18 @@ from typing import Any
 
 import torch
 
-from altkv.cli.configs import Attention, Model
+from altkv.cli.configs import Model
+from altkv.cli.serve import side_arguments, side_environment, side_problems
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
 from altkv.groups import sections_of
-from altkv.layout import VLLM_LAYOUTS
 from altkv.plan import check_compatible
 from altkv.servers.engine import Engine, stop_all, wait_until_ready
-from altkv.spec import INLINE_BYTES, UNQUANTISED, Holding
+from altkv.spec import Holding
 from altkv.vllm_plugin.version import check_version
 
-ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-GPU_BLOCK_MULTIPLE = 16  # what vLLM's attention kernels take
 STATE_CHUNK = 256  # vLLM rounds a hybrid model's block up to its chunk, which is at most this
 SPARE_BLOCKS = 4
-CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ def run_generate(
     check_version()
     check_compatible(sides[0].spec, sides[1].spec)
     for side in sides:
-        if problem := next(_problems(model, side, device), None):
+        if problem := next(_problems(side, device), None):
             raise AltKVError(f"--{side.role}: {problem}")
     if not prompt:
         raise AltKVError("--prompt is empty: give some text to complete")
@@ -101,22 +97,11 @@ def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
 
 def serve_arguments(model: Model, side: Side, capacity: int) -> list[str]:
     """`vllm serve` flags for one side, with a cache that holds `capacity` tokens."""
-    quantised = side.dtype not in UNQUANTISED
-    connector = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
     return [
-        *("--tensor-parallel-size", str(side.tp)),
-        *("--pipeline-parallel-size", str(side.pp)),
-        *("--decode-context-parallel-size", str(side.dcp)),
-        *("--cp-kv-cache-interleave-size", str(side.interleave)),
-        *("--block-size", str(side.block)),
-        *("--dtype", model.dtype if quantised else side.dtype),
-        *("--kv-cache-dtype", side.dtype if quantised else "auto"),
+        *side_arguments(side),
         *("--kv-cache-memory-bytes", str(_cache_bytes(side, capacity))),
         *("--max-model-len", "auto"),
         *("--max-num-seqs", "4"),
-        # altkv's kernel does not work out inline scales.
-        *("--attention-backend", "TRITON_ATTN" if side.dtype in INLINE_BYTES else "CUSTOM"),
-        *("--kv-transfer-config", json.dumps(connector)),
         "--enforce-eager",
     ]
 
@@ -138,12 +123,7 @@ def _cache_bytes(side: Side, capacity: int) -> int:
 
 
 def serve_environment(side: Side, gpus: list[str] | None) -> dict[str, str]:
-    env = {
-        "VLLM_KV_CACHE_LAYOUT": side.layout,
-        "VLLM_SSM_CONV_STATE_LAYOUT": CONV_NAMES[side.conv],
-        "ALTKV_BACKEND": side.backend or "",
-        "ALTKV_KERNEL_BLOCK": str(side.kernel_block or ""),
-    }
+    env = side_environment(side)
     if gpus is None:
         threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.spec.ranks))
         # `vllm serve` would spawn, and each worker would then import vLLM all over again.
@@ -161,32 +141,7 @@ def _gpus(side: Side, sides: tuple[Side, Side]) -> list[str]:
     return [visible[(first + rank) % count] for rank in range(side.spec.ranks)]
 
 
-def _problems(model: Model, side: Side, device: str) -> Iterator[str]:
-    """What vLLM cannot be told, or would refuse only after a slow start."""
-    if side.layout not in VLLM_LAYOUTS:
-        yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
-    if model.heads % side.tp:
-        yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
-    if side.block % side.interleave:
-        yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"
-    if side.kernel_block not in (None, side.block) and not side.layout.startswith("LB"):
-        yield f"vLLM cannot split the blocks of layout {side.layout}: use HND or NHD"
-    if side.dtype == "fp8_ds_mla":
-        yield "vLLM keeps fp8_ds_mla only for sparse attention, which altkv cannot move: use fp8"
-    if side.dtype in INLINE_BYTES and (device != "cuda" or side.kernel_block):
-        yield f"only vLLM's TRITON_ATTN writes {side.dtype}: use a GPU, and no kernel_block"
-    for kind in model.groups:
-        if side.dcp > 1 and isinstance(kind, Attention):
-            if kind.window:
-                yield "vLLM has no DCP for sliding windows: leave dcp out"
-            if side.tp < (least := kind.kv_heads * side.dcp):
-                yield f"vLLM needs tp={least} for dcp={side.dcp} on {kind.kv_heads} KV heads"
-    if device != "cuda":
-        return
-    if (ranks := side.spec.ranks) > torch.cuda.device_count():
+def _problems(side: Side, device: str) -> Iterator[str]:
+    yield from side_problems(side, device)
+    if device == "cuda" and (ranks := side.spec.ranks) > torch.cuda.device_count():
         yield f"vLLM needs a GPU for each of {ranks} ranks: use fewer, or pass --device cpu"
-    for name, size in (("block", side.block), ("kernel_block", side.kernel_block or 0)):
-        if size % GPU_BLOCK_MULTIPLE:
-            yield f"on a GPU, {name} must be a multiple of {GPU_BLOCK_MULTIPLE}, not {size}"
-    if side.dtype == "fp8_e5m2":
-        yield "vLLM's attention kernels cannot read fp8_e5m2: use fp8_e4m3"

@@ -1,0 +1,54 @@
+"""`altkv bench`: its options and output. The measuring is in `altkv.bench`."""
+
+import contextlib
+import enum
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from altkv.cli.options import AnyGpu, Device, Json, choose_device
+from altkv.cli.output import show_progress, stdout
+
+TABLE_WIDTH = 250  # a narrow terminal must not cut figures
+
+
+class Benchmark(enum.StrEnum):
+    WRITE = "write"
+    RESHARD = "reshard"
+    TRANSFER = "transfer"
+
+
+def bench(
+    what: Annotated[Benchmark, typer.Argument(help="What to time.")] = Benchmark.RESHARD,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases, within a minute.")] = False,
+    case: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only the cases with this in their names.")
+    ] = "",
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save a picture.")] = None,
+    device: AnyGpu = Device.AUTO,
+    as_json: Json = False,
+) -> None:
+    """Time altkv beside its peers and a plain copy, after checking that all give the same bytes.
+
+    Example: altkv bench transfer --quick
+    """
+    from altkv.bench.plot import check_plot, save_plot
+    from altkv.bench.run import run_bench
+
+    if plot:
+        check_plot(plot)
+    chosen = choose_device(device, gpus_wanted=1)
+    # vLLM logs to standard output.
+    with show_progress() as progress, contextlib.redirect_stdout(sys.stderr):
+        report = run_bench(what.value, chosen, quick=quick, only=case, progress=progress)
+    if as_json:
+        print(json.dumps(report.as_json()))
+    else:
+        Console(width=TABLE_WIDTH, highlight=False).print(report.table())
+        stdout.print(*report.notes(), sep="\n", soft_wrap=True)
+    if plot:
+        save_plot(report, plot)

@@ -1,0 +1,44 @@
+"""The options that several commands share, and what they mean."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from altkv.cli.configs import Model
+from altkv.cli.models import PRESETS, find_model
+from altkv.cli.sides import KEYS, Side, parse_side
+
+MAX_TOKENS = 1 << 24
+
+
+class Device(enum.StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+MODEL_HELP = f"A Hugging Face name, a folder, a config.json, or one of {', '.join(PRESETS)}."
+SIDE_HELP = (
+    f"Any of {', '.join(KEYS)}, as in tp=2,layout=NHD,block=32. "
+    "Left out, they mean one rank, HND, block 16, the model's dtype and the device's backend."
+)
+Prefill = Annotated[str, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
+Decode = Annotated[str, typer.Option(metavar="SIDE", help="The receiving engine, likewise.")]
+AnyGpu = Annotated[Device, typer.Option(help="auto means the GPU if there is one.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def read_sides(name: str, prefill: str, decode: str) -> tuple[Model, tuple[Side, Side]]:
+    model = find_model(name)
+    return model, (parse_side("prefill", prefill, model), parse_side("decode", decode, model))
+
+
+def choose_device(device: Device, *, gpus_wanted: int) -> str:
+    import torch
+
+    from altkv.cache import check_device
+
+    if device is Device.AUTO:
+        return "cuda" if torch.cuda.device_count() >= gpus_wanted else "cpu"
+    return check_device(device.value).type

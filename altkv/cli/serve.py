@@ -1,0 +1,72 @@
+"""How to tell `vllm serve` to be one side, and what it cannot be told."""
+
+import json
+from collections.abc import Iterator
+
+from altkv.cli.configs import Attention
+from altkv.cli.sides import Side
+from altkv.layout import VLLM_LAYOUTS
+from altkv.spec import INLINE_BYTES, UNQUANTISED
+
+ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+GPU_BLOCK_MULTIPLE = 16  # what vLLM's attention kernels take
+CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
+
+
+def side_arguments(side: Side) -> list[str]:
+    """The flags that give an engine this side's cache, and join it to altkv."""
+    model = side.model
+    quantised = side.dtype not in UNQUANTISED
+    connector = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
+    return [
+        *("--tensor-parallel-size", str(side.tp)),
+        *("--pipeline-parallel-size", str(side.pp)),
+        *("--decode-context-parallel-size", str(side.dcp)),
+        *("--cp-kv-cache-interleave-size", str(side.interleave)),
+        *("--block-size", str(side.block)),
+        *("--dtype", model.dtype if quantised else side.dtype),
+        *("--kv-cache-dtype", side.dtype if quantised else "auto"),
+        # altkv's kernel does not work out inline scales.
+        *("--attention-backend", "TRITON_ATTN" if side.dtype in INLINE_BYTES else "CUSTOM"),
+        *("--kv-transfer-config", json.dumps(connector)),
+    ]
+
+
+def side_environment(side: Side) -> dict[str, str]:
+    """The part of a side for which vLLM has no flags."""
+    return {
+        "VLLM_KV_CACHE_LAYOUT": side.layout,
+        "VLLM_SSM_CONV_STATE_LAYOUT": CONV_NAMES[side.conv],
+        "ALTKV_BACKEND": side.backend or "",
+        "ALTKV_KERNEL_BLOCK": str(side.kernel_block or ""),
+    }
+
+
+def side_problems(side: Side, device: str) -> Iterator[str]:
+    """What vLLM cannot be told, or would refuse only after a slow start."""
+    model = side.model
+    if side.layout not in VLLM_LAYOUTS:
+        yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
+    if model.heads % side.tp:
+        yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
+    if side.block % side.interleave:
+        yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"
+    if side.kernel_block not in (None, side.block) and not side.layout.startswith("LB"):
+        yield f"vLLM cannot split the blocks of layout {side.layout}: use HND or NHD"
+    if side.dtype == "fp8_ds_mla":
+        yield "vLLM keeps fp8_ds_mla only for sparse attention, which altkv cannot move: use fp8"
+    if side.dtype in INLINE_BYTES and (device != "cuda" or side.kernel_block):
+        yield f"only vLLM's TRITON_ATTN writes {side.dtype}: use a GPU, and no kernel_block"
+    for kind in model.groups:
+        if side.dcp > 1 and isinstance(kind, Attention):
+            if kind.window:
+                yield "vLLM has no DCP for sliding windows: leave dcp out"
+            if side.tp < (least := kind.kv_heads * side.dcp):
+                yield f"vLLM needs tp={least} for dcp={side.dcp} on {kind.kv_heads} KV heads"
+    if device != "cuda":
+        return
+    for name, size in (("block", side.block), ("kernel_block", side.kernel_block or 0)):
+        if size % GPU_BLOCK_MULTIPLE:
+            yield f"on a GPU, {name} must be a multiple of {GPU_BLOCK_MULTIPLE}, not {size}"
+    if side.dtype == "fp8_e5m2":
+        yield "vLLM's attention kernels cannot read fp8_e5m2: use fp8_e4m3"
