@@ -14,10 +14,9 @@ from altkv.cli.sides import Side
 from altkv.errors import AltKVError
 from altkv.groups import sections_of
 from altkv.spec import Holding
-from altkv.transfer.pool import CHUNKS
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
-from altkv.transfer.staging import DEFAULT_BYTES
+from altkv.wires import CHUNKS, STAGING_BYTES
 
 MODEL = "altkv transfer"
 PATIENCE_SECONDS = 600.0  # the parent watches for ranks that die; an interpreted kernel is slow
@@ -58,7 +57,7 @@ def run_rank(parent: Connection, job: Job) -> None:
 def _settings(job: Job) -> dict[str, Any]:
     specs = [section.spec for side in job.sides for section in sections_of(side.spec)]
     widest = max(spec.token_bytes(Holding(spec.names, spec.heads(0))) for spec in specs)
-    default = DEFAULT_BYTES[torch.device(job.device).type]
+    default = STAGING_BYTES[torch.device(job.device).type]
     return {
         "model": MODEL,
         "backend": job.side.backend,

@@ -6,38 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from altkv.errors import AltKVError
-from altkv.layout import Conversion, Layout
+from altkv.layout import Conversion
 from altkv.mixed import Sectioned
-from altkv.plan import Lane, check_covered, check_layers, lanes, match_sections, sends
+from altkv.plan import check_covered, check_layers, match_sections
 from altkv.scales import Scales, conversion_between, select_scales
 from altkv.spec import Holding
 from altkv.transfer.messages import Side, broken
-from altkv.transfer.pool import CHUNKS
+from altkv.wires import WireFormat, wire_formats
 
 SCALE_DTYPE = "<f4"
 
 
 @dataclass(frozen=True, eq=False)
-class Wire:
-    """The format of a lane's chunks: a dense cache whose blocks are single tokens.
+class Wire(WireFormat):
+    """A format, with what only the two running ranks know."""
 
-    Tokens are outermost, so chunks of every length have the same strides, and they can be split.
-    """
-
-    number: int  # among the wires of one pair of ranks
-    lane: Lane
-    layout: str
     conversion: Conversion | None  # made by the end whose dtype is not on the wire, or else last
-    token_bytes: int
-    chunk_tokens: int  # at most
-    senders: int  # about how many ranks send to this receiver rank
-    receivers: int  # and how many this sender rank sends to
     checksum: bool
-
-    @property
-    def narrowed(self) -> bool:
-        """Whether the sender converts."""
-        return self.lane.match.wire.dtype != self.lane.match.src.spec.dtype
 
 
 def side_of(cache: Sectioned, model: str, staging_bytes: int, checksum: bool) -> Side:
@@ -63,15 +48,9 @@ def negotiate(sender: Side, receiver: Side) -> tuple[Wire, ...]:
         # One stage may have told only of its own layers.
         if all(any(s.spec.stage_layers(rank) for s in theirs.sections) for rank in firsts):
             check_layers(ours.sections, theirs.sections)
-    chosen = [match for match in matches if sends(match, sender.rank, receiver.rank)]
-    found = lanes(chosen, sender.rank, receiver.rank)
-    if not found:
-        return ()
-    src, dst, match = sender.spec, receiver.spec, found[0].match
-    senders = sum(sends(match, rank, receiver.rank) for rank in range(src.tp))
-    receivers = sum(sends(match, sender.rank, rank) for rank in range(dst.tp))
-    ranks = senders * -(-src.pp // dst.pp), max(1, receivers) * -(-dst.pp // src.pp)
-    return tuple(_wire(n, lane, sender, receiver, *ranks) for n, lane in enumerate(found))
+    pools = sender.staging_bytes, receiver.staging_bytes
+    formats = wire_formats(matches, sender.rank, receiver.rank, pools)
+    return tuple(_wire(form, sender, receiver) for form in formats)
 
 
 def check_senders(senders: Sequence[tuple[Side, Sequence[Wire]]], receiver: Side) -> None:
@@ -108,32 +87,12 @@ def describe(sender: Side, receiver: Side, wires: Sequence[Wire]) -> str:
     )
 
 
-def _wire(
-    number: int, lane: Lane, sender: Side, receiver: Side, senders: int, receivers: int
-) -> Wire:
-    match, share = lane.match, lane.share
-    token_bytes = match.wire.token_bytes(share)
-    if token_bytes * CHUNKS > min(sender.staging_bytes, receiver.staging_bytes):
-        raise AltKVError(
-            f"one token takes {token_bytes} bytes and staging must hold {CHUNKS}, but it has "
-            f"{sender.staging_bytes} on the sender and {receiver.staging_bytes} on the receiver: "
-            "raise staging_bytes"
-        )
-    room = min(sender.staging_bytes // receivers, receiver.staging_bytes // senders)
-    # Channels go innermost, which keeps whole rows together for both kernels. Layers, heads and
-    # K/V follow the receiver's order, so that its writes are as sequential as they can be.
-    order = Layout.parse(match.dst.spec.layout).orders[0]
-    outer = "".join(dict.fromkeys(axis for axis in order if axis in "LHK"))
+def _wire(form: WireFormat, sender: Side, receiver: Side) -> Wire:
+    match, share = form.lane.match, form.lane.share
     scales = _scales(sender, match.source, share), _scales(receiver, match.target, share)
     return Wire(
-        number,
-        lane,
-        Layout.parse(f"BN{outer}D").name,
-        conversion_between(match.src.spec, scales[0], match.dst.spec, scales[1]),
-        token_bytes,
-        chunk_tokens=max(1, room // CHUNKS // token_bytes),
-        senders=senders,
-        receivers=receivers,
+        **vars(form),
+        conversion=conversion_between(match.src.spec, scales[0], match.dst.spec, scales[1]),
         checksum=sender.checksum or receiver.checksum,
     )
 

@@ -9,7 +9,7 @@ import bisect
 from collections import Counter
 from typing import NamedTuple
 
-CHUNKS = 4  # of full size in a pool. On an H100 each costs a few tenths of a ms, so they are few
+from altkv.wires import CHUNKS
 
 
 class Slot(NamedTuple):

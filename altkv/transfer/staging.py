@@ -20,8 +20,8 @@ from altkv.spec import Holding
 from altkv.tables import Place
 from altkv.transfer.handshake import Wire
 from altkv.transfer.pool import Slot
+from altkv.wires import STAGING_BYTES
 
-DEFAULT_BYTES = {"cuda": 512 << 20, "cpu": 32 << 20}
 UNIT_BYTES = 1024
 
 
@@ -60,7 +60,7 @@ def reserve_staging(device: torch.device, size: int) -> None:
 
 
 def _pool_bytes(device: torch.device, size: int | None) -> int:
-    size = DEFAULT_BYTES[device.type] if size is None else size
+    size = STAGING_BYTES[device.type] if size is None else size
     return check_int("staging_bytes", size, UNIT_BYTES, 1 << 40) // UNIT_BYTES * UNIT_BYTES
 
 

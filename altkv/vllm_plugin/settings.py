@@ -9,7 +9,7 @@ from altkv.errors import AltKVError
 from altkv.transfer.admission import Admission
 from altkv.transfer.endpoint import TIMEOUT_SECONDS
 from altkv.transfer.sender import LEASE_SECONDS
-from altkv.transfer.staging import DEFAULT_BYTES
+from altkv.wires import STAGING_BYTES
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,5 +42,5 @@ def read_settings(transfer_config: Any) -> Settings:
 def staging_pools(transfer_config: Any, device_type: str) -> list[int]:
     """The size of a rank's pool for each of its roles. With `kv_both` they share the budget."""
     roles = transfer_config.is_kv_producer + transfer_config.is_kv_consumer
-    budget = read_settings(transfer_config).staging_bytes or DEFAULT_BYTES[device_type]
+    budget = read_settings(transfer_config).staging_bytes or STAGING_BYTES[device_type]
     return [budget // roles] * roles
