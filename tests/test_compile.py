@@ -47,7 +47,7 @@ def compile_for(monkeypatch):
         def compile_only(kernel, grid, device, **arguments):
             listings.append(kernel.warmup(grid=grid, **arguments).asm[stage])
 
-        write, reshard = (sys.modules[f"altkv.triton_kernels.{m}"] for m in ("write", "reshard"))
+        write, reshard = (sys.modules[f"altkv.triton_kernels.{m}"] for m in ("write", "moves"))
         monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(arch))
         monkeypatch.setattr(write, "launch", compile_only)
         monkeypatch.setattr(write, "casts_fp8", lambda device: arch == 90)
