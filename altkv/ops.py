@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 
 from altkv.arguments import (
@@ -18,13 +17,13 @@ from altkv.arguments import (
     new_rows,
 )
 from altkv.backends import Kernels, Move, Regions, check_jax_backend, kernels
-from altkv.cache import PagedCache, PlacedCache, dense_regions
+from altkv.cache import PagedCache, dense_regions
 from altkv.errors import AltKVError, check_type
-from altkv.layout import Axis, Region, Slots, Strides
+from altkv.layout import Slots
 from altkv.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
 from altkv.plan import Lane
-from altkv.slots import CPU, HostSlots, Indices, expand, first_slots, host_indices, upload
-from altkv.spec import INLINE_BYTES, Holding
+from altkv.slots import CPU, Indices, expand, first_slots, host_indices, upload
+from altkv.spec import INLINE_BYTES
 from altkv.tables import Blocks
 
 if TYPE_CHECKING:
@@ -276,20 +275,6 @@ def _prepare(src: Sectioned, dst: Sectioned, run: Kernels) -> list[_Prepared]:
 def _jax_ops(backend: str | None) -> Any:
     check_jax_backend(backend)
     return importlib.import_module("altkv.jax_ops")
-
-
-def clearer(
-    cache: PlacedCache[Any], share: Holding, backend: str | None
-) -> Callable[[HostSlots], None]:
-    """Prepare to zero `share` of any slots, by copying one row of zeros into each."""
-    zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
-    layers, heads = len(share.layers), Axis(len(share.heads), 0)
-    source = [
-        Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
-        for width in cache.spec.widths
-    ]
-    move = kernels(backend, cache.device).reshard(source, cache.select(share))
-    return lambda slots: move(Slots(np.zeros(len(slots), np.int64), 1, range(len(slots))), slots)
 
 
 def _origin(regions: Regions) -> int:

@@ -74,9 +74,13 @@ def check_table_length(name: str, slots: Slots[Any]) -> None:
         )
 
 
+def dense_slots(slots: range) -> HostSlots:
+    """Slots in a row, as part of one block that is longer than any request."""
+    return Slots(_FIRST_BLOCK, 1 << 40, slots)
+
+
 def first_slots(count: int) -> HostSlots:
-    """Slots 0 to `count - 1`, as one block that is longer than any request."""
-    return Slots(_FIRST_BLOCK, 1 << 40, range(count))
+    return dense_slots(range(count))
 
 
 def expand(slots: AnySlots, device: torch.device) -> torch.Tensor:

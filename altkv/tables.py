@@ -22,6 +22,11 @@ class Table(NamedTuple):
     held: HostSlots  # the rank's share of the request's live tokens
     tail: HostSlots  # what follows them in the request's last block, if that was asked for
 
+    @classmethod
+    def empty(cls, section: Section) -> "Table":
+        none = Slots(np.zeros(0, np.int64), section.spec.block_size, range(0))
+        return cls(section, none, none)
+
     def slots(self, stripes: Stripes, ordinals: range) -> HostSlots:
         """Of tokens that this rank holds, given as ordinals among `stripes`."""
         spec, blocks, size = self.section.spec, self.held.blocks, self.held.block_size

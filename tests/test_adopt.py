@@ -7,7 +7,9 @@ import torch
 import altkv
 import oracle
 from altkv.layout import Slots
-from altkv.ops import clearer
+from altkv.mixed import Sectioned
+from altkv.tables import Place
+from altkv.transfer.staging import Staging
 
 LAYERS, BLOCKS, SIZE, HEADS, WIDTH = 2, 5, 4, 3, 8
 SIZES = {"L": LAYERS, "K": 2, "B": BLOCKS, "N": SIZE, "H": HEADS, "D": WIDTH}
@@ -114,7 +116,8 @@ def test_one_layer_of_a_block_outermost_slab(target):
     expected[4, 2] = rows.transpose(0, 1)
     assert torch.equal(slab, expected)
 
-    clearer(cache, cache.holding, target.backend)(Slots(np.array([4]), SIZE, range(1, 4)))
+    staging = Staging(Sectioned(cache), cache.device, 1024, target.backend)
+    staging.clear([Place(0, Slots(np.array([4]), SIZE, range(1, 4)), cache.holding)])
     expected[4, 2, :, 1:] = 0
     assert torch.equal(slab, expected)
 

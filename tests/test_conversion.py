@@ -13,7 +13,7 @@ from altkv.check.numbers import converted, one_nan
 from altkv.checksum import checksum
 from altkv.layout import Conversion, Shape
 from altkv.slots import first_slots
-from altkv.triton_kernels import summing_reshard
+from altkv.triton_kernels import Courier, tracked_reshard
 
 FLOATS = ["float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2"]
 # A source scale and a target scale for each head: ordinary, equal, and at float32's two ends.
@@ -124,7 +124,12 @@ def test_tritons_checksum_is_of_the_bits_on_the_wire(device, source, to, parts, 
     scales, slots, sums = distinct_scales(parts), first_slots(5), []
     for packing in (True, False):
         (src, dst, conversion), memory = prepare(bits, source, to, scales, device)
-        sums.append(summing_reshard(src, dst, conversion, packing=packing)(slots, slots, 99, 7))
-        assert sums[-1] == checksum(dst if packing else src, range(5), seed=99, first_token=7)
+        courier, summed = Courier(memory.device), "dst" if packing else "src"
+        receipt = tracked_reshard(src, dst, conversion, courier, summed=summed)(slots, slots, 99, 7)
+        while not receipt.passed():
+            pass
+        sums.append(receipt.checksum())
+        expected = checksum(dst if packing else src, range(5), seed=99, first_token=7)
+        assert sums[-1] == int(expected) % 2**64
         assert_converted(memory, bits, source, to, scales)
     assert sums[0] != sums[1]

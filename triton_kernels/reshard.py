@@ -29,7 +29,7 @@ def turn(tile: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
 @triton.jit(
     do_not_specialize=["src_skipped", "dst_skipped", "num_rows"],
-    do_not_specialize_on_alignment=["src_blocks", "dst_blocks", "scales", "total"],
+    do_not_specialize_on_alignment=["starts", "src_blocks", "dst_blocks", "scales", "total"],
 )
 def reshard_kernel(
     src: tl.tensor,

@@ -17,7 +17,7 @@ from altkv.mixed import TORCH_HELD, AnyCache, Sectioned
 from altkv.tables import Blocks, Tables
 from altkv.transfer.admission import Admission
 from altkv.transfer.agent import Agents
-from altkv.transfer.handshake import side_of
+from altkv.transfer.handshake import negotiate, side_of
 from altkv.transfer.limits import MAX_BLOCKS, MAX_REQUESTS
 from altkv.transfer.network import Event, Network
 from altkv.transfer.pool import Pool
@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 30.0
 TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
 BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
-WORKED_SECONDS = 1e-4  # a turn this long has started something, and the next follows at once
+SPIN_SECONDS = 1e-5  # with no sleep at all, after something has happened
+LINGER_SECONDS = 1e-3  # of polling after that, as a thread that has blocked is slow to wake
+FENCE_SECONDS = 1e-3  # between looks at an engine's forward pass that a request waits for
 CLOSE_SECONDS = 1.0  # for writes that are under way when either side leaves
 QUIET_SECONDS = 2.5  # a peer that has been silent for this long is polled for only at each tick
 
@@ -60,6 +62,8 @@ class Clock:
 
 
 class Endpoint(ABC):
+    _packs: bool
+
     def __init__(
         self,
         cache: AnyCache,
@@ -80,7 +84,7 @@ class Endpoint(ABC):
         self._side = side_of(self._cache, plain_text("model", model), self.staging_bytes, checksum)
         self._network = Network(self._admission)
         self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
-        self._lock = threading.Lock()
+        self._lock, self._stirred = threading.Lock(), -math.inf
         self._submitted: deque[tuple[Fence, Callable[[float], None]]] = deque()
         self._futures: set[Future[Any]] = set()
         self._stopped: AltKVError | None = None
@@ -183,6 +187,7 @@ class Endpoint(ABC):
         try:
             with self._staging.own_stream():
                 self._agents = Agents(self._staging, loopback_only=loopback_only)
+                self._warm_for_a_twin()
                 started.set_result(None)
                 try:
                     self._loop()
@@ -201,12 +206,21 @@ class Endpoint(ABC):
             for future in list(self._futures):
                 future.set_exception(self._stopped)
 
+    def _warm_for_a_twin(self) -> None:
+        """Most peers need the same kernels as a rank like this one. Others' compile on meeting."""
+        try:
+            wires = negotiate(self._side, self._side)
+        except AltKVError:  # staging may suit a peer of fewer heads
+            return
+        self._staging.warm(wires, packing=self._packs)
+
     def _wind_down(self) -> None:  # noqa: B027
         """After `close`, say what peers still need to hear."""
 
     def _listen(self, timeout: float) -> None:
         for peer, event in self._network.poll(timeout):
             self._handle(peer, event, self._clock.read())
+            self._stir()
         for agent in self._agents:
             agent.progress()
 
@@ -215,19 +229,32 @@ class Endpoint(ABC):
             agent.close()
 
     def _loop(self) -> None:
-        busy, next_tick, now = False, 0.0, 0.0
+        moving, next_tick, now = False, 0.0, 0.0
         while not self._stopped:
-            if busy and self._clock.read() - now < WORKED_SECONDS:
-                time.sleep(BUSY_SECONDS)
-            self._listen(0 if busy else TICK_SECONDS)
+            self._listen(self._pause(moving))
             now = self._clock.read()
             while self._submitted and self._submitted[0][0].passed():
                 self._submitted.popleft()[1](now)
+                self._stir()
             if now >= next_tick:
                 self._network.tick(now)
                 self._tick(now)
                 next_tick = now + TICK_SECONDS
-            busy = self._advance(now) or bool(self._submitted)
+            moving = self._advance(now)
+
+    def _stir(self) -> None:
+        """Note that something has happened, and so more is about to."""
+        self._stirred = time.monotonic()
+
+    def _pause(self, moving: bool) -> float:
+        """Leave the GIL to the engine for a moment, or else return how long to wait for a peer."""
+        quiet = time.monotonic() - self._stirred
+        if quiet < SPIN_SECONDS:
+            return 0
+        if moving or quiet < LINGER_SECONDS:
+            time.sleep(BUSY_SECONDS)
+            return 0
+        return FENCE_SECONDS if self._submitted else TICK_SECONDS
 
 
 def _staging_for(cache: Any, size: int | None, backend: str | None, patience: float) -> Staging:

@@ -75,6 +75,8 @@ class Receiver(Endpoint):
         allowed_peers: If given, the only IP addresses and networks that are connected to.
     """
 
+    _packs = False
+
     def __init__(
         self,
         cache: AnyCache,
@@ -209,6 +211,7 @@ class Receiver(Endpoint):
             self._state.handle(sender, event, now)
             if isinstance(event, Welcome) and sender.wires and not sender.given_up:
                 self._links.agent_of[peer].welcomed_by(str(sender.address), event.instance)
+                self._staging.warm(sender.wires, packing=False)
 
     def _advance(self, now: float) -> bool:
         if self._state.written:
@@ -221,11 +224,13 @@ class Receiver(Endpoint):
                     grant.wire, grant.slot, grant.slots, seed=seed, first=grant.tokens.start
                 )
             self._unpacking.append((unpacking, grant))
+            self._stir()
         while self._unpacking and self._unpacking[0][0].passed():
             unpacking, grant = self._unpacking.popleft()
             if isinstance(grant, Grant):
                 self._bytes_moved += grant.slot.stop - grant.slot.start
             self._state.unpacked(grant, unpacking.checksum(), self._clock.read())
+            self._stir()
         writing = (peer.slots and now - peer.heard < QUIET_SECONDS for peer in self._state.peers)
         return bool(self._state.written or self._unpacking) or any(writing)
 

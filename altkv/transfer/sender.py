@@ -65,6 +65,8 @@ class Sender(Endpoint):
         address: `"host:port"`, for `Receiver.receive`.
     """
 
+    _packs = True
+
     def __init__(
         self,
         cache: AnyCache,
@@ -160,6 +162,7 @@ class Sender(Endpoint):
             wires = ()
         self._remotes[peer] = hello.staging
         self._state.add_peer(peer, hello.side, wires, now)
+        self._staging.warm(wires, packing=True)  # after the Welcome, so both sides compile at once
 
     def _dismiss(self, peer: int, error: AltKVError | None = None) -> None:
         if peer in self._leaving:
@@ -181,7 +184,7 @@ class Sender(Endpoint):
                 load.wire, load.slot, load.slots, seed=load.seed, first=load.tokens.start
             )
             self._jobs.append(Job(load, packing, now + self._lease_seconds + self._timeout))
-        before = len(self._jobs)
+            self._stir()
         for job in [job for job in self._jobs if not job.doubtful]:
             try:
                 self._advance_job(job, self._clock.read())
@@ -195,7 +198,7 @@ class Sender(Endpoint):
         moving = (
             job.agent is None or now - job.load.peer.heard < QUIET_SECONDS for job in self._jobs
         )
-        return bool(load) or len(self._jobs) < before or any(moving)
+        return any(moving)
 
     def _advance_job(self, job: Job, now: float) -> None:
         load, peer = job.load, job.load.peer.number
@@ -210,6 +213,7 @@ class Sender(Endpoint):
                 return
             job.agent, job.deadline = self._agents.current, now + self._timeout
             job.handle = job.agent.write(load.slot, peer, self._remotes[peer], load.offset)
+            self._stir()
         if job.agent.finished(job.handle):
             self._bytes_moved += load.slot.stop - load.slot.start
             self._end(job)
@@ -223,6 +227,7 @@ class Sender(Endpoint):
         job.handle = None  # it refers to its agent, which must be able to end
         self._jobs.remove(job)
         self._state.ended(job.load)
+        self._stir()
 
     def _tidy(self) -> None:
         """End the writes that are in doubt, and only then the connections that they belong to."""

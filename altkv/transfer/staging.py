@@ -3,21 +3,21 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from altkv.backends import Regions, kernels
-from altkv.cache import allocate_bytes, dense_regions, torch_dtype
+from altkv.cache import PlacedCache, allocate_bytes, dense_regions, torch_dtype
 from altkv.checksum import MODULUS, checksum
 from altkv.errors import AltKVError, check_int
-from altkv.layout import Shape
+from altkv.layout import Axis, Conversion, Region, Shape, Slots, Strides
 from altkv.mixed import Sectioned
-from altkv.ops import clearer
-from altkv.slots import HostSlots, first_slots
+from altkv.slots import HostSlots, dense_slots
 from altkv.spec import Holding
-from altkv.tables import Place
+from altkv.tables import Place, Table
 from altkv.transfer.handshake import Wire
 from altkv.transfer.pool import Slot
 from altkv.wires import STAGING_BYTES
@@ -31,6 +31,10 @@ class Pending(Protocol):
 
     def checksum(self) -> int:
         """Of the chunk, once the work is done. It is 0 on a wire that has none."""
+
+
+# From some slots to others, with the checksum's seed and the first token's ordinal.
+Mover: TypeAlias = Callable[[HostSlots, HostSlots, int, int], Pending]
 
 
 class Fence:
@@ -80,14 +84,14 @@ class Staging:
     def __init__(
         self, cache: Sectioned, device: torch.device, size: int | None, backend: str | None
     ) -> None:
-        self.cache, self.device, self._backend = cache, device, backend
-        self._kernels = kernels(backend, device)
+        self.cache, self.device = cache, device
+        self._kernels: Any = kernels(backend, device)
         self.memory = memory = _take(device, _pool_bytes(device, size))
         self.gpu: int | None = device.index if memory.is_cuda else None
-        # Triton sums what it moves. For the others, the checksum is a second pass over the slot.
-        self._summing = getattr(self._kernels, "summing_reshard", None)
-        self._prepared: WeakKeyDictionary[Wire, tuple[Regions, Any]] = WeakKeyDictionary()
-        self._clearers: dict[Holding, Callable[[HostSlots], None]] = {}
+        # Triton sums what it moves, and tells the host when it is done.
+        self._courier = self._kernels.Courier(device) if hasattr(self._kernels, "Courier") else None
+        self._movers: WeakKeyDictionary[Wire, Mover] = WeakKeyDictionary()
+        self._clearers: dict[tuple[int, Holding], Mover] = {}
         if memory.is_cuda:
             torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
 
@@ -113,12 +117,30 @@ class Staging:
         return self._move(wire, slot, slots, seed, first, packing=False)
 
     def clear(self, places: Sequence[Place]) -> Pending:
+        """Zero some places, of which there is at least one."""
         for section, slots, share in places:
-            if (clear := self._clearers.get(share)) is None:
-                clear = clearer(self.cache.caches[section], share, self._backend)
-                self._clearers[share] = clear
-            clear(slots)
-        return Fence(self.device)
+            if (clear := self._clearers.get((section, share))) is None:
+                cache = self.cache.caches[section]
+                clear = self._mover(_zeros(cache, share), cache.select(share), None, None)
+                self._clearers[section, share] = clear
+            pending = clear(
+                Slots(np.zeros(len(slots), np.int64), 1, range(len(slots))), slots, 0, 0
+            )
+        return pending
+
+    def warm(self, wires: Sequence[Wire], *, packing: bool) -> None:
+        """Compile the Triton kernels that chunks on these wires will need, by moving no tokens."""
+        if self.gpu is None or not self._courier:
+            return
+        for wire in wires:
+            lane, number = wire.lane, wire.lane.match.source if packing else wire.lane.match.target
+            table = Table.empty(self.cache.sections[number])
+            slots = table.slots(lane.stripes, range(0))
+            self._move(wire, Slot(0, 0, wire.token_bytes, 0), slots, 0, 0, packing)
+            if not packing and not table.section.state:
+                self.clear([Place(number, table.tail, self.cache.caches[number].holding)])
+            if not packing and lane.match.src.spec.window:
+                self.clear([Place(number, slots, lane.share)])
 
     def serve(self, cache: Any, until: Future[Any] | None) -> Any:
         raise AltKVError("serve() is for a JaxCache: a PagedCache moves in the background")
@@ -127,30 +149,51 @@ class Staging:
         """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
 
     def _move(
-        self, wire: Wire, slot: Slot, cache_slots: HostSlots, seed: int, first: int, packing: bool
+        self, wire: Wire, slot: Slot, slots: HostSlots, seed: int, first: int, packing: bool
     ) -> Pending:
-        if (prepared := self._prepared.get(wire)) is None:
-            prepared = self._prepared[wire] = self._prepare(wire, packing)
-        chunk, move = prepared
-        staged, total = first_slots(slot.tokens.stop)[slot.tokens.start :], None
-        slots = (cache_slots, staged) if packing else (staged, cache_slots)
-        if wire.checksum and self._summing:
-            total = move(*slots, seed, first)
-        else:
-            move(*slots)
-            if wire.checksum:  # after the move, so that bytes which change in an unpack cannot pass
-                total = checksum(chunk, slot.tokens, seed=seed, first_token=first)
-        return Fence(self.device, total)
+        if (move := self._movers.get(wire)) is None:
+            move = self._movers[wire] = self._prepare(wire, packing)
+        staged = dense_slots(slot.tokens)
+        return move(slots, staged, seed, first) if packing else move(staged, slots, seed, first)
 
-    def _prepare(self, wire: Wire, packing: bool) -> tuple[Regions, Any]:
-        """The whole pool as one long chunk, and the kernels between that and the cache."""
+    def _prepare(self, wire: Wire, packing: bool) -> Mover:
+        """The kernels between the cache and the whole pool, seen as one long chunk."""
         match, share = wire.lane.match, wire.lane.share
         sizes = len(share.layers), len(self.memory) // wire.token_bytes, len(share.heads), 1
         shape = Shape(*sizes, match.wire.widths, match.wire.itemsize)
         chunk = dense_regions(self.memory.view(torch_dtype(match.wire.dtype)), wire.layout, shape)
         cache = self.cache.caches[match.source if packing else match.target].select(share)
-        ends = (cache, chunk) if packing else (chunk, cache)
         conversion = wire.conversion if packing == wire.narrowed else None
-        if wire.checksum and self._summing:
-            return chunk, self._summing(*ends, conversion, packing=packing)
-        return chunk, self._kernels.reshard(ends[0], ends[1], conversion)
+        if packing:
+            return self._mover(cache, chunk, conversion, "dst" if wire.checksum else None)
+        return self._mover(chunk, cache, conversion, "src" if wire.checksum else None)
+
+    def _mover(
+        self, src: Regions, dst: Regions, conversion: Conversion | None, summed: str | None
+    ) -> Mover:
+        if self._courier:
+            tracked: Mover = self._kernels.tracked_reshard(
+                src, dst, conversion, self._courier, summed=summed
+            )
+            return tracked
+        reshard, device = self._kernels.reshard(src, dst, conversion), self.device
+
+        def move(src_slots: HostSlots, dst_slots: HostSlots, seed: int, first: int) -> Pending:
+            reshard(src_slots, dst_slots)
+            if not summed:
+                return Fence(device)
+            # After the move, so that bytes which change in an unpack cannot pass.
+            chunk, staged = (src, src_slots) if summed == "src" else (dst, dst_slots)
+            return Fence(device, checksum(chunk, staged.tokens, seed=seed, first_token=first))
+
+        return move
+
+
+def _zeros(cache: PlacedCache[Any], share: Holding) -> Regions:
+    """One row of zeros, seen as every slot of `share`."""
+    zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
+    layers, heads = len(share.layers), Axis(len(share.heads), 0)
+    return [
+        Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
+        for width in cache.spec.widths
+    ]
