@@ -283,6 +283,24 @@ def test_full_pool_means_waiting_for_longer_than_any_timeout():
     assert [request.future.result(0) for request in world.requests] == [20 * 512] * 40
 
 
+def test_lone_sender_is_asked_at_once_and_late_offers_hold_one_slot():
+    world = World()
+    late = [world.receive(str(n), ENGINES[0], 12) for n in range(3)]
+    world.to_receiver(0, world.links[0].back.pop())
+    assert [type(message) for message in world.links[0].there] == [m.Open, m.Pull, m.Open, m.Open]
+    world.offer("prompt", ENGINES[0], 12)
+    prompt = world.receive("prompt", ENGINES[0], 12)
+    world.run_dry()
+    assert (prompt.future.result(0), world.pool.used) == (12 * 512, 2 * 512)
+    assert not world.state.expects_write(world.state.peers.by_number[0])
+
+    world.offer("0", ENGINES[0], 11)
+    world.offer("1", ENGINES[0], 12)
+    world.run_dry()
+    assert (late[0].future.exception(0).cause, world.caches[late[0]]) == ("ticket", {})
+    assert (late[1].future.result(0), world.pool.used) == (12 * 512, 0)
+
+
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 99), st.booleans()), max_size=60))
 def test_slots_never_overlap_and_every_peer_finds_room(steps):
     pool, taken = Pool(1 << 20), []

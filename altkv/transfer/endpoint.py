@@ -20,17 +20,13 @@ from altkv.transfer.agent import Agents
 from altkv.transfer.handshake import negotiate, side_of
 from altkv.transfer.limits import MAX_BLOCKS, MAX_REQUESTS
 from altkv.transfer.network import Event, Network
+from altkv.transfer.pace import TICK_SECONDS, Pace
 from altkv.transfer.pool import Pool
 from altkv.transfer.staging import Fence, Staging
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30.0
-TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
-BUSY_SECONDS = 2e-5  # the sleep while data moves; it hands the GIL to the engine
-SPIN_SECONDS = 1e-5  # with no sleep at all, after something has happened
-LINGER_SECONDS = 1e-3  # of polling after that, as a thread that has blocked is slow to wake
-FENCE_SECONDS = 1e-3  # between looks at an engine's forward pass that a request waits for
 CLOSE_SECONDS = 1.0  # for writes that are under way when either side leaves
 QUIET_SECONDS = 2.5  # a peer that has been silent for this long is polled for only at each tick
 
@@ -84,7 +80,7 @@ class Endpoint(ABC):
         self._side = side_of(self._cache, plain_text("model", model), self.staging_bytes, checksum)
         self._network = Network(self._admission)
         self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
-        self._lock, self._stirred = threading.Lock(), -math.inf
+        self._lock, self._pace = threading.Lock(), Pace(spins=self._staging.gpu is not None)
         self._submitted: deque[tuple[Fence, Callable[[float], None]]] = deque()
         self._futures: set[Future[Any]] = set()
         self._stopped: AltKVError | None = None
@@ -220,7 +216,7 @@ class Endpoint(ABC):
     def _listen(self, timeout: float) -> None:
         for peer, event in self._network.poll(timeout):
             self._handle(peer, event, self._clock.read())
-            self._stir()
+            self._pace.stir()
         for agent in self._agents:
             agent.progress()
 
@@ -231,30 +227,17 @@ class Endpoint(ABC):
     def _loop(self) -> None:
         moving, next_tick, now = False, 0.0, 0.0
         while not self._stopped:
-            self._listen(self._pause(moving))
+            self._listen(self._pace.rest(moving=moving, fenced=bool(self._submitted)))
             now = self._clock.read()
             while self._submitted and self._submitted[0][0].passed():
                 self._submitted.popleft()[1](now)
-                self._stir()
+                self._pace.stir()
             if now >= next_tick:
                 self._network.tick(now)
                 self._tick(now)
                 next_tick = now + TICK_SECONDS
             moving = self._advance(now)
-
-    def _stir(self) -> None:
-        """Note that something has happened, and so more is about to."""
-        self._stirred = time.monotonic()
-
-    def _pause(self, moving: bool) -> float:
-        """Leave the GIL to the engine for a moment, or else return how long to wait for a peer."""
-        quiet = time.monotonic() - self._stirred
-        if quiet < SPIN_SECONDS:
-            return 0
-        if moving or quiet < LINGER_SECONDS:
-            time.sleep(BUSY_SECONDS)
-            return 0
-        return FENCE_SECONDS if self._submitted else TICK_SECONDS
+            self._network.flush()
 
 
 def _staging_for(cache: Any, size: int | None, backend: str | None, patience: float) -> Staging:

@@ -14,7 +14,8 @@ Release                ->                                 once for each ticket
 Renew                  ->
                        <-     Busy                        while the receiver waits
 
-`Open` and `Pull` are questions. Their numbers only ever rise, and each gets one answer.
+`Open` and `Pull` are questions. Their numbers only ever rise, and each gets one answer. A `Pull`
+may follow its `Open` at once, but is not answered before that.
 """
 
 import struct

@@ -24,6 +24,7 @@ from altkv.transfer.messages import Message, Refused
 
 logger = logging.getLogger(__name__)
 
+FLUSH_BYTES = 1 << 16
 STRANGER_SECONDS = 30.0  # for a peer that has connected to be admitted
 UNREACHABLE_SECONDS = 30  # of silence from another host's kernel, which answers for a frozen peer
 
@@ -64,6 +65,7 @@ class Network:
         self._admission = admission
         self._selector = selectors.DefaultSelector()
         self._links: dict[int, _Link] = {}
+        self._unflushed: dict[int, _Link] = {}
         self._numbers = itertools.count()
         self._events: deque[tuple[int, Event]] = deque()
         self._listener: socket.socket | None = None
@@ -105,17 +107,25 @@ class Network:
         return peer
 
     def send(self, peer: int, message: Message) -> None:
-        """Send now, or as soon as the socket has room. Messages to a closed peer are dropped."""
+        """Queue a message for the next `flush` or `poll`. One to a closed peer is dropped."""
         if not ((link := self._links.get(peer)) and link.watched):
             return
         if link.connection.unsent > MAX_UNSENT_BYTES:
             self._break(peer, link, TransferError("the peer has stopped reading", cause="limit"))
             return
         link.connection.send(message)
-        self._flush(peer, link)
+        self._unflushed[peer] = link
+        if link.connection.unsent > FLUSH_BYTES:
+            self._flush(peer, link)
+
+    def flush(self) -> None:
+        """Send each peer's messages together, as far as its socket has room. The rest follow."""
+        while self._unflushed:
+            self._flush(*self._unflushed.popitem())
 
     def hang_up(self, peer: int) -> None:
         """Say no more, and wait for the peer to close its side. `Closed` then follows."""
+        self.flush()
         if link := self._links.get(peer):
             link.deaf = True
             link.connection.outgoing.clear()
@@ -123,12 +133,14 @@ class Network:
                 link.socket.shutdown(socket.SHUT_WR)
 
     def drop(self, peer: int) -> None:
+        self.flush()
         if link := self._links.pop(peer, None):
             self._watch(peer, link, 0)
             link.socket.close()
 
     def poll(self, timeout: float) -> Iterator[tuple[int, Event]]:
         """Wait for up to `timeout` seconds, and yield what has happened."""
+        self.flush()
         for key, events in self._selector.select(0 if self._events else timeout):
             if key.fileobj is self._alarm:
                 self._alarm.recv(4096)
@@ -137,8 +149,7 @@ class Network:
             elif link := self._links.get(key.data):
                 if events & selectors.EVENT_READ:
                     self._read(key.data, link)
-                if link.watched:
-                    self._flush(key.data, link)
+                self._flush(key.data, link)
         while self._events:
             yield self._events.popleft()
 
@@ -204,10 +215,13 @@ class Network:
             link.watched = events
 
     def _flush(self, peer: int, link: _Link) -> None:
+        if not link.watched:
+            return
         try:
             if outgoing := link.connection.outgoing:
-                with contextlib.suppress(BlockingIOError):
-                    del outgoing[: link.socket.send(outgoing)]
+                del outgoing[: link.socket.send(outgoing)]
+        except BlockingIOError:
+            pass
         except (BrokenPipeError, ConnectionResetError):
             outgoing.clear()  # reading will find the end, after the peer's last words
         except OSError as error:

@@ -16,7 +16,6 @@ from altkv.transfer.addresses import Address, is_loopback, resolve, split_addres
 from altkv.transfer.agent import Agent, Agents
 from altkv.transfer.claims import Claim
 from altkv.transfer.endpoint import (
-    BUSY_SECONDS,
     CLOSE_SECONDS,
     QUIET_SECONDS,
     TIMEOUT_SECONDS,
@@ -26,6 +25,7 @@ from altkv.transfer.endpoint import (
 from altkv.transfer.handshake import describe
 from altkv.transfer.messages import Hello, Side, Welcome, check_name
 from altkv.transfer.network import Broken, Closed, Event, Network
+from altkv.transfer.pace import BUSY_SECONDS
 from altkv.transfer.peers import WELCOME
 from altkv.transfer.receiving import Clearing, Grant, Receiving, Request
 from altkv.transfer.staging import Pending
@@ -224,15 +224,17 @@ class Receiver(Endpoint):
                     grant.wire, grant.slot, grant.slots, seed=seed, first=grant.tokens.start
                 )
             self._unpacking.append((unpacking, grant))
-            self._stir()
+            self._pace.stir()
         while self._unpacking and self._unpacking[0][0].passed():
             unpacking, grant = self._unpacking.popleft()
             if isinstance(grant, Grant):
                 self._bytes_moved += grant.slot.stop - grant.slot.start
             self._state.unpacked(grant, unpacking.checksum(), self._clock.read())
-            self._stir()
-        writing = (peer.slots and now - peer.heard < QUIET_SECONDS for peer in self._state.peers)
-        return bool(self._state.written or self._unpacking) or any(writing)
+            self._pace.stir()
+        return bool(self._state.written or self._unpacking) or any(
+            now - peer.heard < QUIET_SECONDS and self._state.expects_write(peer)
+            for peer in self._state.peers
+        )
 
     def _tick(self, now: float) -> None:
         if self._state.peers.unsettled or self._agents.retired or self._agents.current.littered:

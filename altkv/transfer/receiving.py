@@ -145,6 +145,14 @@ class Receiving:
             for request in [r for requests in self._turns.values() for r in requests]:
                 self._fail(request, TransferError(reason, cause="timeout"))
 
+    def expects_write(self, peer: Peer) -> bool:
+        return any(map(self._is_due, peer.slots))
+
+    def _is_due(self, number: int) -> bool:
+        """Whether a slot may be written by now. A request that has failed no longer hears that."""
+        request = self._grants[number].request
+        return bool(request.error or not request.unready)
+
     def _handle(self, peer: Peer, message: Message, now: float) -> None:
         match message:
             case Welcome(side, lease_seconds) if WELCOME in peer.owed:
@@ -164,7 +172,7 @@ class Receiving:
                 peer.owed.pop(number, None)
                 if (request := self._opened.get(number)) and peer in request.unready:
                     self._ready(request, peer, num_tokens)
-            case Pushed(number, checksum) if number in peer.slots:
+            case Pushed(number, checksum) if number in peer.slots and self._is_due(number):
                 grant = self._answered(peer, number)
                 if grant.request.error:
                     self._free(grant, now)
@@ -218,6 +226,10 @@ class Receiving:
             if wanted := deque((wire, span) for wire, span in spans if span):
                 request.unasked[peer] = wanted
             self._ask(peer, opening, now)
+        # A lone sender that is idle is asked for a chunk at once, which saves a round trip. One
+        # whose offer is late thus sits on one slot at most.
+        if len(sources) == 1 and request.unasked and not (sources[0].slots or self._turns):
+            self._pull(sources[0], request, now)
         self._finish_if_over(request)
 
     def _ask(self, peer: Peer, question: Open | Pull, now: float) -> None:
@@ -225,7 +237,7 @@ class Receiving:
         self._send(peer.number, question)
 
     def _ready(self, request: Request, peer: Peer, num_tokens: int) -> None:
-        """No chunk is asked for until every sender has agreed, so a refusal changes no byte."""
+        """No chunk is sent until every sender has agreed, so a refusal changes no byte."""
         request.unready.remove(peer)
         if request.unready:
             return
@@ -234,7 +246,7 @@ class Receiving:
         request.unfilled = _unfilled(
             request, self._side.rank, tails=num_tokens == request.tokens.stop
         )
-        if not request.unasked:
+        if not (request.unasked or request.granted):
             self._clear(request)
             self._finish_if_over(request)
 

@@ -15,7 +15,6 @@ from altkv.tables import Blocks
 from altkv.transfer.addresses import is_loopback
 from altkv.transfer.agent import Agent
 from altkv.transfer.endpoint import (
-    BUSY_SECONDS,
     CLOSE_SECONDS,
     QUIET_SECONDS,
     TIMEOUT_SECONDS,
@@ -26,6 +25,7 @@ from altkv.transfer.handshake import negotiate
 from altkv.transfer.leases import Offer
 from altkv.transfer.messages import Hello, Refused, StagingInfo, Welcome, check_name, unexpected
 from altkv.transfer.network import Broken, Closed, Event
+from altkv.transfer.pace import BUSY_SECONDS
 from altkv.transfer.sending import Load, Sending
 from altkv.transfer.staging import Pending
 
@@ -162,7 +162,8 @@ class Sender(Endpoint):
             wires = ()
         self._remotes[peer] = hello.staging
         self._state.add_peer(peer, hello.side, wires, now)
-        self._staging.warm(wires, packing=True)  # after the Welcome, so both sides compile at once
+        self._network.flush()  # so that both sides compile at once
+        self._staging.warm(wires, packing=True)
 
     def _dismiss(self, peer: int, error: AltKVError | None = None) -> None:
         if peer in self._leaving:
@@ -184,7 +185,7 @@ class Sender(Endpoint):
                 load.wire, load.slot, load.slots, seed=load.seed, first=load.tokens.start
             )
             self._jobs.append(Job(load, packing, now + self._lease_seconds + self._timeout))
-            self._stir()
+            self._pace.stir()
         for job in [job for job in self._jobs if not job.doubtful]:
             try:
                 self._advance_job(job, self._clock.read())
@@ -213,7 +214,7 @@ class Sender(Endpoint):
                 return
             job.agent, job.deadline = self._agents.current, now + self._timeout
             job.handle = job.agent.write(load.slot, peer, self._remotes[peer], load.offset)
-            self._stir()
+            self._pace.stir()
         if job.agent.finished(job.handle):
             self._bytes_moved += load.slot.stop - load.slot.start
             self._end(job)
@@ -227,7 +228,7 @@ class Sender(Endpoint):
         job.handle = None  # it refers to its agent, which must be able to end
         self._jobs.remove(job)
         self._state.ended(job.load)
-        self._stir()
+        self._pace.stir()
 
     def _tidy(self) -> None:
         """End the writes that are in doubt, and only then the connections that they belong to."""

@@ -40,7 +40,9 @@ class Reader:
     lease: Lease
     opening: Open
     deadline: float  # for the offer to arrive
-    spans: Sequence[range] | None = None  # that it may pull on each wire, once it is ready
+    spans: Sequence[range]  # that it may pull on each wire
+    ready: bool = False
+    early: list["Chunk"] = field(default_factory=list)  # asked for before it was ready
 
 
 @dataclass(eq=False)
@@ -134,7 +136,7 @@ class Sending:
             case Renew(tickets):
                 for ticket in tickets:
                     self.leases.renew(ticket, now)
-                early = [request for request, reader in peer.readers.items() if not reader.spans]
+                early = [request for request, reader in peer.readers.items() if not reader.ready]
                 self._send(number, Busy([*early, *peer.chunks]))
             case _:
                 raise unexpected(message)
@@ -177,7 +179,8 @@ class Sending:
         except TransferError as error:
             self._refuse(peer, opening.number, error)
             return
-        reader = peer.readers[opening.number] = Reader(lease, opening, now + EARLY_SECONDS)
+        spans = [wire.lane.span(range(opening.start, opening.stop)) for wire in peer.wires]
+        reader = peer.readers[opening.number] = Reader(lease, opening, now + EARLY_SECONDS, spans)
         lease.readers.add((peer.number, opening.number))
         self.leases.renew(lease.ticket, now)
         if lease.offer:
@@ -197,9 +200,9 @@ class Sending:
                 f"they were after {offer.num_tokens}: receive up to the last token offered"
             )
         else:
-            tokens = range(opening.start, opening.stop)
-            reader.spans = [wire.lane.span(tokens) for wire in peer.wires]
+            reader.ready = True
             self._send(peer.number, Ready(opening.number, offer.num_tokens))
+            self._queue_early(peer, reader)
             return
         self._refuse(peer, opening.number, TransferError(reason, cause="ticket"))
 
@@ -212,12 +215,21 @@ class Sending:
         if pull.start >= pull.stop or end > peer.side.staging_bytes:
             raise broken("asked for a chunk that is empty, or does not lie within its staging")
         if reader := peer.readers.get(pull.request):
-            span = reader.spans[pull.wire] if reader.spans else range(0)
+            span = reader.spans[pull.wire]
             if pull.start not in span or pull.stop > span.stop:
                 raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
         chunk = peer.chunks[pull.number] = Chunk(pull, range(pull.start, pull.stop))
-        peer.queue.append(chunk)
-        self._waiting[peer] = None
+        if reader and not reader.ready:
+            reader.early.append(chunk)
+        else:
+            peer.queue.append(chunk)
+            self._waiting[peer] = None
+
+    def _queue_early(self, peer: Peer, reader: Reader) -> None:
+        if reader.early:
+            peer.queue.extend(reader.early)
+            reader.early.clear()
+            self._waiting[peer] = None
 
     def _load_for(self, peer: Peer, now: float) -> Load | None:
         while peer.queue and peer.queue[0].pull.request not in peer.readers:
@@ -272,5 +284,6 @@ class Sending:
 
     def _close(self, peer: Peer, request: int) -> None:
         if reader := peer.readers.pop(request, None):
+            self._queue_early(peer, reader)  # to be answered with a failure
             reader.lease.readers.remove((peer.number, request))
             self.leases.end_if_released(reader.lease)

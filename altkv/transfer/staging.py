@@ -1,6 +1,7 @@
 """A rank's staging memory: kernels between it and the cache, on a CUDA stream of their own."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
@@ -44,7 +45,7 @@ class Fence:
         self._event, self._total = None, total
         if device.type == "cuda":
             self._total = None if total is None else total.to("cpu", non_blocking=True)
-            stream = torch.cuda.current_stream(device)
+            stream = _stream(device, torch._C._cuda_getCurrentRawStream(device.index))
             # Even on an idle stream, an event has to wait for this process's turn on the GPU.
             self._event = None if stream.query() else stream.record_event()
 
@@ -53,6 +54,12 @@ class Fence:
 
     def checksum(self) -> int:
         return 0 if self._total is None else int(self._total) % MODULUS
+
+
+@functools.lru_cache(maxsize=64)
+def _stream(device: torch.device, handle: int) -> torch.cuda.Stream:
+    """The current stream, which has that handle. torch is slow to make the object."""
+    return torch.cuda.current_stream(device)
 
 
 _reserved: list[torch.Tensor] = []
