@@ -2,6 +2,8 @@
 
 import torch
 
+from altkv.servers.model import save_seeded
+
 
 def greedy_tokens(name, prompt, count):
     """The prompt's token ids, and the ids that follow it by argmax in float32."""
@@ -15,8 +17,6 @@ def greedy_tokens(name, prompt, count):
     return prompt_ids, ids[len(prompt_ids) :]
 
 
-# Weights large enough for every cached token to matter.
-COMMON = {"vocab_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.08}
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 WINDOW = 32
 MAMBA = SMALL | {
@@ -86,21 +86,7 @@ MODELS = {
 
 
 def save_model(name, folder):
-    """One of `MODELS` with seeded weights, and a tokenizer whose words are w0, w1 and so on."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-    kind, settings = MODELS[name]
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **COMMON | settings))
-    for key, weight in model.named_parameters():
-        if key.endswith("A_log"):  # slow decay, so that the state remembers the whole prompt
-            weight.data.uniform_(-5, -2)
-    model.bfloat16().save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(512)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return str(folder)
+    return save_seeded(*MODELS[name], folder)
 
 
 def logprobs_of(folder, prompt, tokens):

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 import ranks
 from altkv.cli.generate import hand_over
@@ -33,13 +32,7 @@ def get(server, path):
 
 def metric(engine, name, *, default=0, **labels):
     """The sum of the samples that have these labels."""
-    lines = [line for line in get(engine, "/metrics").splitlines() if name in line]
-    values = [
-        sample.value
-        for family in text_string_to_metric_families("\n".join(lines))
-        for sample in family.samples
-        if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
-    ]
+    values = engine.metrics().values(name, **labels)
     return sum(values) if values else default
 
 
@@ -143,22 +136,17 @@ def impatient_client(engine, body):
         yield
 
 
-def _processes(engine):
-    return psutil.Process(engine.pid).children(recursive=True)
-
-
 @contextlib.contextmanager
 def frozen(*engines):
     with contextlib.ExitStack() as stack:
         for engine in engines:
-            for process in _processes(engine):
-                process.suspend()
-                stack.callback(process.resume)
+            stack.callback(engine.pause, False)
+            engine.pause(True)
         yield
 
 
 def kill(engine):
     with contextlib.suppress(psutil.NoSuchProcess):
-        for process in _processes(engine):
+        for process in engine.processes():
             process.kill()
     engine.stop()

@@ -24,12 +24,15 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
+        if len(samples) == 1:
+            return cls(*[samples[0]] * 3)
         low, median, high = statistics.quantiles(samples, method="inclusive")
         return cls(median, low, high)
 
     def __str__(self) -> str:
         digits = 2 if self.median < 100 else 0
-        return f"{self.median:,.{digits}f} ±{(self.high - self.low) / 2 / self.median:.0%}"
+        spread = (self.high - self.low) / 2 / self.median
+        return f"{self.median:,.{digits}f}" + (f" ±{spread:.0%}" if spread else "")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Row:
     case: str
     nbytes: int  # moved by one call
     timings: dict[str, Timing]  # a name that is neither altkv's nor the ceiling is a peer's
-    facts: dict[str, int] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def best_peer(self) -> str | None:
@@ -58,6 +61,7 @@ class Report:
     rows: list[Row]
     missing: dict[str, str]  # the peers that did not run, and why
     idle_percent: float | None = None  # of a core, for a sender or receiver with nothing to do
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def hardware(self) -> str:
@@ -95,6 +99,7 @@ class Report:
             "rows": rows,
             "mean_speedup": self.mean_speedup,
             "missing": self.missing,
+            "remarks": self.remarks,
             "idle_percent": self.idle_percent,
         }
 
@@ -122,6 +127,7 @@ class Report:
             )
         if self.idle_percent is not None:
             notes.append(f"an idle sender or receiver takes {self.idle_percent:.2f}% of a core")
+        notes += self.remarks
         return notes + [f"missing: {name}: {reason}" for name, reason in self.missing.items()]
 
 

@@ -23,7 +23,7 @@ def run_bench(name: str, device: str, *, quick: bool, only: str, progress: Progr
         require_jax()  # before any peer imports it
     torch.manual_seed(0)
     torch.set_num_threads(1)  # as an engine's rank has, and far steadier
-    if name == "transfer":  # its cases share processes
+    if name in ("transfer", "handover"):  # their cases share processes
         report: Report = module.run_all(chosen, place, progress)
         return report
     missing: dict[str, str] = {}

@@ -20,11 +20,14 @@ class Benchmark(enum.StrEnum):
     WRITE = "write"
     RESHARD = "reshard"
     TRANSFER = "transfer"
+    HANDOVER = "handover"
 
 
 def bench(
     what: Annotated[Benchmark, typer.Argument(help="What to time.")] = Benchmark.RESHARD,
-    quick: Annotated[bool, typer.Option("--quick", help="A few cases, within a minute.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="A few cases: a minute, besides starting any engines.")
+    ] = False,
     case: Annotated[
         str, typer.Option(metavar="TEXT", help="Only the cases with this in their names.")
     ] = "",
@@ -32,7 +35,7 @@ def bench(
     device: AnyGpu = Device.AUTO,
     as_json: Json = False,
 ) -> None:
-    """Time altkv beside its peers and a plain copy, after checking that all give the same bytes.
+    """Time altkv beside its peers and a ceiling, after checking that all give the same result.
 
     Example: altkv bench transfer --quick
     """

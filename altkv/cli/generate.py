@@ -1,12 +1,10 @@
 """`altkv generate`: complete a prompt on real vLLM prefill and decode engines joined by altkv."""
 
+import contextlib
 import math
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
 from altkv.groups import sections_of
 from altkv.plan import check_compatible
-from altkv.servers.engine import Engine, stop_all, wait_until_ready
+from altkv.servers.engine import CPU_ENVIRONMENT, Engine, log_folder, stop_all, wait_until_ready
 from altkv.spec import Holding
 from altkv.vllm_plugin.version import check_version
 
@@ -52,10 +50,9 @@ def run_generate(
     # A token is at least a byte of the prompt, besides a few special ones.
     capacity = len(prompt.encode(errors="replace")) + max_tokens + 16
 
-    # The logs are kept if an error message points to them.
-    logs, keep_logs = Path(tempfile.mkdtemp(prefix="altkv-")), False
     engines: list[Engine] = []
-    try:
+    with log_folder() as logs, contextlib.ExitStack() as stack:
+        stack.callback(stop_all, engines)
         for side in sides:
             arguments = serve_arguments(model, side, capacity)
             if device == "cuda":  # vLLM checks that this share is free, though it takes no more
@@ -66,13 +63,6 @@ def run_generate(
         progress("Generating")
         response = hand_over(*engines, prompt=prompt, max_tokens=max_tokens, ignore_eos=True)
         progress("Stopping the engines")
-    except AltKVError:
-        keep_logs = True
-        raise
-    finally:
-        stop_all(engines)
-        if not keep_logs:
-            shutil.rmtree(logs)
     return Result(
         text=response["choices"][0]["text"],
         token_ids=response["choices"][0]["token_ids"],
@@ -126,9 +116,7 @@ def serve_environment(side: Side, gpus: list[str] | None) -> dict[str, str]:
     env = side_environment(side)
     if gpus is None:
         threads = max(1, len(os.sched_getaffinity(0)) // (2 * side.spec.ranks))
-        # `vllm serve` would spawn, and each worker would then import vLLM all over again.
-        env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-        return env | {"ALTKV_CPU": "1", "OMP_NUM_THREADS": str(threads)}
+        return env | CPU_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
     return env | {"ALTKV_CPU": "0", "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from altkv.cli.configs import Attention
 from altkv.cli.sides import Side
 from altkv.layout import VLLM_LAYOUTS
+from altkv.servers.engine import ROLES
 from altkv.spec import INLINE_BYTES, UNQUANTISED
 
-ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 GPU_BLOCK_MULTIPLE = 16  # what vLLM's attention kernels take
 CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
 

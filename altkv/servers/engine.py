@@ -1,22 +1,28 @@
 """A `vllm serve` process on loopback."""
 
+import contextlib
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from altkv.errors import AltKVError, TransferError
 
 START_SECONDS = 1800
 REQUEST_SECONDS = 1800
+ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -31,9 +37,54 @@ ENVIRONMENT = {
     # In altkv's checkout, vLLM would otherwise import our triton_kernels/ as OpenAI's.
     "PYTHONSAFEPATH": "1",
 }
+# `vllm serve` would spawn, and each worker would then import vLLM all over again.
+CPU_ENVIRONMENT = {"ALTKV_CPU": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _LOG_PREFIX = re.compile(r"^(\(.*? pid=\d+\) *)*(\w+ [\d-]+ [\d:]+ \[.*?\] *)?")
+
+
+def reserve_port(port: int = 0) -> socket.socket:
+    """Held open without listening, so that no other process is given this port meanwhile."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", port))
+    return reservation
+
+
+@contextlib.contextmanager
+def log_folder(messages: Iterable[str] = ()) -> Iterator[Path]:
+    """It is kept only if an error, or by then one of `messages`, may point to it."""
+    folder, keep = Path(tempfile.mkdtemp(prefix="altkv-")), False
+    try:
+        yield folder
+    except AltKVError:
+        keep = True
+        raise
+    finally:
+        if not keep and not any(str(folder) in message for message in messages):
+            shutil.rmtree(folder)
+
+
+class Metrics:
+    """An engine's Prometheus metrics at one moment."""
+
+    def __init__(self, text: str) -> None:
+        self._lines = text.splitlines()
+
+    def values(self, name: str, **labels: str) -> list[float]:
+        from prometheus_client.parser import text_string_to_metric_families
+
+        text = "\n".join(line for line in self._lines if name in line)
+        return [
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        ]
+
+    def total(self, name: str, **labels: str) -> float:
+        return sum(self.values(name, **labels))
 
 
 class Server:
@@ -43,10 +94,8 @@ class Server:
         self, name: str, command: Sequence[str], env: Mapping[str, str], log: Path, port: int = 0
     ) -> None:
         self.name, self.log = name, log
-        # Held open without listening, so that no other process is given this port meanwhile.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", port))
+        self._reservation = reserve_port(port)
+        self._paused: list[psutil.Process] = []
         port = self.port = self._reservation.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         serve = [*command, "--host", "127.0.0.1", "--port", str(port)]
@@ -84,15 +133,42 @@ class Server:
             if isinstance(error, urllib.error.HTTPError) and error.code == 400:
                 reason = json.load(error)["error"]["message"]
                 raise AltKVError(f"the {self.name} engine refused the request: {reason}") from None
-            raise TransferError(
-                f"the {self.name} engine failed ({error}): {self._cause()}"
-            ) from None
+            raise self.failure(str(error)) from None
+
+    def metrics(self) -> Metrics:
+        try:
+            with _http.open(f"{self.url}/metrics", timeout=REQUEST_SECONDS) as response:
+                return Metrics(response.read().decode())
+        except OSError as error:
+            raise self.failure(str(error)) from None
+
+    def failure(self, symptom: str) -> TransferError:
+        return TransferError(f"the {self.name} engine failed ({symptom}): {self._cause()}")
+
+    def processes(self) -> list[psutil.Process]:
+        """Without the leash, which must stay awake to end them."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process.poll() is None:
+                return psutil.Process(self.pid).children(recursive=True)
+        return []
+
+    def pause(self, paused: bool) -> None:
+        for process in self.processes() if paused else self._paused:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if paused:
+                    self._paused.append(process)
+                    process.suspend()
+                else:
+                    process.resume()
+        if not paused:
+            self._paused = []
 
     def last_log_line(self) -> str:
         return next(reversed(self._log_lines()), "importing vLLM")
 
     def begin_stop(self) -> None:
         assert self._process.stdin is not None
+        self.pause(False)
         self._process.stdin.close()
         self._reservation.close()
 

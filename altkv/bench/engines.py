@@ -1,0 +1,125 @@
+"""The pairs of vLLM engines that `altkv bench handover` compares. Only their connectors differ."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from altkv.bench.report import OURS
+from altkv.bench.reshard import LLAMA
+from altkv.bench.traffic import OTHERS
+from altkv.servers.engine import CPU_ENVIRONMENT, ROLES, Engine, reserve_port
+from altkv.servers.model import save_seeded
+from altkv.spec import CacheSpec
+
+BLOCK, POOL_BLOCKS = 16, 2048
+
+
+@dataclass(frozen=True)
+class Connector:
+    name: str
+    kind: str  # vLLM's name for it
+    env: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def pushes(self) -> bool:
+        return self.kind == "NixlPushConnector"
+
+
+ALTKV = Connector(OURS, "AltKVConnector")
+PULL = Connector("NixlConnector", "NixlConnector")
+IPC = Connector(
+    "NixlConnector, IPC reads", "NixlConnector", {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+)
+PUSH = Connector("NixlPushConnector", "NixlPushConnector")
+CONNECTORS = [ALTKV, PULL, IPC, PUSH]
+
+
+class Setup(NamedTuple):
+    spec: CacheSpec
+    sizes: tuple[int, ...]  # of the prompts, in tokens
+    flags: list[str]
+    env: dict[str, str]
+
+    @property
+    def token_bytes(self) -> int:
+        return self.spec.token_bytes(self.spec.holding(0))
+
+    @property
+    def long_prompt(self) -> int:
+        """Two of prefill's steps, so that one is still to come whenever another request ends."""
+        return 2 * self.sizes[-1]
+
+
+_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+SETUPS = {
+    "cuda": Setup(
+        CacheSpec(**LLAMA),
+        (128, 1024, 8192),
+        [
+            *("--attention-backend", "TRITON_ATTN"),
+            *("--compilation-config", json.dumps(_GRAPHS)),
+            *("--gpu-memory-utilization", "0.05"),  # vLLM checks that this is free
+            *("--scheduler-cls", "altkv.bench.pool_scheduler.AsyncArranged"),
+            "--async-scheduling",
+        ],
+        {"ALTKV_CPU": "0"},
+    ),
+    "cpu": Setup(
+        CacheSpec(layers=4, kv_heads=2, head_dim=128, dtype="float32", layout="HND"),
+        (128, 1024),
+        [
+            *("--attention-backend", "CUSTOM"),
+            *("--scheduler-cls", "altkv.bench.pool_scheduler.Arranged"),
+            "--enforce-eager",
+        ],
+        CPU_ENVIRONMENT,
+    ),
+}
+
+
+def save_model(setup: Setup, folder: Path) -> str:
+    """A Llama that is small in everything but its cache."""
+    spec = setup.spec
+    settings = {
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.kv_heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "max_position_embeddings": POOL_BLOCKS * BLOCK * 3 // 4,
+    }
+    return save_seeded("llama", settings, folder)
+
+
+def start_engine(
+    stack: contextlib.ExitStack, connector: Connector, role: str, setup: Setup, model: str
+) -> Engine:
+    """Its log goes beside the model's folder."""
+    transfer = {
+        "kv_connector": connector.kind,
+        "kv_role": ROLES[role],
+        "kv_load_failure_policy": "fail",
+        "kv_connector_extra_config": connector.settings,
+    }
+    arguments = [
+        *setup.flags,
+        *("--dtype", setup.spec.dtype),
+        *("--block-size", str(BLOCK)),
+        *("--kv-cache-memory-bytes", str(POOL_BLOCKS * BLOCK * setup.token_bytes)),
+        *("--max-num-batched-tokens", str(setup.sizes[-1])),
+        *("--max-num-seqs", str(OTHERS + 8)),
+        *("--kv-transfer-config", json.dumps(transfer)),
+    ]
+    env = {
+        "VLLM_KV_CACHE_LAYOUT": "HND",  # which the stock connectors ask for
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(stack.enter_context(reserve_port()).getsockname()[1]),
+        "UCX_NET_DEVICES": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    name = f"{connector.name} {role}"
+    log = Path(model).with_name("-".join(name.replace(",", "").split()) + ".log")
+    return Engine(name, model, arguments, env | setup.env | connector.env, log)
