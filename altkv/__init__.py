@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
 
+__version__ = "0.1.0"
+
 # These need torch, JAX or NIXL, so they load on first use.
 _LAZY = {
     "PagedCache": "altkv.cache",

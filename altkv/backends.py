@@ -1,22 +1,26 @@
-"""The kernel backends, and the one interface that they share."""
+"""The kernel backends, and the one interface that they share. It loads none of them."""
+
+from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-import torch
-
-from altkv.errors import AltKVError
+from altkv.errors import AltKVError, check_extra
 from altkv.layout import Conversion, Region
-from altkv.slots import AnySlots
+from altkv.spelling import choose
 
-Regions: TypeAlias = Sequence[Region[torch.Tensor]]  # one for each part of a page
+if TYPE_CHECKING:
+    import torch
+
+    from altkv.slots import AnySlots
+
+Regions: TypeAlias = Sequence[Region["torch.Tensor"]]  # one for each part of a page
 # Copies the first list of slots to the second. They are valid, equally long, and not empty.
-Move: TypeAlias = Callable[[AnySlots, AnySlots], None]
+Move: TypeAlias = Callable[["AnySlots", "AnySlots"], None]
 
 MODULES = {
     "torch": "altkv.torch_kernels",
@@ -56,9 +60,10 @@ def kernels(backend: str | None, device: torch.device) -> Kernels:
 
 
 def check_backend(backend: str) -> str:
-    if not isinstance(backend, str) or backend not in MODULES:
-        raise AltKVError(f"unknown backend {backend!r}: use one of {', '.join(MODULES)}")
-    return backend
+    """Return a backend's name as `MODULES` spells it. `write` asks on every call."""
+    if isinstance(backend, str) and backend in MODULES:
+        return backend
+    return choose("backend", backend, MODULES)
 
 
 def check_jax_backend(backend: str | None) -> None:
@@ -70,8 +75,7 @@ def require_jax() -> None:
     """Call this before importing a module that needs JAX."""
     if sys.modules.get("jax"):
         return
-    if importlib.util.find_spec("jax") is None:
-        raise AltKVError("Pallas needs JAX: in altkv's checkout, run: pip install '.[jax]'")
+    check_extra("jax", "jax", "Pallas needs JAX")
     # JAX is a guest in this process. By default it would take three quarters of the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from altkv.errors import MAX_TOKENS, AltKVError, check_int, plain_text
 from altkv.layout import Layout, Shape
+from altkv.spelling import choose, divisors, suggest_number
 
 ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
 UNQUANTISED = ("float32", "float16", "bfloat16")
@@ -14,12 +15,16 @@ UNQUANTISED = ("float32", "float16", "bfloat16")
 INLINE_BYTES = {"int8_per_token_head": 4, "fp8_per_token_head": 4, "fp8_ds_mla": 80}
 DTYPE_ALIASES = {
     "fp32": "float32",
+    "f32": "float32",
     "float": "float32",
     "fp16": "float16",
+    "f16": "float16",
     "half": "float16",
     "bf16": "bfloat16",
     "fp8": "fp8_e4m3",
+    "float8": "fp8_e4m3",
     "e4m3": "fp8_e4m3",
+    "fp8_e4m3fn": "fp8_e4m3",
     "float8_e4m3fn": "fp8_e4m3",
     "e5m2": "fp8_e5m2",
     "float8_e5m2": "fp8_e5m2",
@@ -48,10 +53,7 @@ Item = TypeVar("Item")
 def dtype_name(dtype: object) -> str:
     """Return altkv's name for a dtype, given that name, a short form or a torch dtype."""
     text = str(dtype).strip().lower().removeprefix("torch.")
-    name = DTYPE_ALIASES.get(text, text)
-    if name not in (known := ITEMSIZES | INLINE_BYTES):
-        raise AltKVError(f"unknown dtype {dtype!r}: use one of {', '.join(known)}")
-    return name
+    return choose("dtype", text, ITEMSIZES | INLINE_BYTES, DTYPE_ALIASES)
 
 
 @dataclass(frozen=True)
@@ -127,9 +129,10 @@ class CacheSpec:
         settle(self, "dtype", dtype_name(self.dtype))
         layout = Layout.parse(self.layout)
         settle(self, "layout", layout.name)
-        if self.block_size % (self.kernel_block or 1):
+        if self.kernel_block and self.block_size % self.kernel_block:
             raise AltKVError(
                 f"kernel_block={self.kernel_block} must divide the block size, {self.block_size}"
+                + suggest_number(self.kernel_block, divisors(self.block_size))
             )
         if self.dtype == "fp8_ds_mla" and (self.head_dim, self.v_head_dim) != (576, 0):
             raise AltKVError("fp8_ds_mla is for MLA latents: give head_dim=576 and v_head_dim=0")
@@ -141,13 +144,17 @@ class CacheSpec:
         if self.ranks > MAX_RANKS:
             raise AltKVError(f"tp={self.tp} and pp={self.pp} make more than {MAX_RANKS} ranks")
         if self.tp % self.dcp:
-            raise AltKVError(f"dcp={self.dcp} must divide tp={self.tp}, as it uses the same ranks")
+            raise AltKVError(
+                f"dcp={self.dcp} must divide tp={self.tp}, as it uses the same ranks"
+                + suggest_number(self.dcp, divisors(self.tp))
+            )
         heads, shards = self.kv_heads, self.tp // self.dcp
         if heads % shards and shards % heads:
-            fits = ", ".join(str(n * self.dcp) for n in range(1, heads + 1) if heads % n == 0)
+            fits, step = [n * self.dcp for n in divisors(heads)], heads * self.dcp
             raise AltKVError(
                 f"tp={self.tp} does not fit {heads} KV heads: "
-                f"use one of {fits}, or a multiple of {heads * self.dcp}"
+                f"use one of {', '.join(map(str, fits))}, or a multiple of {step}"
+                + suggest_number(self.tp, [*fits, *range(step, MAX_RANKS + 1, step)])
             )
 
     def _settle_layers(self) -> None:

@@ -1,10 +1,13 @@
 import contextlib
 import os
+import signal
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from altkv.cli import main
 from oracle import Target, spec
 from pairs import Pair
 
@@ -62,3 +65,17 @@ def pair():
             return Pair(stack, spec(**src or {}), spec(**dst or {}), tokens, **options)
 
         yield make
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Run the command in this process, and give its exit status and output."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["altkv", *arguments])
+        monkeypatch.setattr(signal, "signal", lambda *args: None)
+        with pytest.raises(SystemExit) as stopped:
+            main.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

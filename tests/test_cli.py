@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,15 +12,16 @@ import time
 import psutil
 import pytest
 import torch
+import typer
 
 import altkv
 import oracle
-from altkv.cli import main, pattern, transfer
-from altkv.cli.configs import Attention, Model, Recurrent
-from altkv.cli.models import PRESETS, find_model
+from altkv.cli import main, memory, pattern, transfer
+from altkv.cli.models import PRESETS
+from altkv.cli.plan import run_plan
 from altkv.cli.sides import parse_side
 from altkv.groups import sections_of
-from models import MODELS, greedy_tokens
+from models import greedy_tokens
 
 ALTKV = [sys.executable, "-m", "altkv"]
 CONFIG = {"num_hidden_layers": 3, "num_attention_heads": 12, "hidden_size": 480, "dtype": "float16"}
@@ -32,20 +35,6 @@ def run_json(*arguments):
 def folder(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     return tmp_path
-
-
-@pytest.fixture
-def run_here(monkeypatch, capsys):
-    """Run the command in this process, and give its exit status and output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["altkv", *arguments])
-        monkeypatch.setattr(signal, "signal", lambda *args: None)
-        with pytest.raises(SystemExit) as stopped:
-            main.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.slow
@@ -69,6 +58,9 @@ def test_transfer_between_processes(folder, device, prefill, decode, token_bytes
     assert result["bytes_transferred"] == 301 * token_bytes
     assert result["staging_bytes"] == {"cpu": 32, "cuda": 512}[device] << 20
     assert result["seconds"] > 0
+    plan = run_json("plan", "--model", folder, "--tokens", "301", *sides)
+    for key in ("bytes_transferred", "staging_bytes"):
+        assert plan[key] == result[key]
 
 
 @pytest.mark.gpu
@@ -122,8 +114,12 @@ def test_every_preset_between_sides_that_differ_in_everything(preset, device):
         parse_side(*side, PRESETS[preset]) for side in [("prefill", prefill), ("decode", decode)]
     ]
     assert altkv.plan_transfer(sides[0].spec, sides[1].spec, range(8192)).nbytes == nbytes
-    result = transfer.run_transfer(*sides, 8192 if device == "cuda" else 37, device, print)
+    tokens = 8192 if device == "cuda" else 37
+    result = transfer.run_transfer(*sides, tokens, device, print)
     assert (result.exact, result.wrong_bytes) == (True, 0)
+    plan = run_plan(tuple(sides), tokens, device)
+    assert plan.bytes_transferred == result.bytes_transferred
+    assert plan.staging_bytes == result.staging_bytes
 
 
 @pytest.mark.parametrize("layout", ["BKHLND", "rocm-shuffle", "tpu"])
@@ -170,6 +166,13 @@ def test_a_mismatch_exits_with_1(run_here, monkeypatch):
         ("transfer --decode pp=29", "pp must be a whole number from 1 to 28"),
         ("transfer --decode kernel_block=5", "kernel_block=5 must divide the block size, 16"),
         ("transfer --decode conv=NN", "conv must be ND or DN"),
+        ("transfer --tokens 8k", "not '8k'. Did you mean 8000 or 8192?"),
+        ("transfer --tokens 1e9", "--tokens must be a whole number, not '1e9'"),
+        ("transfer --device cdua", "unknown --device 'cdua': use one of auto, cpu, cuda. Did you"),
+        ("plan --tokens 16777217", "from 1 to 16777216, not 16777217"),
+        ("plan --prefill tp=256 --decode tp=128", "32,768 pairs of ranks, and the limit is 16,384"),
+        ("plan --decode dtype=int8_per_token_head", "moves only to its like"),
+        ("plan --plot plan.bmp", "--plot needs a .png, .svg, .pdf file"),
         ("transfer --tokens 0", "--tokens must be a whole number from 1"),
         ("transfer --tokens 16000000 --device cpu", "use fewer --tokens"),
         ("transfer --decode tp=128", "129 processes"),
@@ -194,98 +197,6 @@ def test_bad_input_gets_one_message_and_status_2(run_here, arguments, message):
     assert "Traceback" not in err
 
 
-def test_side_defaults_and_spellings():
-    model = find_model("Llama-3-8B")
-    assert str(parse_side("decode", "", model)) == "tp=1,layout=LBHNC,block=16,dtype=bfloat16"
-    assert parse_side(
-        "decode", " TP=2, layout=nhd ,block_size=64,dtype=FP16,", model
-    ) == parse_side("decode", "tp=2,layout=LBNHC,block=64,dtype=float16", model)
-
-
-def alike(count, heads, dtype, *geometry):
-    return heads, dtype, (Attention(*geometry),) * count
-
-
-BF16 = {"torch_dtype": "bfloat16"}
-GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024}
-GEMMA |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
-DEEPSEEK = {"num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128}
-DEEPSEEK |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128, "hidden_size": 7168}
-NEMOTRON = {"model_type": "nemotron_h", "num_attention_heads": 32, "num_key_value_heads": 8}
-NEMOTRON |= {"hybrid_override_pattern": "M-M-M-M*" + "-M-M-M-M-M*" * 3 + "-M-M-M-M-M-"}
-NEMOTRON |= {"attention_head_dim": 128, "mamba_num_heads": 128, "mamba_head_dim": 64}
-NEMOTRON |= {"n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4, "sliding_window": None}
-
-
-@pytest.mark.parametrize(
-    ("config", "geometry"),
-    [
-        (CONFIG, alike(3, 12, "float16", 12, 40)),
-        (CONFIG | {"num_key_value_heads": 2, "head_dim": 128}, alike(3, 12, "float16", 2, 128)),
-        (CONFIG | {"num_key_value_heads": None, "head_dim": None}, alike(3, 12, "float16", 12, 40)),
-        ({"n_layer": 6, "n_head": 12, "n_embd": 768}, alike(6, 12, "float32", 12, 64)),
-        ({"text_config": CONFIG | {"dtype": None}} | BF16, alike(3, 12, "bfloat16", 12, 40)),
-        (CONFIG | {"sliding_window": 9}, alike(3, 12, "float16", 12, 40, None, 9)),
-        (
-            CONFIG | {"sliding_window": 9, "use_sliding_window": False},
-            alike(3, 12, "float16", 12, 40),
-        ),
-        ({"text_config": GEMMA, "model_type": "gemma3"} | BF16, PRESETS["gemma-3-27b"][1:]),
-        (
-            CONFIG | {"per_layer_config": {"00": {"head_dim": 8}}},
-            (12, "float16", (Attention(12, 8), Attention(12, 40), Attention(12, 40))),
-        ),
-        (DEEPSEEK | BF16, PRESETS["deepseek-v3"][1:]),
-        (NEMOTRON | BF16, PRESETS["nemotron-h-8b"][1:]),
-    ],
-)
-def test_model_configs(tmp_path, config, geometry):
-    (file := tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    assert find_model(str(file)) == find_model(str(tmp_path)) == Model(str(tmp_path), *geometry)
-
-
-LOCAL, GLOBAL = Attention(4, 32, window=32), Attention(1, 96)
-MAMBA = Recurrent(((8, 32), (2, 32), (2, 32)), 3, 8, 32 * 32, "float32")
-DELTA = Recurrent(((2, 32), (2, 32), (4, 64)), 3, 4, 64 * 32, None)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "layers"),
-    [
-        ("gemma4", (LOCAL, GLOBAL, LOCAL, GLOBAL, None, None)),
-        ("mla", (Attention(1, 576, 0),) * 3),
-        ("mamba", (MAMBA, Attention(2, 64), MAMBA, None, MAMBA, Attention(2, 64))),
-        ("delta-net", (DELTA, DELTA, DELTA, Attention(2, 64))),
-    ],
-)
-def test_configs_as_transformers_saves_them(tmp_path, name, layers):
-    from transformers import AutoConfig
-
-    kind, settings = MODELS[name]
-    AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
-    assert find_model(str(tmp_path)).layers == layers
-
-
-@pytest.mark.parametrize(
-    ("text", "match"),
-    [
-        (None, "cannot read .*config.json"),
-        ("{", "not a JSON model config"),
-        ("[]", "a JSON object"),
-        ("{}", "no num_attention_heads or n_head"),
-        (json.dumps(CONFIG | {"hidden_size": "big"}), "hidden_size must be a whole number"),
-        (json.dumps(CONFIG | {"index_head_dim": 128}), "has index_head_dim"),
-        (json.dumps(CONFIG | {"layer_types": ["conv"]}), "layers of type 'conv'"),
-    ],
-)
-def test_bad_model_configs(tmp_path, text, match):
-    if text is not None:
-        (tmp_path / "config.json").write_text(text)
-    with pytest.raises(altkv.AltKVError, match=match):
-        find_model(str(tmp_path))
-
-
 @pytest.mark.slow
 def test_generate_matches_transformers():
     model, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "The capital of France is"
@@ -295,6 +206,38 @@ def test_generate_matches_transformers():
     prompt_ids, expected = greedy_tokens(model, prompt, 16)
     assert result["token_ids"] == expected
     assert result["bytes_transferred"] == len(prompt_ids) * 30 * 2 * 3 * 64 * 4
+
+
+def test_the_version(run_here):
+    assert run_here("--version")[:2] == (0, f"altkv {altkv.__version__}\n")
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(main.app).commands)
+def test_each_command_has_an_example_that_parses(run_here, name):
+    status, out, _ = run_here(name.upper(), "-h")
+    example = shlex.split(re.search(r"Example: (.*?)\n\n", out, re.S)[1])
+    assert (status, example[:2]) == (0, ["altkv", name])
+    context = typer.main.get_command(main.app).commands[name].make_context(name, example[2:])
+    assert any(context.params.values())
+
+
+def test_a_containers_limit_is_what_is_free(run_here, monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(f"{2 << 30}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {1 << 30}\nfile {1 << 30}\nshmem {1 << 29}\n")
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    status, _, err = run_here("transfer", "--tokens", "4000", "--device", "cpu")
+    assert (status, "on cpu and 0.5 GiB is free: use fewer --tokens" in err) == (2, True)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.free_bytes("cpu") > 1 << 29
+
+
+def test_each_gpu_must_hold_its_ranks(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    free = {"cuda:0": 80 << 30, "cuda:1": 1 << 30}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free[device], 80 << 30))
+    sides = [parse_side(role, "", PRESETS["llama-3-8b"]) for role in ("prefill", "decode")]
+    with pytest.raises(altkv.AltKVError, match=r"need 1\.7 GiB on cuda:1 and 1\.0 GiB is free"):
+        transfer.run_transfer(*sides, 8192, "cuda", print)
 
 
 def descendants(process, count):

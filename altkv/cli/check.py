@@ -1,13 +1,12 @@
 """`altkv check`: its options and output. The testing is in `altkv.check`."""
 
-import dataclasses
-import json
 from typing import Annotated
 
 import typer
 
+from altkv.backends import MODULES, check_backend
 from altkv.cli.options import AnyGpu, Device, Json, choose_device
-from altkv.cli.output import FAILED, show_progress
+from altkv.cli.output import FAILED, plain, show_json, show_progress
 from altkv.errors import AltKVError
 
 
@@ -49,7 +48,6 @@ def check(
 
     Example: altkv check --kernel my_kernels:write_cache --dtype bf16
     """
-    from altkv.backends import MODULES, check_backend
     from altkv.check.run import BACKEND_CASES, KERNEL_CASES, run_check
     from altkv.check.trial import Target
 
@@ -60,7 +58,7 @@ def check(
     elif vllm_backend is not None:
         targets = [Target("vllm-backend", vllm_backend)]
     else:
-        names = dict.fromkeys(check_backend(name.lower()) for name in backend or MODULES)
+        names = dict.fromkeys(check_backend(name) for name in backend or MODULES)
         targets = [Target("backend", name) for name in names]
     usual = BACKEND_CASES if targets[0].option == "backend" else KERNEL_CASES
 
@@ -75,6 +73,9 @@ def check(
             replay=case,
             progress=progress,
         )
-    print(json.dumps(dataclasses.asdict(report)) if as_json else report)
+    if as_json:
+        show_json(report)
+    else:
+        print(plain(str(report)))
     if not report.ok:
         raise typer.Exit(FAILED)

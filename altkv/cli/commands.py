@@ -1,31 +1,71 @@
 """The options and output of the commands that take a model and two sides.
 
-Their work is in the modules named after them, which load only when they run.
+Their work is in the modules named after them. Those that need torch load only when they run.
 """
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
 from altkv.cli.options import (
-    MAX_TOKENS,
     MODEL_HELP,
     AnyGpu,
     Decode,
     Device,
     Json,
+    ModelName,
     Prefill,
+    Tokens,
     choose_device,
+    device_option,
+    number_option,
     read_sides,
 )
-from altkv.cli.output import FAILED, show_progress, show_result
-from altkv.errors import check_int
+from altkv.cli.output import FAILED, show_json, show_progress, show_result
+from altkv.cli.plan import run_plan
+from altkv.cli.plan_text import show_plan
+from altkv.plots import check_plot
+
+DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
+
+
+def plan(
+    model: ModelName = DEFAULT_MODEL,
+    tokens: Tokens = DEFAULT_TOKENS,
+    prefill: Prefill = "",
+    decode: Decode = "",
+    device: Annotated[
+        Device, device_option("Where the engines would run.", (Device.CUDA, Device.CPU))
+    ] = Device.CUDA,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also save a picture: .png, .svg or .pdf.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what would move, and the vLLM commands for it. It starts nothing.
+
+    Example: altkv plan --model llama-3-70b --prefill tp=2 --decode tp=8,block=64
+    """
+    if plot:
+        check_plot(plot := Path(os.path.expanduser(plot)))
+    _, sides = read_sides(model, prefill, decode)
+    result = run_plan(sides, tokens, device.value)
+    if plot:
+        from altkv.cli.plan_plot import save_plan
+
+        save_plan(result.pieces, sides, plot)
+    if as_json:
+        show_json(result)
+    else:
+        show_plan(result, sides, tokens, device.value)
 
 
 def transfer(
-    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "qwen3-0.6b",
-    tokens: Annotated[int, typer.Option(help="Tokens in the request.")] = 1000,
+    model: ModelName = DEFAULT_MODEL,
+    tokens: Tokens = DEFAULT_TOKENS,
     prefill: Prefill = "",
     decode: Decode = "",
     device: AnyGpu = Device.AUTO,
@@ -36,20 +76,20 @@ def transfer(
     Example: altkv transfer --model llama-3-8b --decode tp=2,layout=NHD,block=64
     """
     found, sides = read_sides(model, prefill, decode)
-    check_int("--tokens", tokens, 1, MAX_TOKENS)
     from altkv.cli.transfer import run_transfer
 
     with show_progress() as progress:
         result = run_transfer(*sides, tokens, choose_device(device, gpus_wanted=1), progress)
     speed = result.bytes_transferred / result.seconds / 1e9
     moved = f"{decimal(result.bytes_transferred)} in {result.seconds * 1e3:,.1f} ms"
+    route = result.hardware + (", over TCP: see altkv doctor" if result.over_tcp else "")
     wrong = f"WRONG: {result.wrong_bytes:,} bytes differ"
     show_result(
         result,
         as_json,
         found,
         sides,
-        moved=f"{tokens:,} tokens, {moved} ({speed:,.1f} GB/s, {result.hardware})",
+        moved=f"{tokens:,} tokens, {moved} ({speed:,.1f} GB/s, {route})",
         staging=f"{result.staging_bytes >> 20} MiB a rank",
         check="every byte is exact" if result.exact else wrong,
     )
@@ -60,11 +100,11 @@ def transfer(
 def generate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)] = "distilbert/distilgpt2",
     prompt: Annotated[str, typer.Option(help="The text to complete.")] = "The capital of France is",
-    max_tokens: Annotated[int, typer.Option(help="Tokens to generate, greedily.")] = 16,
+    max_tokens: Annotated[int, number_option("--max-tokens", "Tokens to generate, greedily.")] = 16,
     prefill: Prefill = "",
     decode: Decode = "",
     device: Annotated[
-        Device, typer.Option(help="auto means GPUs if each rank can have one; cuda shares them.")
+        Device, device_option("auto means GPUs if each rank can have one; cuda shares them.")
     ] = Device.AUTO,
     as_json: Json = False,
 ) -> None:
@@ -73,7 +113,6 @@ def generate(
     Example: altkv generate --prefill tp=2,layout=NHD,block=32 --decode tp=3
     """
     found, sides = read_sides(model, prefill, decode)
-    check_int("--max-tokens", max_tokens, 1, MAX_TOKENS)
     from altkv.cli.generate import run_generate
 
     chosen = choose_device(device, gpus_wanted=sum(side.spec.ranks for side in sides))

@@ -1,13 +1,16 @@
 """The options that several commands share, and what they mean."""
 
 import enum
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
 from altkv.cli.configs import Model
 from altkv.cli.models import PRESETS, find_model
-from altkv.cli.sides import KEYS, Side, parse_side
+from altkv.cli.sides import KEYS, Side, parse_side, whole_number
+from altkv.errors import check_int
+from altkv.spelling import choose
 
 MAX_TOKENS = 1 << 24
 
@@ -18,6 +21,23 @@ class Device(enum.StrEnum):
     CUDA = "cuda"
 
 
+def device_option(help: str, choices: Sequence[str] = tuple(Device)) -> Any:
+    return typer.Option(
+        help=help,
+        metavar="|".join(choices),
+        parser=lambda text: Device(choose("--device", text, choices, {"gpu": Device.CUDA})),
+    )
+
+
+def number_option(name: str, help: str, *, low: int = 1, high: int = MAX_TOKENS) -> Any:
+    return typer.Option(
+        name,
+        help=help,
+        metavar="N",
+        parser=lambda text: check_int(name, whole_number(name, str(text)), low, high),
+    )
+
+
 MODEL_HELP = f"A Hugging Face name, a folder, a config.json, or one of {', '.join(PRESETS)}."
 SIDE_HELP = (
     f"Any of {', '.join(KEYS)}, as in tp=2,layout=NHD,block=32. "
@@ -25,7 +45,11 @@ SIDE_HELP = (
 )
 Prefill = Annotated[str, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
 Decode = Annotated[str, typer.Option(metavar="SIDE", help="The receiving engine, likewise.")]
-AnyGpu = Annotated[Device, typer.Option(help="auto means the GPU if there is one.")]
+AnyGpu = Annotated[Device, device_option("auto means the GPU if there is one.")]
+ModelName = Annotated[str, typer.Option(metavar="NAME", help=MODEL_HELP)]
+Tokens = Annotated[
+    int, number_option("--tokens", f"Tokens in the request, at most {MAX_TOKENS:,}.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

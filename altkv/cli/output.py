@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import json
+import os
+import shlex
 import time
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -16,10 +19,29 @@ from altkv.cli.sides import Side
 
 FAILED, REFUSED = 1, 2
 PLAIN_PROGRESS_SECONDS = 10
+TABLE_WIDTH = 250  # a narrow terminal must not cut figures
 
 # Names from users are printed as they are, never as markup.
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def plain(text: str) -> str:
+    """With the characters that a terminal would obey, or could not print, written as escapes."""
+    return "".join(
+        repr(char)[1:-1] if _unprintable(char) and char not in "\n\t" else char for char in text
+    )
+
+
+def quoted(word: str) -> str:
+    """One word of a command that is printed for pasting into a shell."""
+    if not any(map(_unprintable, word)):
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def _unprintable(char: str) -> bool:
+    return unicodedata.category(char) in ("Cc", "Cs")
 
 
 @contextlib.contextmanager
@@ -30,7 +52,7 @@ def show_progress() -> Iterator[Callable[[str], None]]:
     def update(message: str) -> None:
         nonlocal printed
         elapsed = time.monotonic() - started
-        line = Text(f"{elapsed:3.0f} s  {message}", no_wrap=True, overflow="ellipsis")
+        line = Text(f"{elapsed:3.0f} s  {plain(message)}", no_wrap=True, overflow="ellipsis")
         if stderr.is_terminal:
             status.update(line)
         elif elapsed - printed >= PLAIN_PROGRESS_SECONDS:
@@ -45,13 +67,27 @@ def show_result(
     result: Any, as_json: bool, model: Model, sides: tuple[Side, Side], **rows: str
 ) -> None:
     if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
-        return
+        show_json(result)
+    else:
+        show_rows(heading(model, sides) | rows)
+
+
+def heading(model: Model, sides: tuple[Side, Side]) -> dict[str, str]:
     geometry = "; ".join(f"{len(layers)} layers, {kind}" for kind, layers in model.groups.items())
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_column(overflow="fold")
-    heading = {"model": f"{model.name} ({geometry})"} | {side.role: str(side) for side in sides}
-    for label, value in (heading | rows).items():
-        table.add_row(label, Text(value))
-    stdout.print(table)
+    return {"model": f"{model.name} ({geometry})"} | {side.role: str(side) for side in sides}
+
+
+def show_rows(rows: Mapping[str, str]) -> None:
+    """Labels and their values. The terminal wraps a long one, so a path can be copied whole."""
+    indent = max(map(len, rows)) + 2
+    for label, value in rows.items():
+        text = plain(value).replace("\n", "\n" + " " * indent)
+        stdout.print(Text.assemble((label.ljust(indent), "bold"), text), soft_wrap=True)
+
+
+def show_table(table: Table) -> None:
+    Console(width=TABLE_WIDTH, markup=False, highlight=False, emoji=False).print(table)
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(dataclasses.asdict(result)))

@@ -10,13 +10,12 @@ import torch
 
 from altkv.cli.holders import TorchHolder, make_holder
 from altkv.cli.pattern import Pattern
-from altkv.cli.sides import Side
+from altkv.cli.sides import Side, staging_bytes
+from altkv.cli.sockets import tcp_bytes_received
 from altkv.errors import AltKVError
 from altkv.groups import sections_of
-from altkv.spec import Holding
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
-from altkv.wires import CHUNKS, STAGING_BYTES
 
 MODEL = "altkv transfer"
 PATIENCE_SECONDS = 600.0  # the parent watches for ranks that die; an interpreted kernel is slow
@@ -38,6 +37,7 @@ class Arrival(NamedTuple):
     ended: float
     nbytes: int
     staging_bytes: int
+    tcp_bytes: int | None
 
 
 def run_rank(parent: Connection, job: Job) -> None:
@@ -55,14 +55,11 @@ def run_rank(parent: Connection, job: Job) -> None:
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    specs = [section.spec for side in job.sides for section in sections_of(side.spec)]
-    widest = max(spec.token_bytes(Holding(spec.names, spec.heads(0))) for spec in specs)
-    default = STAGING_BYTES[torch.device(job.device).type]
     return {
         "model": MODEL,
         "backend": job.side.backend,
         "timeout_seconds": PATIENCE_SECONDS,
-        "staging_bytes": max(default, 2 * CHUNKS * widest),
+        "staging_bytes": staging_bytes(job.sides, torch.device(job.device).type),
     }
 
 
@@ -85,6 +82,7 @@ def _send(job: Job, holder: TorchHolder, parent: Connection) -> None:
         parent.send(sender.address)
         for future in leases:
             holder.wait(sender, future)
+        parent.recv()  # never sent: closing would take the receivers' counts of TCP bytes with it
 
 
 def _receive(job: Job, holder: TorchHolder, parent: Connection) -> None:
@@ -94,12 +92,16 @@ def _receive(job: Job, holder: TorchHolder, parent: Connection) -> None:
         # Connect and compile, then wipe what that moved so that it cannot hide a fault.
         holder.wait(receiver, receiver.receive("warm-up", senders, blocks, tokens[-job.warm_up :]))
         holder.wipe()
+        before = tcp_bytes_received()
         parent.send(None)
 
         parent.recv()
         started = time.monotonic()
         nbytes = holder.wait(receiver, receiver.receive("timed", senders, blocks, tokens))
-        parent.send(Arrival(started, time.monotonic(), nbytes, receiver.staging_bytes))
+        ended = time.monotonic()
+        # The handshake has come over TCP, so a count of 0 means that the kernel keeps none.
+        over_tcp = tcp_bytes_received() - before if before else None
+        parent.send(Arrival(started, ended, nbytes, receiver.staging_bytes, over_tcp))
 
         parent.recv()  # checking would slow the ranks that are still receiving
         patterns, wrong = _patterns(job), 0

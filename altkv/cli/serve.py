@@ -3,21 +3,34 @@
 import json
 from collections.abc import Iterator
 
-from altkv.cli.configs import Attention
-from altkv.cli.sides import Side
+from altkv.cli.configs import Attention, Recurrent
+from altkv.cli.output import quoted
+from altkv.cli.sides import CONV_NAMES, Side, staging_bytes
 from altkv.layout import VLLM_LAYOUTS
 from altkv.servers.engine import ROLES
 from altkv.spec import INLINE_BYTES, UNQUANTISED
+from altkv.wires import STAGING_BYTES
 
+PORTS = {"prefill": "8100", "decode": "8200"}
+DEFAULTS = {
+    ("--tensor-parallel-size", "1"),
+    ("--pipeline-parallel-size", "1"),
+    ("--decode-context-parallel-size", "1"),
+    ("--cp-kv-cache-interleave-size", "1"),
+    ("--kv-cache-dtype", "auto"),
+}
+NOT_EXTENSIBLE = ("LHBNC", "BHLNC")  # with a connector, vLLM refuses to grow a cache in these
+LINE_WIDTH = 92
 GPU_BLOCK_MULTIPLE = 16  # what vLLM's attention kernels take
-CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
 
 
-def side_arguments(side: Side) -> list[str]:
+def side_arguments(side: Side, staging: int | None = None) -> list[str]:
     """The flags that give an engine this side's cache, and join it to altkv."""
     model = side.model
     quantised = side.dtype not in UNQUANTISED
-    connector = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
+    connector: dict[str, object] = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
+    if staging:
+        connector["kv_connector_extra_config"] = {"staging_bytes": staging}
     return [
         *("--tensor-parallel-size", str(side.tp)),
         *("--pipeline-parallel-size", str(side.pp)),
@@ -40,6 +53,40 @@ def side_environment(side: Side) -> dict[str, str]:
         "ALTKV_BACKEND": side.backend or "",
         "ALTKV_KERNEL_BLOCK": str(side.kernel_block or ""),
     }
+
+
+def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
+    """A line for a shell, which starts this side beside the other on one host."""
+    env = {name: value for name, value in side_environment(side).items() if value}
+    if not any(isinstance(kind, Recurrent) for kind in side.model.groups):
+        del env["VLLM_SSM_CONV_STATE_LAYOUT"]
+    if device == "cpu":
+        env["ALTKV_CPU"] = "1"
+    else:
+        first = 0 if side is sides[0] else sides[0].spec.ranks
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(first, first + side.spec.ranks)))
+
+    staging = staging_bytes(sides, device)
+    given = side_arguments(side, staging if staging > STAGING_BYTES[device] else None)
+    pairs = [pair for pair in zip(given[::2], given[1::2], strict=True) if pair not in DEFAULTS]
+    pairs = [("--host", "127.0.0.1"), ("--port", PORTS[side.role]), *pairs]
+    words = [f"{name}={quoted(value)}" for name, value in env.items()]
+    words += [f"vllm serve {quoted(side.model.name)}", *(f"{a} {quoted(b)}" for a, b in pairs)]
+    if device == "cpu" or side.backend == "pallas":
+        words.append("--enforce-eager")
+    if side.layout in NOT_EXTENSIBLE:
+        words.append("--no-enable-extensible-kv-cache")
+    return _wrapped(words)
+
+
+def _wrapped(words: list[str]) -> str:
+    lines = [words[0]]
+    for word in words[1:]:
+        if len(lines[-1]) + len(word) < LINE_WIDTH:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"  {word}")
+    return " \\\n".join(lines)
 
 
 def side_problems(side: Side, device: str) -> Iterator[str]:

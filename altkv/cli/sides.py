@@ -1,18 +1,50 @@
 """A SIDE on the command line: `tp=2,layout=HND,block=16,dtype=bf16`."""
 
+import re
+import unicodedata
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from altkv.backends import check_backend
 from altkv.cli.configs import Attention, Model, Recurrent
 from altkv.errors import AltKVError, check_int
-from altkv.groups import CONV_LAYOUTS, AnySpec, MixedSpec, StateSpec
+from altkv.groups import AnySpec, MixedSpec, StateSpec, sections_of
 from altkv.layout import Layout
-from altkv.spec import UNQUANTISED, CacheSpec, dtype_name
+from altkv.spec import UNQUANTISED, CacheSpec, Holding, dtype_name
+from altkv.spelling import choose, folded, suggest
+from altkv.wires import CHUNKS, STAGING_BYTES
 
-NUMBERS = ("tp", "block", "kernel_block", "pp", "dcp", "interleave")
-KEYS = ("tp", "layout", "block", "dtype", "backend", *NUMBERS[2:], "conv")
-ALIASES = {"block_size": "block", "kernel_block_size": "kernel_block"}
+KEYS = (
+    "tp",
+    "layout",
+    "block",
+    "dtype",
+    "backend",
+    "kernel_block",
+    "pp",
+    "dcp",
+    "interleave",
+    "conv",
+)
+# With vLLM's own names for them.
+ALIASES = {
+    "block_size": "block",
+    "page_size": "block",
+    "kernel_block_size": "kernel_block",
+    "tp_size": "tp",
+    "pp_size": "pp",
+    "dcp_size": "dcp",
+    "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+    "decode_context_parallel_size": "dcp",
+    "cp_kv_cache_interleave_size": "interleave",
+    "kv_cache_layout": "layout",
+    "kv_cache_dtype": "dtype",
+}
+CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
+# A key's words may be set apart by spaces, but not by what sets two items apart.
+ITEM = re.compile(r"(?P<key>[^=:,;]+?)\s*[=:]\s*(?P<value>[^=:,;\s]+)(?:[,;\s]+|$)")
 
 
 @dataclass(frozen=True)
@@ -64,46 +96,73 @@ class Side:
 
 def parse_side(role: str, text: str, model: Model) -> Side:
     try:
-        given = _fields(text)
-        values: dict[str, Any] = {key: _number(key, given[key]) for key in NUMBERS if key in given}
-        if "backend" in given:
-            from altkv.backends import check_backend
-
-            values["backend"] = check_backend(given["backend"].lower())
-        side = Side(
-            role,
-            model,
-            layout=Layout.parse(given.get("layout", "HND")).name,
-            dtype=dtype_name(given.get("dtype", model.dtype)),
-            conv=given.get("conv", "ND").upper(),
-            **{"tp": values.get("dcp", 1), "block": 16} | values,
-        )
-        if side.conv not in CONV_LAYOUTS:
-            raise AltKVError(f"conv must be ND or DN, not {given['conv']!r}")
+        given = _fields(text, model)
+        usual = {"tp": given.get("dcp", 1), "layout": "LBHNC", "block": 16, "dtype": model.dtype}
+        side = Side(role, model, **usual | given)
         _ = side.spec  # refuses what the model cannot be
     except AltKVError as error:
-        raise AltKVError(f"--{role}: {error}") from None
+        raise error.blaming(f"--{role}") from None
     return side
 
 
-def _fields(text: str) -> dict[str, str]:
-    given: dict[str, str] = {}
-    for item in filter(None, map(str.strip, text.split(","))):
-        key, _, value = map(str.strip, item.partition("="))
-        key = ALIASES.get(key.lower(), key.lower())
-        if key not in KEYS or not value:
-            raise AltKVError(
-                f"cannot read {item!r}: write key=value pairs such as tp=2,layout=HND,block=16, "
-                f"with the keys {', '.join(KEYS)}"
-            )
-        if key in given:
-            raise AltKVError(f"{key} is given twice, as {given[key]!r} and {value!r}: keep one")
-        given[key] = value
+def staging_bytes(sides: tuple[Side, Side], device: str) -> int:
+    """A rank's pool: the default, unless the model's tokens are too large for that."""
+    specs = [section.spec for side in sides for section in sections_of(side.spec)]
+    widest = max(spec.token_bytes(Holding(spec.names, spec.heads(0))) for spec in specs)
+    return max(STAGING_BYTES[device], 2 * CHUNKS * widest)
+
+
+def whole_number(name: str, text: str) -> int:
+    """Digits, which may be grouped in threes. "8k" is refused, as it has two meanings."""
+    digits = text.strip()
+    if re.fullmatch(r"[-+]?(\d{1,30}|\d{1,3}([,_\s]\d{3}){1,9})", digits):
+        return int(re.sub(r"[,_\s]", "", digits))
+    guess = ""
+    if short := re.fullmatch(r"(\d{1,9})\s*([kKmM])", digits):
+        count, power = int(short[1]), 1 if short[2] in "kK" else 2
+        guess = f". Did you mean {count * 1000**power} or {count * 1024**power}?"
+    raise AltKVError(f"{name} must be a whole number, not {text!r:.80}{guess}")
+
+
+def _fields(text: str, model: Model) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    rest = re.sub(r"[\"']", "", unicodedata.normalize("NFKC", text)).strip().lstrip(",; ")
+    while rest:
+        if not (item := ITEM.match(rest)):
+            raise _unreadable(re.split("[,;]", rest)[0].strip())
+        try:
+            key = choose("key", item["key"], KEYS, ALIASES)
+        except AltKVError:
+            raise _unreadable(
+                item[0].rstrip(",; "), suggest(item["key"], [*KEYS, *ALIASES])
+            ) from None
+        value = _value(key, item["value"], model)
+        if given.setdefault(key, value) != value:
+            raise AltKVError(f"{key} is given twice, as {given[key]} and {value}: keep one")
+        rest = rest[item.end() :]
     return given
 
 
-def _number(key: str, text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:
-        raise AltKVError(f"{key} must be a whole number, not {text!r}") from None
+def _value(key: str, text: str, model: Model) -> str | int:
+    match key:
+        case "layout":
+            return Layout.parse(text).name
+        case "dtype":
+            return model.dtype if folded(text) == "auto" else dtype_name(text)
+        case "backend":
+            return check_backend(text)
+        case "conv":
+            for ours, theirs in CONV_NAMES.items():
+                if text.upper() in (ours, theirs):
+                    return ours
+            raise AltKVError(f"conv must be ND or DN, not {text!r:.80}")
+    return whole_number(key, text)
+
+
+def _unreadable(item: str, guess: str = "") -> AltKVError:
+    if not guess and (spaced := re.fullmatch(r"([a-zA-Z_-]+)\s*(\d{1,9})", item)):
+        guess = suggest(item, [f"{key}={spaced[2]}" for key in KEYS])
+    return AltKVError(
+        f"cannot read {item!r:.80}: write key=value pairs such as tp=2,layout=HND,block=16, "
+        f"with the keys {', '.join(KEYS)}{guess}"
+    )

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import psutil
 import torch
 
-from altkv.cli.holders import cache_bytes
+from altkv.backends import require_jax
+from altkv.cli.memory import check_memory
 from altkv.cli.rank import Job, run_rank
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError, TransferError
@@ -19,6 +19,7 @@ from altkv.plan import plan_transfer
 from altkv.processes import Child
 
 MAX_RANKS = 64
+TELLING_BYTES = 1 << 20  # a smaller payload could be confused with the messages about it
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,14 @@ class Result:
     bytes_transferred: int
     staging_bytes: int
     hardware: str
+    over_tcp: bool | None = None  # whether the payload went that way, if the kernel says
 
 
 def run_transfer(
     prefill: Side, decode: Side, num_tokens: int, device: str, progress: Callable[[str], None]
 ) -> Result:
+    if "pallas" in (prefill.backend, decode.backend):
+        require_jax()
     jobs = _jobs(prefill, decode, num_tokens, device)
     plan = plan_transfer(prefill.spec, decode.spec, range(num_tokens))
     progress(f"Starting {len(jobs)} ranks and writing the cache")
@@ -55,6 +59,7 @@ def run_transfer(
         wrong = sum(ask(None))
 
     nbytes = sum(arrival.nbytes for arrival in arrivals)
+    counts = [arrival.tcp_bytes for arrival in arrivals if arrival.tcp_bytes is not None]
     return Result(
         exact=wrong == 0 and nbytes == plan.nbytes,
         wrong_bytes=wrong,
@@ -62,6 +67,7 @@ def run_transfer(
         bytes_transferred=nbytes,
         staging_bytes=arrivals[0].staging_bytes,
         hardware="CPU" if device == "cpu" else torch.cuda.get_device_name(),
+        over_tcp=sum(counts) >= nbytes if counts and nbytes >= TELLING_BYTES else None,
     )
 
 
@@ -87,13 +93,7 @@ def _jobs(prefill: Side, decode: Side, num_tokens: int, device: str) -> list[Job
         )
         for index, (side, rank) in enumerate(places)
     ]
-    if device == "cpu":  # where running out is not an error, but the end of some process
-        needed = sum(cache_bytes(job.side, job.rank, num_tokens) for job in jobs)
-        if needed > (free := psutil.virtual_memory().available):
-            raise AltKVError(
-                f"the caches need {needed / 2**30:,.1f} GiB and {free / 2**30:,.1f} GiB is free: "
-                "use fewer --tokens"
-            )
+    check_memory(jobs)
     return jobs
 
 

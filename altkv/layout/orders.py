@@ -1,13 +1,17 @@
 """Layouts as axis orders, their names, and the strides of a dense cache in each."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from altkv.errors import AltKVError, check_type
 from altkv.layout.strides import Axis, Part, Strides
+from altkv.spelling import folded, suggest
 
 AXES = "LBHNKD"
 VLLM_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
+# What a misspelt layout is compared with.
+COMMON_NAMES = ("HND", "NHD", *VLLM_LAYOUTS, "LKBNHD", "LKBHND", "LBKNHD", "LBKHND")
 
 ALIASES = {
     "HND": "LBHNC",
@@ -53,20 +57,7 @@ class Layout:
     def parse(text: str) -> "Layout":
         """Read an order or a name. An order with no L describes layers that follow one another."""
         check_type("layout", text, str, "a string such as 'HND' or 'LKBNHD'")
-        name = text.strip()
-        if name.lower() in PACKED:
-            return PACKED[name.lower()]
-        order = ALIASES.get(name.upper(), name.upper()).replace("C", "KD")
-        if "L" not in order:
-            order = "L" + order
-        if sorted(order) != sorted(AXES):
-            raise AltKVError(
-                f"{f'unknown layout {text!r}' if name else 'no layout is declared'}: "
-                f"give HND, NHD, {', '.join(PACKED)}, or the axes outermost first, such as LKBNHD "
-                "(L layer, B block, H head, N token in block, K key/value, D channel; "
-                "C is short for KD)"
-            )
-        return Layout(order.replace("KD", "C"), (order, order))
+        return _parse(text)
 
     @property
     def separates_kv(self) -> bool:
@@ -171,3 +162,22 @@ PACKED = {
         Layout("tpu", ("LBNHKD", "LBNHKD"), lanes=128, word_bytes=4),
     )
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> Layout:
+    name = folded(text).upper()
+    for layout in PACKED.values():
+        if folded(layout.name).upper() == name:
+            return layout
+    order = ALIASES.get(name, name).replace("C", "KD")
+    if "L" not in order:
+        order = "L" + order
+    if sorted(order) != sorted(AXES):
+        raise AltKVError(
+            f"{f'unknown layout {text!r:.80}' if name else 'no layout is declared'}: "
+            f"give HND, NHD, {', '.join(PACKED)}, or the axes outermost first, such as LKBNHD "
+            "(L layer, B block, H head, N token in block, K key/value, D channel; "
+            f"C is short for KD){suggest(text, [*COMMON_NAMES, *PACKED])}"
+        )
+    return Layout(order.replace("KD", "C"), (order, order))

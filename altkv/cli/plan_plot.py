@@ -1,0 +1,176 @@
+"""A plan as a picture: which heads go where, and one block's memory on each side.
+
+Of a model whose layers differ, it shows the first kind that has attention.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Polygon, Rectangle
+from rich.filesize import decimal
+
+from altkv.cli.output import plain
+from altkv.cli.plan import Move
+from altkv.cli.plan_text import spans
+from altkv.cli.sides import Side
+from altkv.errors import AltKVError
+from altkv.groups import sections_of
+from altkv.layout import Layout
+from altkv.plots import save_figure
+from altkv.spec import CacheSpec
+
+MAX_CELLS = 1 << 21  # in the picture of a block
+MAX_DOTS = 1 << 12  # more cells are too small to mark
+MAX_LABELS = 64  # in a row
+GAP = 0.35  # between ranks, in heads
+BOX = 0.16  # the height of a rank, of 1
+
+Array = npt.NDArray[np.int64]
+
+
+def save_plan(moves: Sequence[Move], sides: tuple[Side, Side], path: Path) -> None:
+    src, dst = (min(sections_of(side.spec), key=lambda s: s.state).spec for side in sides)
+    figure = Figure(figsize=(12, 8), layout="constrained")
+    axes = figure.subplot_mosaic("HH;PD", height_ratios=(2, 3))
+    _draw_heads(axes["H"], [move for move in moves if move.layers[0] in src.names], (src, dst))
+    for key, side, spec in zip("PD", sides, (src, dst), strict=True):
+        _draw_block(axes[key], side.role, spec)
+    title = f"{plain(sides[0].model.name)}: which rank sends which heads to which"
+    axes["H"].set_title(title, parse_math=False, fontweight="bold")
+    figure.supxlabel(
+        "Memory runs left to right, then down. Colour is the head, and lighter is a later token.",
+        fontsize=10,
+    )
+    save_figure(figure, path)
+
+
+def _colours(heads: npt.ArrayLike, total: int) -> npt.NDArray[np.float64]:
+    places = np.asarray(heads)
+    found = (
+        colormaps["tab10"](places)
+        if total <= 10
+        else colormaps["turbo"]((places + 1) / (total + 1))
+    )
+    return np.asarray(found)[..., :3]
+
+
+def _ink(colour: Sequence[float]) -> str:
+    return "black" if np.dot(colour, (0.3, 0.6, 0.1)) > 0.6 else "white"
+
+
+def _draw_heads(axes: Axes, moves: Sequence[Move], specs: Sequence[CacheSpec]) -> None:
+    """Prefill's ranks above and decode's below, with a ribbon for each head that moves."""
+    for spec, bottom, label in zip(specs, (1 - BOX, 0), (1.03, -0.03), strict=True):
+        count = len(spec.heads(0))
+        for rank in range(spec.ranks):
+            for head in spec.heads(rank):
+                left, right = _edges(spec, rank, head)
+                colour = tuple(_colours(head, spec.kv_heads))
+                axes.add_patch(Rectangle((left, bottom), right - left, BOX, fc=colour, ec="white"))
+                if spec.ranks * count <= MAX_LABELS:
+                    where = (left + right) / 2, bottom + BOX / 2
+                    axes.text(
+                        *where,
+                        str(head),
+                        ha="center",
+                        va="center",
+                        color=_ink(colour),
+                        weight="bold",
+                    )
+            if spec.ranks <= MAX_LABELS:
+                side = "bottom" if bottom else "top"
+                text = _rank_label(spec, rank)
+                axes.text((rank + 0.5) / spec.ranks, label, text, ha="center", va=side, size=9)
+    for move in moves:
+        for head in move.heads:
+            (a, b), (c, d) = (
+                _edges(specs[0], move.sender, head),
+                _edges(specs[1], move.receiver, head),
+            )
+            corners = [(a, 1 - BOX), (b, 1 - BOX), (d, BOX), (c, BOX)]
+            colour = tuple(_colours(head, move.model_heads))
+            axes.add_patch(Polygon(corners, fc=colour, ec="white", alpha=0.35))
+    axes.set(xlim=(0, 1), ylim=(-0.25, 1.25), xticks=[])
+    axes.set_yticks((1 - BOX / 2, BOX / 2), ("prefill", "decode"))
+    axes.tick_params(length=0)
+    axes.set_frame_on(False)
+
+
+def _edges(spec: CacheSpec, rank: int, head: int) -> tuple[float, float]:
+    heads = spec.heads(rank)
+    width = 1 / spec.ranks / (len(heads) + GAP)
+    left = rank / spec.ranks + (GAP / 2 + head - heads.start) * width
+    return left, left + width
+
+
+def _rank_label(spec: CacheSpec, rank: int) -> str:
+    if spec.ranks > 16:
+        return str(rank)
+    lines = [f"rank {rank}"]
+    if spec.pp > 1:
+        lines.append(f"layers {spans(int(n.partition(':')[0]) for n in spec.holding(rank).layers)}")
+    if spec.dcp > 1:
+        lines.append(f"token share {rank % spec.dcp + 1} of {spec.dcp}")
+    return "\n".join(lines)
+
+
+def block_cells(spec: CacheSpec) -> tuple[Array, int]:
+    """One layer of a block of rank 0, in memory order, and the elements in a cell.
+
+    A cell is a run of one token's channels. Its row is `[offset, head, token, part]`.
+    """
+    rank = next(rank for rank in range(spec.ranks) if spec.stage_layers(rank))
+    shape = spec.shape(2, rank)
+    parts = Layout.parse(spec.layout).dense(shape)
+    channels = [part.strides.channel for part in parts]
+    unit = math.gcd(*((axis.run or axis.size) if axis.stride == 1 else 1 for axis in channels))
+    if (count := shape.heads * shape.block_size * sum(shape.widths) // unit) > MAX_CELLS:
+        raise AltKVError(
+            f"--plot would draw {count:,} cells for a block, and the limit is {MAX_CELLS:,}: "
+            "use a smaller block"
+        )
+    found = []
+    for number, (starts, strides) in enumerate(parts):
+        head, token, channel = np.indices(
+            (shape.heads, shape.block_size, shape.widths[number] // unit)
+        )
+        offsets = strides.offset(token, head, channel * unit) + starts[0]
+        found.append(
+            np.stack([offsets, head, token, np.full_like(head, number)], -1).reshape(-1, 4)
+        )
+    cells = np.concatenate(found)
+    return cells[cells[:, 0].argsort()], unit
+
+
+def _draw_block(axes: Axes, role: str, spec: CacheSpec) -> None:
+    cells, unit = block_cells(spec)
+    offsets, heads, tokens, parts = cells.T
+    columns = 1 << math.ceil(math.log2(len(cells)) / 2)
+    light = (0.7 * tokens / max(1, tokens.max()))[:, None]
+    image = np.ones((-(-len(cells) // columns) * columns, 3))
+    image[: len(cells)] = _colours(heads, spec.kv_heads) * (1 - light) + light
+    axes.imshow(image.reshape(-1, columns, 3), aspect="auto", interpolation="nearest")
+    rows = len(image) // columns
+    cell, stretches = unit * spec.itemsize, 1 + int((np.diff(offsets) != unit).sum())
+    key = f"a cell is {decimal(cell)}"
+    if len(cells) <= MAX_DOTS:
+        key += ", a dot marks V" if parts.any() else ""
+        down, across = np.divmod(np.flatnonzero(parts), columns)
+        axes.scatter(across, down, s=min(20, 4000 / len(cells)), c="black", linewidths=0)
+        axes.hlines(np.arange(rows) - 0.5, -0.5, columns - 0.5, "white", linewidth=0.5)
+        axes.vlines(np.arange(columns) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.5)
+    pieces = "one stretch" if stretches == 1 else f"{stretches:,} stretches"
+    ticks = range(0, rows, max(1, rows // 4))
+    axes.set_yticks(ticks, [f"{row * columns * cell:,}" for row in ticks])
+    axes.set(xticks=[], ylabel="bytes", xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
+    axes.set_title(
+        f"{role}: {spec.layout}, one layer of a {tokens.max() + 1}-token block on its first rank\n"
+        f"{decimal(len(cells) * cell)} in {pieces}; {key}",
+        fontsize=10,
+    )

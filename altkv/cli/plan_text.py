@@ -1,0 +1,113 @@
+"""A plan as the terminal shows it."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from rich.filesize import decimal
+from rich.table import Table
+
+from altkv.cli.nixl_connector import Verdict
+from altkv.cli.output import heading, plain, show_rows, show_table, stdout
+from altkv.cli.plan import Move, Result
+from altkv.cli.sides import Side
+
+MAX_MOVES = 40
+BAR_WIDTH = 16
+MAX_RANGES = 2
+
+
+def show_plan(result: Result, sides: tuple[Side, Side], num_tokens: int, device: str) -> None:
+    show_rows(heading(sides[0].model, sides))
+    stdout.print()
+    show_table(_table(result.pieces[:MAX_MOVES]))
+    if more := len(result.pieces[MAX_MOVES:]):
+        stdout.print(f"and {more:,} more pieces, which --json lists")
+    stdout.print()
+    where = "the CPU" if device == "cpu" else "a GPU"
+    show_rows(
+        {
+            "moves": f"{_some(num_tokens, 'token')}, {decimal(result.bytes_transferred)}",
+            "wire": _wire(result),
+            "staging": f"{result.staging_bytes >> 20} MiB a rank, on {where}",
+            "direct": _direct(result),
+            "vLLM": _verdict(result.nixl_connector),
+        }
+    )
+    for role, serve in result.serve.items():
+        text = f"# {role}\n{serve.command}"
+        if serve.problems:
+            text = "\n".join(f"# {role} cannot start: {problem}" for problem in serve.problems)
+        stdout.print(f"\n{plain(text)}", soft_wrap=True)
+
+
+def _table(moves: Sequence[Move]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for name in ("prefill", "decode", "heads", "layers", "tokens", "bytes", "chunks"):
+        table.add_column(name, justify="left" if name in ("heads", "layers", "tokens") else "right")
+    for move in moves:
+        table.add_row(
+            f"rank {move.sender}",
+            f"rank {move.receiver}",
+            f"{_bar(move)} {spans(move.heads)}",
+            _layers(move),
+            _tokens(move),
+            decimal(move.bytes),
+            f"{move.chunks:,}",
+        )
+    return table
+
+
+def _bar(move: Move) -> str:
+    """Where the piece's heads lie among the model's."""
+    full, empty = "#." if stdout.options.ascii_only else "█·"
+    total = move.model_heads
+    width = BAR_WIDTH // total * total or BAR_WIDTH
+    start = move.heads[0] * width // total
+    stop = max(start + 1, (move.heads[-1] + 1) * width // total)
+    return (empty * start + full * (stop - start)).ljust(width, empty).ljust(BAR_WIDTH)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Rising numbers, as in "0-4, 6"."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    if len(runs) > MAX_RANGES:
+        return f"{sum(map(len, runs)):,} of {runs[0][0]}-{runs[-1][-1]}"
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _layers(move: Move) -> str:
+    return spans(int(name.partition(":")[0]) for name in move.layers)
+
+
+def _tokens(move: Move) -> str:
+    if move.state:
+        return f"{move.layers[0].partition(':')[2]} state"
+    tokens = move.tokens
+    whole = f"{tokens.first}-{tokens.last}" if tokens.count > 1 else str(tokens.first)
+    return whole if tokens.count > tokens.last - tokens.first else f"{tokens.count:,} of {whole}"
+
+
+def _wire(result: Result) -> str:
+    if not (moves := result.pieces):
+        return "nothing"
+    formats = ", ".join(dict.fromkeys(f"{m.wire_dtype} in {m.wire_layout}" for m in moves))
+    longest = max(m.bytes // m.tokens.count * min(m.chunk_tokens, m.tokens.count) for m in moves)
+    return f"{formats}: {_some(result.chunks, 'chunk')} of up to {decimal(longest)}"
+
+
+def _direct(result: Result) -> str:
+    if result.descriptors is None:
+        return "impossible: descriptors between live caches cannot change the dtype"
+    each = decimal(result.bytes_transferred // max(1, result.descriptors))
+    return f"would take {_some(result.descriptors, 'descriptor')} of about {each}, in a used pool"
+
+
+def _verdict(verdict: Verdict) -> str:
+    word = {True: "accepts", False: "refuses", None: "may refuse"}[verdict.accepted]
+    opening = f"0.35's NixlConnector {word} this pair{':' if verdict.reasons else ''}"
+    return "\n".join([opening, *(f"- {reason}" for reason in verdict.reasons)])
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,1 @@
+"""The checks of `altkv doctor`. Any package may be missing or broken, so none is imported early."""
