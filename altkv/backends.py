@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 Regions: TypeAlias = Sequence[Region["torch.Tensor"]]  # one for each part of a page
 # Copies the first list of slots to the second. They are valid, equally long, and not empty.
 Move: TypeAlias = Callable[["AnySlots", "AnySlots"], None]
+# A write again, given the addresses of its keys, values and slots, and the number of slots. All
+# else must be as it was: dtypes, strides, and whether keys and values are aligned to 16 bytes.
+Rewrite: TypeAlias = Callable[[int, int, int, int], None]
 
 MODULES = {
     "torch": "altkv.torch_kernels",
@@ -41,11 +44,12 @@ class Kernels(Protocol):
         layer: int,
         num_slots: int,
         scales: Sequence[torch.Tensor] | None,
-    ) -> None:
+    ) -> Rewrite | None:
         """Store row `i` of K and V, each `[tokens, heads, channels]`, in `slots[i]`.
 
         A slot outside `range(num_slots)` is skipped. With `scales` (for K and for V, one float32
-        or one for each head) the rows are quantised; without, their bits are copied.
+        or one for each head) the rows are quantised; without, their bits are copied. A backend
+        that can repeat the write with less work returns the means.
         """
 
     def reshard(self, src: Regions, dst: Regions, conversion: Conversion | None = None) -> Move:

@@ -16,12 +16,13 @@ from altkv.arguments import (
     common_lanes,
     new_rows,
 )
-from altkv.backends import Kernels, Move, Regions, check_jax_backend, kernels
+from altkv.backends import Kernels, Move, Regions, Rewrite, check_jax_backend, kernels
 from altkv.cache import PagedCache, dense_regions
 from altkv.errors import AltKVError, check_type
 from altkv.layout import Slots
 from altkv.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
 from altkv.plan import Lane
+from altkv.rewrites import Rewrites
 from altkv.slots import CPU, Indices, expand, first_slots, host_indices, upload
 from altkv.spec import INLINE_BYTES
 from altkv.tables import Blocks
@@ -43,6 +44,7 @@ class _Prepared(NamedTuple):
 # By source, destination and backend. Preparing at every call would leave a GPU waiting.
 _PAIRS: WeakKeyDictionary[Any, WeakKeyDictionary[Any, dict[Kernels, list[_Prepared]]]]
 _PAIRS = WeakKeyDictionary()
+_WRITES: WeakKeyDictionary[PagedCache, list[Rewrites]] = WeakKeyDictionary()
 
 
 @overload
@@ -86,15 +88,26 @@ def write(
     layer = check_layer(cache, layer)
     if not isinstance(cache, PagedCache):
         return _jax_ops(backend).write(cache, layer, key, value, slots)
-    write_regions(
-        cache.regions,
-        new_rows(cache, key, value),
-        _device_slots(slots, cache.device),
-        layer=layer,
-        num_slots=cache.num_slots,
-        scales=cache.device_scales[layer] if cache.device_scales else None,
-        backend=backend,
-    )
+    rows = new_rows(cache, key, value)
+    if (layers := _WRITES.get(cache)) is None:
+        layers = _WRITES[cache] = [Rewrites() for _ in cache.holding.layers]
+    if not isinstance(slots, torch.Tensor):
+        slots = _device_slots(slots, cache.device)
+
+    def checked() -> Rewrite | None:
+        return write_regions(
+            cache.regions,
+            rows,
+            slots,
+            layer=layer,
+            num_slots=cache.num_slots,
+            scales=cache.device_scales[layer] if cache.device_scales else None,
+            backend=backend,
+        )
+
+    # An engine can free a tensor's storage and give it another.
+    first, last = cache.regions[0].memories[layer], cache.regions[-1].memories[layer]
+    layers[layer].write((backend, first.data_ptr(), last.data_ptr()), key, rows[-1], slots, checked)
     return None
 
 
@@ -107,19 +120,21 @@ def write_regions(
     num_slots: int,
     scales: Sequence[torch.Tensor] | None,
     backend: str | None,
-) -> None:
+) -> Rewrite | None:
     """`write`, for a caller that keeps the memory and the scales itself."""
     memory = regions[0].memories[layer]
     dtype, device = memory.dtype, memory.device
+    slots = _device_slots(slots, device)
     for name, tensor in zip(("key", "value"), rows, strict=False):
         check_type(name, tensor, torch.Tensor, "a torch tensor of new tokens")
         if tensor.device != device:
             raise AltKVError(f"{name} is on {tensor.device} and the cache on {device}: move it")
     check_rows(regions, rows, slots.shape[0], dtype=dtype, convertible=FLOATS if scales else ())
     run = kernels(backend, device)
-    if slots.shape[0]:
-        scales = None if rows[0].dtype == dtype else scales
-        run.write(regions, rows, slots, layer=layer, num_slots=num_slots, scales=scales)
+    if not slots.shape[0]:
+        return None
+    scales = None if rows[0].dtype == dtype else scales
+    return run.write(regions, rows, slots, layer=layer, num_slots=num_slots, scales=scales)
 
 
 @overload

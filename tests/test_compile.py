@@ -99,8 +99,19 @@ def test_plain_moves_use_128_bit_loads_and_stores(compile_for):
 def test_fp8_divides_exactly_and_casts_in_hardware_where_it_can(compile_for, arch, dtype):
     listings = compile_for(arch)
     write_and_reshard(dtype)
-    assert "div.rn.f32" in listings[0]
+    divisions = set(re.findall(r"\bdiv\.\S*f32", listings[0]))
+    assert divisions == (set() if arch == 90 else {"div.rn.f32"})
+    assert ("fma.rn.f32" in listings[0]) == (arch == 90)  # `divide`: test_fp8.py proves it exact
     assert (f"cvt.rn.satfinite.{dtype[-4:]}x2.f32" in listings[0]) == (arch == 90)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "fp8_e4m3"])
+def test_one_compile_serves_writes_of_any_length_from_any_slots(compile_for, dtype):
+    listings, cache = compile_for(90), oracle.blank(oracle.spec(dtype=dtype, head_dim=128))
+    rows, slots = torch.zeros(4096, 4, 128), torch.arange(4100)
+    for start, tokens in [(0, 256), (1, 1), (2, 17), (3, 4096)]:
+        altkv.write(cache, start % 2, rows, rows, slots[start : start + tokens], backend="triton")
+    assert listings == listings[:1] * 4
 
 
 @pytest.mark.parametrize("dtypes", [("bfloat16", "fp8_e4m3"), ("fp8_e4m3", "bfloat16")])
@@ -114,6 +125,13 @@ def test_converting_moves_are_vectorised_and_stay_in_registers(compile_for, dtyp
         else {"ld.global.v2.b32", "st.global.v4.b32"}
     )
     assert not re.search(r"global\.b(8|16)|\.shared", ptx)
+
+
+def test_fp8_converts_to_fp8_with_128_bit_loads_and_stores(compile_for):
+    listings = compile_for(90)
+    convert("fp8_e4m3", "fp8_e5m2")
+    vectors = set(re.findall(r"(?:ld|st)\.global\.v\d\.b32", listings[0]))
+    assert vectors == {"ld.global.v4.b32", "st.global.v4.b32"}
 
 
 def test_packing_to_fp8_with_a_checksum_avoids_the_cast_that_ptxas_miscompiles(compile_for):

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import altkv
 import oracle
 from altkv.cache import TORCH_DTYPES
+from altkv.triton_kernels.floats import divide
+from altkv.triton_kernels.tiles import casts_fp8
 
 FORMATS = ["fp8_e4m3", "fp8_e5m2"]
 
@@ -72,6 +76,28 @@ def test_quotients_within_a_few_places_of_every_tie(target, dtype):
     rows = torch.stack([products + step for step in range(-2, 3)]).view(torch.float32)
     key, _ = quantised(target, rows, dtype, k_scale=scales.T)
     assert torch.equal(codes(key), nearest(rows, scales, dtype))
+
+
+@triton.jit
+def divide_kernel(values, scales, quotients, BRANCH: tl.constexpr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(quotients + at, divide(tl.load(values + at), tl.load(scales + at), BRANCH))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("exponent", [-126, -60, 0, 59, 100])
+@pytest.mark.parametrize("branch", [False, True])
+def test_the_fast_division_is_exact_around_every_tie_for_every_scale(branch, exponent):
+    if not casts_fp8(torch.device("cuda")):
+        pytest.skip("this chip divides with div.rn")
+    scales = (torch.arange(1 << 23, device="cuda").int() + (127 + exponent << 23)).view(torch.float)
+    found = torch.empty_like(scales)
+    for sixteenths in range(16, 32):  # a tie has at most five significant bits
+        for step in range(-4, 5):
+            values = ((scales * (sixteenths / 16)).view(torch.int32) + step).view(torch.float)
+            divide_kernel[(1 << 13,)](values, scales, found, branch)
+            exact, tie = (values.double() / scales.double()).float(), sixteenths / 16
+            assert torch.equal((found - tie).sign(), (exact - tie).sign())
 
 
 def test_overflow_saturates_and_nan_stays(target):

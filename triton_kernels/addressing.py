@@ -13,11 +13,18 @@ def axis_offset(
 
 
 @triton.jit
+def token_and_head(row: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    row = row.to(tl.uint32)
+    return (row // HEADS).to(tl.int32), (row % HEADS).to(tl.int32)
+
+
+@triton.jit
 def tile_offsets(
     slot: tl.tensor, head: tl.tensor, channel: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Offsets of a `[rows, channels]` tile under the `Strides` S, given int64 slots."""
-    row = slot // S.token.size * S.block + head.to(tl.int64) * S.head.stride
+    slot = slot.to(tl.uint64)  # which divides with no corrections for a sign
+    row = (slot // S.token.size).to(tl.int64) * S.block + head.to(tl.int64) * S.head.stride
     row += axis_offset(slot % S.token.size, S.token.stride, S.token.run, S.token.run_stride)
     column = axis_offset(channel, S.channel.stride, S.channel.run, S.channel.run_stride)
     return row[:, None] + column[None, :]

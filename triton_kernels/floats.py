@@ -74,10 +74,12 @@ def narrow(value: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def quantise(value: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """From float32 to the bits of `value / scale` in the format F."""
+def quantise(
+    value: tl.tensor, scale: tl.tensor, F: tl.constexpr, BRANCH: tl.constexpr
+) -> tl.tensor:
+    """From float32 to the bits of `value / scale` in the format F. See `divide` for BRANCH."""
     if F.bits == 8 and F.native:
-        quotient = divide(value, scale)
+        quotient = divide(value, scale, BRANCH)
     else:
         quotient = tl.div_rn(value, tl.broadcast_to(scale, value.shape))
     return narrow(quotient, F)
@@ -95,42 +97,46 @@ class Cast:
 
 
 @triton.jit
-def convert(bits: tl.tensor, scales: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
-    """Convert a tile. `scales` points to each row's source scale, and its target's follows."""
-    source_scale, target_scale = tl.load(scales)[:, None], tl.load(scales + 1)[:, None]
+def convert(
+    bits: tl.tensor, source_scale: tl.tensor, target_scale: tl.tensor, CAST: tl.constexpr
+) -> tl.tensor:
     SOURCE: tl.constexpr = CAST.source
     TARGET: tl.constexpr = CAST.target
     value = widen(bits, SOURCE)
     if CAST.multiplies:
         value *= source_scale
-    new = quantise(value, target_scale, TARGET) if CAST.divides else narrow(value, TARGET)
+    new = quantise(value, target_scale, TARGET, True) if CAST.divides else narrow(value, TARGET)
     if CAST.same_format:
         new = tl.where(source_scale == target_scale, bits, new)
     return new
 
 
 @triton.jit
-def divide(value: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def divide(value: tl.tensor, scale: tl.tensor, BRANCH: tl.constexpr) -> tl.tensor:
     """The correctly rounded quotient, wherever fp8 could tell the difference.
 
     Triton's `/` only approximates, and `tl.div_rn` branches for every value, slowly for a zero.
-    This multiplies by the rounded reciprocal and corrects the result by its exact remainder: the
-    first correction brings it within one place, and from there the second rounds correctly
-    (Markstein's theorem). It needs a true fused multiply-add, which the interpreter lacks.
+    This multiplies by the rounded reciprocal and corrects the result by its exact remainder. A
+    test tries all 2**23 mantissas of a scale, with the values around every tie of fp8.
+
+    A short write ends sooner with no branch at all. A reshard gains 2% on an H100 from the one in
+    `tl.div_rn`, as it keeps ptxas from putting V's loads after K's arithmetic.
     """
     # Keep every step clear of overflow and underflow. Both formats saturate below 65536.
     shift = tl.where(scale < 2.0**-60, 2.0**64, tl.where(scale > 2.0**60, 2.0**-64, 1.0))
-    scale *= shift
-    bound = tl.broadcast_to(scale * 65536.0, value.shape)
-    value = tl.clamp(value * shift, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    value, scale = value * shift, scale * shift
+    if BRANCH:
+        reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    else:
+        rough = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [scale], tl.float32, is_pure=True, pack=1
+        )
+        reciprocal = tl.fma(rough, tl.fma(scale * -1.0, rough, 1.0), rough)
+    quotient = tl.clamp(value * reciprocal, -65536.0, 65536.0, propagate_nan=tl.PropagateNan.ALL)
 
     # The signs are arranged so that a negative zero stays negative.
-    reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
-    quotient = value * reciprocal
-    for _ in tl.static_range(2):
-        excess = tl.fma(quotient, scale, value * -1.0)
-        quotient = tl.fma(excess, reciprocal * -1.0, quotient)
-    return quotient
+    excess = tl.fma(quotient, scale, value * -1.0)
+    return tl.fma(excess, reciprocal * -1.0, quotient)
 
 
 @triton.jit

@@ -67,3 +67,10 @@ def _interpreted(kernel: Any) -> Any:
 def pointer(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor as a kernel argument. fp8 goes as bytes, since older chips have no such type."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def addresses(argument: Any) -> Any:
+    """An argument for `relaunch`, with each tensor's address in its place. It keeps none alive."""
+    if isinstance(argument, tuple):
+        return tuple(map(addresses, argument))
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument

@@ -89,7 +89,7 @@ class _Launch:
         self._device, self._strides = source.memories[0].device, source.strides
         self._layers, memories = len(source.memories), (source.memories[0], target.memories[0])
         starts = _starts([src[p] for p in parts]) + _starts([dst[p] for p in parts])
-        widest = max(*(memory.element_size() for memory in memories), 2 if conversion else 1)
+        widest = max(memory.element_size() for memory in memories)
         align = math.gcd(VECTOR_BYTES // widest, *starts)
         self.table, self._scales_at = np.array(starts, dtype=np.int64) // align, len(starts)
         self._vector = math.gcd(align, _vector(source), _vector(target))

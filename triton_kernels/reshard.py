@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from altkv.triton_kernels.addressing import as_bits, tile_offsets
+from altkv.triton_kernels.addressing import as_bits, tile_offsets, token_and_head
 from altkv.triton_kernels.checksum import add_rows, weigh
 from altkv.triton_kernels.floats import convert
 
@@ -12,9 +12,9 @@ from altkv.triton_kernels.floats import convert
 def load_slots(
     blocks: tl.tensor, position: tl.tensor, mask: tl.tensor, BLOCK_SIZE: tl.constexpr
 ) -> tl.tensor:
-    position = position.to(tl.int64)
+    position = position.to(tl.uint32).to(tl.uint64)
     block = tl.load(blocks + position // BLOCK_SIZE, mask=mask, other=0)
-    return block * BLOCK_SIZE + position % BLOCK_SIZE
+    return block * BLOCK_SIZE + (position % BLOCK_SIZE).to(tl.int64)
 
 
 @triton.jit
@@ -55,13 +55,17 @@ def reshard_kernel(
     ONE_HEAD: tl.constexpr,  # whether a tile is tokens of one head, or all heads of fewer tokens
 ) -> None:
     if ONE_HEAD:
+        piece = tl.program_id(1)
         token = tl.program_id(0) // SRC.head.size * ROWS + tl.arange(0, ROWS)
         head = tl.full((ROWS,), tl.program_id(0) % SRC.head.size, tl.int32)
         row = token * SRC.head.size + head
     else:
-        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        token, head = row // SRC.head.size, row % SRC.head.size
-    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+        # Programs that share a row run together, so that its bytes go to memory together.
+        ACROSS: tl.constexpr = (SRC.channel.size + CHANNELS - 1) // CHANNELS
+        program = tl.program_id(0) + (tl.program_id(1) * tl.num_programs(0) if ACROSS > 1 else 0)
+        row, piece = program // ACROSS * ROWS + tl.arange(0, ROWS), program % ACROSS
+        token, head = token_and_head(row, SRC.head.size)
+    channel = piece * CHANNELS + tl.arange(0, CHANNELS)
     if CAST is not None:  # a thread stores the values that it loaded, whatever their two sizes
         channel = tl.max_contiguous(channel, min(ALIGN, CHANNELS))
     layer, layers = tl.program_id(2), tl.num_programs(2)
@@ -75,17 +79,26 @@ def reshard_kernel(
     source = as_bits(src) + turn(tile_offsets(src_slot, head, channel, SRC), SRC_TURNED)
     target = as_bits(dst) + turn(tile_offsets(dst_slot, head, channel, DST), DST_TURNED)
 
-    weighed = tl.full((ROWS, CHANNELS), 0, tl.uint64)
+    # All parts are loaded first, so that they wait for memory together.
+    loaded: tl.tuple = ()
+    factors: tl.tuple = ()
     for part in tl.static_range(len(PARTS)):
         src_start = tl.load(starts + part * layers + layer) * ALIGN
         dst_start = tl.load(starts + (len(PARTS) + part) * layers + layer) * ALIGN
         other = None if total is None else 0
-        bits = tl.load(source + src_start, turn(mask, SRC_TURNED), other)
+        loaded += ((tl.load(source + src_start, turn(mask, SRC_TURNED), other), dst_start),)
+        if CAST is not None:
+            pair = scales + 2 * ((part * layers + layer) * SRC.head.size + head)
+            factors += ((tl.load(pair)[:, None], tl.load(pair + 1)[:, None]),)
+
+    weighed = tl.full((ROWS, CHANNELS), 0, tl.uint64)
+    for part in tl.static_range(len(PARTS)):
+        bits, dst_start = loaded[part]
         if SRC_TURNED:
             bits = tl.trans(tl.reshape(bits, (CHANNELS, ROWS)))
         new = bits
         if CAST is not None:
-            new = convert(bits, scales + 2 * ((part * layers + layer) * SRC.head.size + head), CAST)
+            new = convert(bits, factors[part][0], factors[part][1], CAST)
         if total is not None:
             weighed += weigh(new if PACKING else bits, channel, PARTS[part])
         tl.store(target + dst_start, turn(new, DST_TURNED), turn(mask, DST_TURNED))

@@ -1,27 +1,27 @@
 """How much work one program gets. A row is the channels of one head of one token."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 MAX_CHANNELS = 512
 
-# What a program takes of each part, tuned on an H100.
-WRITE_VALUES = 1024
+# What a program of a write takes of all parts together, tuned on an H100.
+WRITE_VALUES = 2048
+QUANTISED_VALUES = 1024
+MIN_WRITE_CHANNELS = 64
 WARPS = 4
 
 # Loads that a thread makes of each part in a reshard, however wide they can be. Each needs
 # registers for its own address. With 64 loads of a byte they spill, and the ptxas of CUDA 12.8
 # has compiled such a kernel into one that reads the wrong token.
 RESHARD_LOADS = 4
+RESHARD_VALUES = 32  # of each part for a thread, which may have to hold them as float32
 
 # Where tokens lie innermost, a tile has a token for each thread of a warp, and this many channels.
 ONE_HEAD_CHANNELS = 64
-
-# A short write to fp8 waits on one thread's arithmetic, so each thread gets less of it.
-SHORT_WRITE = 1 << 15
-SHORT_WRITE_VALUES = 256
 
 # The interpreter spends milliseconds on each program, whatever its size.
 INTERPRETER_VALUES = 1 << 17
@@ -36,9 +36,16 @@ class Tile(NamedTuple):
         return -(-rows // self.rows), -(-width // self.channels)
 
 
-def write_tile(rows: int, width: int, quantising: bool, device: torch.device) -> Tile:
-    short = quantising and rows * width <= SHORT_WRITE
-    return _tile(rows, width, device, SHORT_WRITE_VALUES if short else WRITE_VALUES)
+def write_tile(rows: int, widths: Sequence[int], quantising: bool, device: torch.device) -> Tile:
+    """On a GPU it is the same for any number of rows, so that none causes a compile."""
+    width = max(widths)
+    even = width & -width  # as 64 is of a latent's 576: tiles this wide have no idle threads
+    tile = _tile(rows, even if even >= MIN_WRITE_CHANNELS else width, device, 0)
+    if device.type == "cpu":
+        return tile
+    values = QUANTISED_VALUES if quantising else WRITE_VALUES
+    in_a_row = sum(min(width, tile.channels) for width in widths)
+    return tile._replace(rows=_power_of_two(-(-values // in_a_row)))
 
 
 def reshard_tile(rows: int, width: int, vector: int, one_head: bool, device: torch.device) -> Tile:
@@ -46,7 +53,7 @@ def reshard_tile(rows: int, width: int, vector: int, one_head: bool, device: tor
     if one_head and device.type != "cpu":
         channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
         return Tile(32, min(_power_of_two(width), channels), WARPS)
-    return _tile(rows, width, device, RESHARD_LOADS * vector * WARPS * 32)
+    return _tile(rows, width, device, min(RESHARD_LOADS * vector, RESHARD_VALUES) * WARPS * 32)
 
 
 def _tile(rows: int, width: int, device: torch.device, values: int) -> Tile:

@@ -9,16 +9,19 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
-from altkv.backends import check_backend, require_jax
+from altkv.backends import Rewrite, check_backend, require_jax
 from altkv.cache import TORCH_DTYPES
 from altkv.errors import AltKVError
 from altkv.ops import write_regions
 from altkv.pallas_runs import watch_pallas
+from altkv.rewrites import Rewrites, whereabouts
 from altkv.vllm_plugin.pages import cache_dtype, layer_regions
 
 logger = init_logger(f"vllm.{__name__}")
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+
+WITHOUT_CACHE = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
 
 def kernel_backend() -> str | None:
@@ -45,10 +48,11 @@ class Writer:
         self.fp8: torch.dtype | None = None
         if self.kv_cache_dtype.startswith("fp8"):
             self.fp8 = TORCH_DTYPES[cache_dtype(self.kv_cache_dtype, torch.float32)]
+        self._rewrites = Rewrites()
 
     def _write(
-        self, pages: torch.Tensor, rows: Pair, slot_mapping: torch.Tensor, scales: Pair
-    ) -> None:
+        self, pages: torch.Tensor, rows: Pair, slot_mapping: torch.Tensor, scales: Pair | None
+    ) -> Rewrite | None:
         """Put two tensors of `[tokens, heads, channels]` side by side in the pages' rows."""
         memory = pages.view(self.fp8) if self.fp8 else pages
         write = partial(
@@ -58,17 +62,17 @@ class Writer:
             slot_mapping,
             layer=0,
             num_slots=memory.shape[0] * memory.shape[2],
-            scales=scales if self.fp8 else None,
+            scales=scales,
             backend=self.backend,
         )
         if self.backend != "pallas":
-            write()
-            return
+            return write()
         with watch_pallas() as runs:
             write()
         for run in runs:
             how = "by copying pages" if run.copied_bytes else "in place"
             logger.info_once("altkv's Pallas kernel (%s) writes the cache %s", run.lowering, how)
+        return None
 
 
 class CacheUpdate(Writer):
@@ -82,8 +86,17 @@ class CacheUpdate(Writer):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        if self.attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):  # no cache
-            self._write(kv_cache, (key, value), slot_mapping, (layer._k_scale, layer._v_scale))
+        if self.attn_type in WITHOUT_CACHE:
+            return
+        place, scales = whereabouts(kv_cache), None
+        if self.fp8:
+            scales = layer._k_scale, layer._v_scale
+            place = place, whereabouts(scales[0]), whereabouts(scales[1])
+
+        def checked() -> Rewrite | None:
+            return self._write(kv_cache, (key, value), slot_mapping, scales)
+
+        self._rewrites.write(place, key, value, slot_mapping, checked)
 
 
 class LatentUpdate(Writer):
@@ -99,6 +112,14 @@ class LatentUpdate(Writer):
         k_scale: torch.Tensor,
         skip_scale: bool = False,  # only a hint that the scale is 1
     ) -> None:
-        if kv_cache.numel():  # a profiling run has none
+        if not kv_cache.numel():  # a profiling run has none
+            return
+        place, scales = whereabouts(kv_cache), None
+        if self.fp8:
+            place, scales = (place, whereabouts(k_scale)), (k_scale, k_scale)
+
+        def checked() -> Rewrite | None:
             rows = compressed[:, None], rope
-            self._write(kv_cache[:, None], rows, slot_mapping.flatten(), (k_scale, k_scale))
+            return self._write(kv_cache[:, None], rows, slot_mapping.flatten(), scales)
+
+        self._rewrites.write(place, compressed, rope, slot_mapping, checked)
