@@ -10,7 +10,7 @@ import torch
 
 import altkv
 import oracle
-from altkv.bench import reshard, write
+from altkv.bench import reshard, sglang, write
 from altkv.bench.descriptors import contiguous_runs
 from altkv.bench.report import Report, Row, Timing
 
@@ -75,3 +75,18 @@ def test_command(what, case, peer, device, tmp_path):
     assert row["speedup"] == medians[0] / medians[1]
     assert row.get("longest_run_bytes") == (512 if what == "transfer" else None)
     assert row["case"] in (tmp_path / "plot.svg").read_text()
+
+
+def test_sglang_is_reported_as_missing_where_it_is_not_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, sglang.MODULE, None)
+    monkeypatch.setitem(reshard.TOKENS, "cpu", 64)
+    row = reshard.run(reshard.Case("NHD to staging, 4 of 8 heads"), CPU, missing := {})
+    assert list(row.timings) == ["altkv", "torch indexing", "ceiling"]
+    assert list(missing) == ["SGLang's staging"]
+
+
+@pytest.mark.parametrize("case", [write.Case(16, dtype="fp8"), write.Case(16, 1, write.LATENT)])
+def test_host_time_is_of_a_call_that_writes_as_vllm_would(case, monkeypatch):
+    monkeypatch.setitem(write.MAX_LAYERS, "cpu", 2)
+    scene = write._Scene(case, CPU)
+    assert torch.equal(scene.result_of(write._in_vllm(scene, {})), scene.result_of(scene.indexing))

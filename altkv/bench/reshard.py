@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from altkv.bench import timing
+from altkv.bench import sglang, timing
 from altkv.bench.report import OURS, Row
 from altkv.bench.timing import Call
 from altkv.bridge.pages import page_view
@@ -50,15 +50,23 @@ SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "DeepSeek-V3 latents": (MLA, MLA),
     "DeepSeek-V3 latents, fp8_ds_mla": (MLA | {"dtype": "fp8_ds_mla"},) * 2,
 }
+PAGES: dict[str, Any] = {"layout": sglang.PAGES}
+STAGING: dict[str, Any] = {"layout": sglang.STAGING}
+# SGLang waits for the GPU in every call, so these are compared by device time alone.
+STAGED = {
+    "NHD to staging": (PAGES, STAGING),
+    "NHD to staging, 4 of 8 heads": (PAGES, STAGING | {"tp": 2}),
+    "staging to NHD": (STAGING, PAGES),
+}
 WITH_PALLAS = ("HND to NHD", "HND to NHD, 4 of 8 heads", "bf16 to e4m3", "DeepSeek-V3 latents")
 
 
 class Case(NamedTuple):
     sides: str
-    pallas: bool = False
+    profiled: bool = False
 
     def __str__(self) -> str:
-        return self.sides + ", device time" * self.pallas
+        return self.sides + ", device time" * self.profiled
 
 
 class _Side(NamedTuple):
@@ -76,16 +84,19 @@ class _Side(NamedTuple):
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     yield from map(Case, list(SIDES)[: 3 if quick else None])
     if device.type == "cuda" and not quick:
-        yield from (Case(sides, pallas=True) for sides in WITH_PALLAS)
+        yield from (Case(sides, profiled=True) for sides in (*WITH_PALLAS, *STAGED))
 
 
 def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
     tokens = TOKENS[device.type]
-    src, dst = map(partial(_side, tokens, device), SIDES[case.sides], BLOCKS, SCALES)
+    src, dst = map(partial(_side, tokens, device), (SIDES | STAGED)[case.sides], BLOCKS, SCALES)
     src.cache.buffer.random_(0x47)  # no NaN, and nothing too large for fp16
     ours = partial(reshard, *src, *dst, range(tokens))
     moves: dict[str, Call] = {OURS: ours, "torch indexing": _indexing(src, dst, tokens)}
-    if case.pallas and timing.load_peer("Pallas", "jax:jit", missing):
+    if case.sides in STAGED:
+        if staged := sglang.staging_move(*src, *dst, missing):
+            moves[sglang.NAME] = staged
+    elif case.profiled and timing.load_peer("Pallas", "jax:jit", missing):
         moves[f"{OURS} Pallas"] = partial(ours, backend="pallas")
     ours(backend="torch")
     expected = dst.cache.buffer.clone()
@@ -105,7 +116,7 @@ def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
         sum(side.cache.spec.token_bytes(dst.cache.holding) for side in (src, dst)) * tokens // 2
     )
     runs = {name: [move] for name, move in moves.items()} | timing.copies(nbytes, 1, device)
-    if case.pallas:
+    if case.profiled:
         return Row(str(case), nbytes, timing.device_times(runs))
     repeats = 3 if device.type == "cuda" else 1
     return Row(
@@ -114,10 +125,12 @@ def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
 
 
 def _side(tokens: int, device: torch.device, fields: Any, block: int, scale: float) -> _Side:
-    spec, pool = CacheSpec(**LLAMA | fields, block_size=block), 2 * tokens // block
+    spec, used = CacheSpec(**LLAMA | fields, block_size=block), tokens // block
+    dense = spec.layout == sglang.STAGING
+    pool = used if dense else 2 * used
     scales: dict[str, Any] = {"k_scale": scale, "v_scale": 2 * scale} if spec.scaled else {}
     cache = PagedCache.allocate(spec, spec.tp - 1, num_blocks=pool, device=device, **scales)
-    return _Side(cache, random.Random(block).sample(range(pool), tokens // block))
+    return _Side(cache, [*range(used)] if dense else random.Random(block).sample(range(pool), used))
 
 
 def _indexing(src: _Side, dst: _Side, tokens: int) -> Call:

@@ -24,6 +24,7 @@ VLLM_WRITERS = {
     "vLLM CUDA": "vllm._custom_ops:reshape_and_cache_flash",
 }
 VLLM_MLA_WRITER = "vllm._custom_ops:concat_and_cache_mla"
+UPDATES = "altkv.vllm_plugin.cache_update"
 
 
 class Case(NamedTuple):
@@ -51,7 +52,8 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for shape, tokens, dtype in itertools.product(shapes, (1, 2048, 16384), ("bf16", "fp8")):
         yield Case(tokens, *shape, dtype)
     if device.type == "cuda":
-        yield Case(16, clock="host")
+        yield from (Case(16, dtype=dtype, clock="host") for dtype in ("bf16", "fp8"))
+        yield Case(16, 1, LATENT, clock="host")
         yield from (Case(8192, dtype=dtype, clock="device") for dtype in ("bf16", "fp8"))
 
 
@@ -60,6 +62,8 @@ def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
     writers = {OURS: scene.ours, "torch indexing": scene.indexing} | _vllm(scene, missing)
     if case.clock == "device" and timing.load_peer("XLA's scatter", "jax:jit", missing):
         writers[PALLAS] = partial(scene.ours, backend="pallas")
+    if case.clock == "host" and (update := _in_vllm(scene, missing)):
+        writers |= {OURS: update, f"{OURS}.write": scene.ours}
     expected = scene.result_of(partial(scene.ours, backend="torch"))
     for name, writer in writers.items():
         timing.check_same(name, scene.result_of(writer), expected)
@@ -154,3 +158,24 @@ def _vllm(scene: _Scene, missing: dict[str, str]) -> dict[str, Callable[[int], N
 
     found = {name: timing.load_peer(name, path, missing) for name, path in paths.items()}
     return {name: partial(call, writer) for name, writer in found.items() if writer}
+
+
+def _in_vllm(scene: _Scene, missing: dict[str, str]) -> Callable[[int], None] | None:
+    """The method of altkv's attention backend that vLLM calls, with arguments as vLLM has them."""
+    name = "LatentUpdate" if scene.latent else "CacheUpdate"
+    if not (update := timing.load_peer(f"{OURS} in vLLM", f"{UPDATES}:{name}", missing)):
+        return None
+    fp8, one = scene.cache.spec.scaled, torch.ones((), device=scene.pages.device)
+    dtype, pages = ("fp8", scene.pages.view(torch.uint8)) if fp8 else ("auto", scene.pages)
+    attention = type("Attention", (update,), {"attn_type": "decoder", "kv_cache_dtype": dtype})
+    module = torch.nn.Module()
+    module.register_buffer("_k_scale", one)
+    module.register_buffer("_v_scale", one)
+    calls = []
+    for rows, page in zip(scene.rows, pages, strict=True):
+        arguments: tuple[Any, ...] = module, *rows, page.transpose(1, 2), scene.slots
+        if scene.latent:
+            compressed, rope = rows[0].split([LATENT - ROPE, ROPE], -1)
+            arguments = compressed[:, 0], rope, page[:, :, 0], scene.slots, dtype, one
+        calls.append(partial(attention().do_kv_cache_update, *arguments))
+    return lambda layer: calls[layer]()
