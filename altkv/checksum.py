@@ -12,11 +12,15 @@ It catches accidents, not forgery.
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
-from altkv.layout import Region
+from altkv.layout import Axis, Region
 
 MODULUS = 1 << 64
 
@@ -30,13 +34,25 @@ def checksum(
     chunk: Sequence[Region[torch.Tensor]], blocks: range, *, seed: int, first_token: int
 ) -> torch.Tensor:
     """Sum `blocks` of a dense cache whose blocks are single tokens, into one int64."""
-    sums = [_row_sums(_words(region, blocks), part) for part, region in enumerate(chunk)]
+    sums = [_row_sums(_words(region, blocks), parts) for region, parts in _joined(chunk)]
     tokens, layers, heads = sums[0].shape
-    device = sums[0].device
-    rows = torch.arange(tokens * heads, device=device).view(tokens, 1, heads)
-    position = rows + (torch.arange(layers, device=device)[:, None] << 48)
-    factors = _mix(position + _signed(seed + first_token * heads)) | 1
-    return (factors * torch.stack(sums).sum(0)).sum()
+    # On the CPU these are NumPy's arrays, whose calls take a fraction of the time of torch's.
+    count: Any = (
+        partial(torch.arange, device=sums[0].device) if torch.is_tensor(sums[0]) else np.arange
+    )
+    rows = count(tokens * heads).reshape(tokens, 1, heads)
+    position = rows + ((count(layers)[:, None] << 48) + _signed(seed + first_token * heads))
+    return torch.as_tensor(((_mix(position) | 1) * sum(sums[1:], sums[0])).sum())
+
+
+def _joined(chunk: Sequence[Region[torch.Tensor]]) -> list[tuple[Region[torch.Tensor], range]]:
+    """Regions and their parts. Where V follows K in whole words, one pass reads both."""
+    key, value = chunk[0], chunk[-1]
+    width = key.strides.channel.size
+    adjoin = key.strides == value.strides and value.offsets[0] - key.offsets[0] == width
+    if adjoin and width * key.memories[0].element_size() % 4 == 0:
+        return [(key._replace(strides=replace(key.strides, channel=Axis(2 * width, 1))), range(2))]
+    return [(region, range(part, part + 1)) for part, region in enumerate(chunk)]
 
 
 def _words(region: Region[torch.Tensor], blocks: range) -> torch.Tensor:
@@ -54,18 +70,24 @@ def _words(region: Region[torch.Tensor], blocks: range) -> torch.Tensor:
     return rows.view(torch.uint32)
 
 
-def _row_sums(words: torch.Tensor, part: int) -> torch.Tensor:
-    weights = (np.arange(words.shape[-1], dtype=np.uint32) + (part << 16) + 1) * 0x9E3779B1
-    weights = ((weights ^ weights >> 15) * 0x85EBCA6B | 1).astype(np.int64)
+@cache
+def _weights(count: int, parts: range) -> npt.NDArray[np.int64]:
+    index = np.arange(count // len(parts), dtype=np.uint32)
+    weights = (np.concatenate([index + (part << 16) for part in parts]) + 1) * 0x9E3779B1
+    return np.asarray((weights ^ weights >> 15) * 0x85EBCA6B | 1, np.int64)
+
+
+def _row_sums(words: torch.Tensor, parts: range) -> Any:
+    weights = _weights(words.shape[-1], parts)
     if words.is_cuda:  # a few tokens at a time, as the products are twice the size of the words
         factors = torch.from_numpy(weights).to(words.device)
         step = max(1, (1 << 22) // words[0].numel())
         return torch.cat([some.long().mul_(factors).sum(-1) for some in words.split(step)])
-    return torch.from_numpy(np.einsum("tlhw,w->tlh", words.numpy(), weights))
+    return np.einsum("tlhw,w->tlh", words.numpy(), weights)
 
 
-def _mix(x: torch.Tensor) -> torch.Tensor:
-    """The finaliser of SplitMix64. torch shifts int64 arithmetically, hence the masks."""
+def _mix(x: Any) -> Any:
+    """The finaliser of SplitMix64. An int64 shifts arithmetically, hence the masks."""
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         x = (x ^ (x >> shift & (1 << 64 - shift) - 1)) * _signed(multiplier)
     return x

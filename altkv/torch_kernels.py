@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from altkv import host_copy
 from altkv.bridge.pages import BITS, page_view
 from altkv.layout import Conversion, Region
 from altkv.slots import CPU, AnySlots, expand
@@ -45,28 +45,22 @@ def reshard(
     conversion: Conversion | None = None,
 ) -> Callable[[AnySlots, AnySlots], None]:
     device = src[0].memories[0].device
+    if device == CPU and not conversion and host_copy.has_whole_rows([*src, *dst]):
+        return host_copy.reshard(src, dst)
     dtypes = src[0].memories[0].dtype, dst[0].memories[0].dtype
     if conversion:  # as [part, layer, source/target, head, 1]
         scales = torch.tensor(conversion[2:], dtype=torch.float32, device=device)
         scales = scales.view(2, len(src), len(src[0].memories), -1, 1).permute(1, 2, 0, 3, 4)
-    views: list[list[Sequence[Any]]] = [
+    views = [
         [[page_view(region, layer) for region in pair] for layer in range(len(pair[0].memories))]
         for pair in zip(src, dst, strict=True)
     ]
-    channels = [region.strides.channel for region in (*src, *dst)]
-    by_rows = (
-        device == CPU and not conversion and all(c.stride == 1 and not c.run for c in channels)
-    )
-    if by_rows:
-        views = [[[_whole_rows(view) for view in pair] for pair in part] for part in views]
 
     @torch.inference_mode()
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         sources, targets = expand(src_slots, device), expand(dst_slots, device)
         for part, (source, target) in enumerate(zip(src, dst, strict=True)):
             src_index, dst_index = _index(source, sources), _index(target, targets)
-            if by_rows:
-                src_index, dst_index = (tuple(map(np.asarray, i)) for i in (src_index, dst_index))
             for layer, (pages, view) in enumerate(views[part]):
                 bits = pages[src_index]
                 if conversion:
@@ -90,11 +84,6 @@ def quantise(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> t
     """Divide in float32, clamp to the finite range and round to nearest even. NaN stays NaN."""
     limit = torch.finfo(dtype).max
     return (values.float() / scale.reshape(1, -1, 1)).clamp(-limit, limit).to(dtype)
-
-
-def _whole_rows(view: torch.Tensor) -> Any:
-    """The same memory for NumPy, which can take a row as one element and so moves it far faster."""
-    return view.numpy().view(f"V{view.shape[-1] * view.element_size()}")
 
 
 def _index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[Any, ...]:

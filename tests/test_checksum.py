@@ -65,6 +65,7 @@ class Rank:
         {"dtype": "float32"},
         {"dtype": "bfloat16", "head_dim": 128, "layout": "BLNHC"},
         {"dtype": "fp8_e4m3", "head_dim": 46, "v_head_dim": 7, "layout": "LBHKDN"},
+        {"dtype": "fp8_e5m2", "head_dim": 6},
         {"dtype": "float16", "head_dim": 576, "v_head_dim": 33},
     ],
     ids=lambda fields: fields["dtype"],

@@ -5,6 +5,7 @@ import torch
 
 import altkv
 import oracle
+from altkv import host_copy
 from oracle import DTYPES, ORDERS
 
 
@@ -76,6 +77,21 @@ def test_bytes_into_pages_at_odd_addresses(target):
     altkv.reshard(src, blocks, dst, [1, 2], range(6), backend=target.backend)
     assert torch.equal(pages[:, 1:, :, :4].flatten(1, 2).cpu(), values[0, :, :, :4])
     assert memory.count_nonzero() == values[0, :, :, :4].count_nonzero()
+
+
+@pytest.mark.parametrize("run_bytes", [0, 1 << 40], ids=["runs", "buffered"])
+@pytest.mark.parametrize("layers", [[0, 1, 2], [2, 1, 0], [0, 1, 3]], ids=str)
+@pytest.mark.parametrize("layout", ["HND", "LKBNHD"])
+def test_host_copies_between_layers_at_any_spacing(monkeypatch, layout, layers, run_bytes):
+    monkeypatch.setattr(host_copy, "RUN_BYTES", run_bytes)
+    monkeypatch.setattr(host_copy, "BUFFER_BYTES", 2048)
+    slab = torch.arange(4 * 8 * 4 * 4 * 16.0).view(4, 8, 4, 4, 16)
+    src = altkv.PagedCache.adopt(oracle.spec(layers=3), [slab[n] for n in layers], axes="BHNC")
+    spec = oracle.spec(layers=3, layout=layout, block_size=3)
+    ours, expected = oracle.blank(spec), oracle.blank(spec)
+    for dst, backend in ((ours, "torch"), (expected, "triton")):
+        altkv.reshard(src, [5, 6, 1, 0], dst, [2, 3, 4, 0, 7], range(1, 14), backend=backend)
+    assert torch.equal(ours.buffer, expected.buffer)
 
 
 def test_from_and_to_all_720_orders():
