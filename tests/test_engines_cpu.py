@@ -5,6 +5,7 @@ Engines are slow to start, so these tests share them. The last ones replace the 
 
 import contextlib
 import json
+import os
 import re
 import secrets
 import socket
@@ -65,7 +66,8 @@ def start(folder, name, shape, role, policy, *flags, tokens=1024, env=None, port
     arguments = serve_arguments(model, side, tokens)
     arguments += [*flags, "--kv-transfer-config", json.dumps(connector)]
     env = serve_environment(side, None) | (env or {})
-    env |= {"PYTHONPATH": str(Path(__file__).parent), "SPOIL_FLAG": str(folder / "spoil")}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    env |= {"PYTHONPATH": os.pathsep.join(paths), "SPOIL_FLAG": str(folder / "spoil")}
     env |= {"ALTKV_SECRET": SECRET, "VLLM_LOG_STATS_INTERVAL": "3"}
     return Engine(name, MODEL, arguments, env, folder / f"{name}.log", port)
 
@@ -172,6 +174,12 @@ def test_spoiled_bytes_change_the_output_unless_the_checksum_sees_them(site):
         assert complete(site, max_tokens=4)[0] != site.expected[:4]
     with spoiling(site, "in flight"), failing(site.decode, "checksum"):
         assert tokens_of(site.decode.complete(**prefilled(site, max_tokens=4))) == site.expected[:4]
+
+
+def test_decode_does_not_wait_for_prefills_next_step(site):
+    with spoiling(site, "long step"):
+        assert complete(site, max_tokens=2) == (site.expected[:2], len(site.prompt) * TOKEN_BYTES)
+    assert_blocks_are_freed(site.prefill)
 
 
 def test_prefix_hits_on_both_sides_move_only_the_rest(site):

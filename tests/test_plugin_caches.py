@@ -13,6 +13,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     HiddenStateCacheSpec,
@@ -179,7 +180,22 @@ class Core:
         self.manager = KVCacheManager(plan, 64, self.block, self.block)
         self.scheduler = Scheduler(Admission(None, None), Spans(config, plan))
         self.scheduler.senders = ["127.0.0.1:1"]
-        self.scheduler.managers = self.manager.coordinator.single_type_managers
+        self.scheduler.manager = self.manager
+
+    def step(self, **fields):
+        return self.scheduler.take_work(replace(SchedulerOutput.make_empty(), **fields))
+
+    def compute(self, request, count):
+        self.manager.allocate_slots(request, count)
+        work = self.step(num_scheduled_tokens={"r": count})
+        request.num_computed_tokens += count
+        return work
+
+    def finish(self, request, status=RequestStatus.FINISHED_LENGTH_CAPPED):
+        request.status, computed = status, request.num_computed_tokens
+        self.manager.remove_skipped_blocks("r", computed, request.num_prompt_tokens)
+        blocks = self.manager.get_block_ids_for_computed_tokens("r", computed)
+        return self.scheduler.finished(request, blocks)[1]
 
     def add(self, length, params, media=None, **sampling):
         init_none_hash(sha256)
@@ -187,7 +203,7 @@ class Core:
         request = Request(
             "r",
             list(range(length)),
-            SamplingParams(max_tokens=9, extra_args=extra, **sampling),
+            SamplingParams(extra_args=extra, **{"max_tokens": 9} | sampling),
             None,
             mm_features=media,
             block_hasher=get_request_block_hasher(self.block, sha256),
@@ -197,11 +213,8 @@ class Core:
 
     def prefill(self, length, **options):
         request = self.add(length, {"do_remote_decode": True}, **options)
-        self.manager.allocate_slots(request, request.num_tokens)
-        request.num_computed_tokens = request.num_tokens
-        request.status = RequestStatus.FINISHED_LENGTH_CAPPED
-        _, params = self.scheduler.finished(request, self.manager.get_block_ids("r"))
-        return request, params, self.scheduler.take_work().sends[0]
+        self.compute(request, request.num_tokens)
+        return request, self.finish(request), self.step().sends[0]
 
     def load(self, length, params):
         request = self.add(length, params)
@@ -210,7 +223,7 @@ class Core:
         self.manager.allocate_slots(request, 0, **options)
         self.scheduler.allocated(request, self.manager.get_block_ids("r"), count)
         self.manager.cache_blocks(request, count)
-        return self.scheduler.take_work().receives[0]
+        return self.step().receives[0]
 
 
 @pytest.mark.parametrize(
@@ -244,7 +257,7 @@ def test_prompt_that_cannot_be_cut_is_left_to_decode(length, options):
     request = decode.add(length, params, **options)
     assert decode.scheduler.tokens_to_load(request, 0) == 0
     decode.scheduler.allocated(request, [[]], 0)
-    assert [remote.ticket for remote in decode.scheduler.take_work().releases] == [send.ticket]
+    assert [remote.ticket for remote in decode.step().releases] == [send.ticket]
 
 
 @pytest.mark.parametrize(("sent_block", "hit"), [(8, 16), (16, 16), (2, 0), (6, 0)])
@@ -254,3 +267,45 @@ def test_window_block_with_an_unsent_head_serves_no_prefix_hit(sent_block, hit):
     decode = Core(WINDOW, replace(PAGE, block_size=8))
     decode.load(22, params)
     assert decode.manager.get_computed_blocks(decode.add(22, None))[1] == hit
+
+
+@pytest.mark.parametrize(("policy", "page"), [(FULL, PAGE), (WINDOW, PAGE), (RECURRENT, STATE)])
+def test_workers_get_the_offer_with_the_last_chunk(policy, page):
+    core = Core(policy, page)
+    request = core.add(22, {"do_remote_decode": True}, max_tokens=1)
+    assert not core.compute(request, 4).previews
+    (preview,) = core.compute(request, request.num_tokens - 4).previews
+    assert not core.step().idle  # its output is still to come
+    assert core.finish(request)["altkv"]["ticket"] == preview.ticket
+    work = core.step()
+    assert (work.sends, work.withdrawals, work.idle) == ([preview], [], True)
+
+
+@pytest.mark.parametrize("fate", ["aborted", "preempted", "moved"])
+def test_preview_that_no_longer_holds_is_withdrawn(fate):
+    core = Core(FULL, PAGE)
+    request = core.add(10, {"do_remote_decode": True}, max_tokens=1)
+    (first,) = core.compute(request, 10).previews
+    if fate == "aborted":
+        assert core.finish(request, RequestStatus.FINISHED_ABORTED) is None
+        work = core.step()
+        assert (work.withdrawals, work.sends) == ([first.ticket], [])
+        return
+    core.manager.free(request)
+    core.manager.block_pool.get_new_blocks(3)
+    request.num_computed_tokens = 0
+    if fate == "preempted":
+        withdrawals = core.compute(request, 10).withdrawals
+    else:  # with no step that shows it
+        core.manager.allocate_slots(request, 10)
+        request.num_computed_tokens, withdrawals = 10, []
+    ticket, work = core.finish(request)["altkv"]["ticket"], core.step()
+    assert withdrawals + work.withdrawals == [first.ticket]
+    assert work.sends[0].ticket == ticket != first.ticket
+    assert work.sends[0].blocks == list(core.manager.get_block_ids("r")) != first.blocks
+
+
+def test_receive_waits_for_a_step_that_zeroes_or_copies_blocks():
+    core = Core(FULL, PAGE)
+    steps = {}, {"new_block_ids_to_zero": [3]}, {"kv_cache_block_copies": [(3, 4)]}
+    assert [core.step(**fields).edits_blocks for fields in steps] == [False, True, True]

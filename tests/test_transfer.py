@@ -13,6 +13,7 @@ import oracle
 from altkv.transfer import sending
 from altkv.transfer.receiver import _abandoned
 from altkv.transfer.staging import Staging
+from altkv.triton_kernels import parcels
 from pairs import WAIT, port_of
 
 
@@ -260,3 +261,29 @@ def test_transfer_waits_for_work_queued_on_the_callers_stream(pair):
     both.receive("t")[0].result(WAIT)
     torch.cuda.synchronize()
     both.assert_holds(expected)
+
+
+@pytest.mark.gpu
+def test_receive_can_overtake_queued_work(pair):
+    both = pair({}, {"layout": "NHD"}, device="cuda")
+    both.move()
+    both.dst[0].buffer.fill_(oracle.SENTINEL)
+    expected = both.expected(range(21))
+    torch.cuda.synchronize()
+    both.offer("t")
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(3_000_000_000)
+        both.receive("t", after_queued_work=False)[0].result(WAIT)
+    assert not stream.query()
+    both.assert_holds(expected)
+
+
+def test_triton_transfers_reuse_their_parcels(pair, monkeypatch):
+    made, make = [], parcels.Parcel.__init__
+    monkeypatch.setattr(parcels.Parcel, "__init__", lambda *a: made.append(make(*a)))
+    monkeypatch.setattr(parcels, "SPARE_PARCELS", 0)
+    monkeypatch.setattr(parcels, "FEWEST_WORDS", 1)
+    options = {"backend": "triton", "staging_bytes": 4096}
+    both = pair({}, {"layout": "NHD"}, sender=options, receiver=options)
+    both.move()
+    assert 2 <= len(made) <= 6  # for 11 chunks on each side

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from altkv.cache import Cache
 from altkv.errors import AltKVError, TransferError, check_tokens, check_type, plain_text
 from altkv.mixed import TORCH_HELD, AnyCache, Sectioned
+from altkv.slots import CPU
 from altkv.tables import Blocks, Tables
 from altkv.transfer.admission import Admission
 from altkv.transfer.agent import Agents
@@ -156,13 +157,20 @@ class Endpoint(ABC):
             reason = f"{MAX_REQUESTS} requests are waiting, which is the limit: let some end first"
             raise AltKVError(reason, cause="limit")
 
-    def _submit(self, action: Callable[[float], None], future: Future[Any] | None = None) -> None:
-        """Run `action(now)` on the thread, once the GPU work queued so far by the caller is done.
+    def _submit(
+        self,
+        action: Callable[[float], None],
+        future: Future[Any] | None = None,
+        *,
+        fenced: bool = False,
+    ) -> None:
+        """Run `action(now)` on the thread, after those that were submitted before it.
 
-        NIXL knows nothing of CUDA streams. This is what keeps a send after the forward pass that
-        filled its blocks, and a receive after the last kernel that used them.
+        If `fenced`, it also waits for the GPU work that the caller has queued so far. NIXL knows
+        nothing of CUDA streams. This is what keeps a send after the forward pass that filled its
+        blocks, and a receive after the last kernel that used them.
         """
-        fence = Fence(self._staging.device)
+        fence = Fence(self._staging.device if fenced else CPU)
         with self._lock:
             if self._stopped:
                 raise AltKVError(f"{self._stopped}: make a new one", cause="closed")

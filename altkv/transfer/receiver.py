@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from altkv.checksum import seed_of
-from altkv.errors import AltKVError
+from altkv.errors import AltKVError, check_type
 from altkv.mixed import AnyCache
 from altkv.spec import ITEMSIZES, MAX_RANKS
 from altkv.tables import Blocks
@@ -117,6 +117,7 @@ class Receiver(Endpoint):
         tokens: range,
         *,
         digest: str = "",
+        after_queued_work: bool = True,
     ) -> Future[int]:
         """Fetch `tokens` of an offered request into `blocks`. Call it on every rank.
 
@@ -129,13 +130,16 @@ class Receiver(Endpoint):
         Args:
             senders: The `address` of every rank of the sending engine.
             blocks: The request's block table from token 0, or for a `MixedCache` each group's.
+            after_queued_work: Whether to wait for what is queued on the current CUDA stream.
+                Pass False only if none of that touches the blocks.
         """
         claim = self._claim(ticket, senders)
         digest = check_name("digest", digest)
+        check_type("after_queued_work", after_queued_work, bool, "True or False")
         tables = self._tables(blocks, tokens, written=True)
         request = Request(claim, digest, tokens, tables, Future())
         request.future.add_done_callback(partial(self._log_first, request, time.monotonic()))
-        self._submit(partial(self._state.start, request), request.future)
+        self._submit(partial(self._state.start, request), request.future, fenced=after_queued_work)
         return request.future
 
     def hold(self, ticket: str, senders: Sequence[str]) -> None:

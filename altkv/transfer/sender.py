@@ -124,7 +124,7 @@ class Sender(Endpoint):
         check_name("digest", digest)
         tokens = range(check_int("num_tokens", num_tokens, 0, MAX_TOKENS))
         offer = Offer(self._tables(blocks, tokens, written=False), len(tokens), digest, Future())
-        self._submit(lambda now: self._state.offer(ticket, offer, now), offer.future)
+        self._submit(lambda now: self._state.offer(ticket, offer, now), offer.future, fenced=True)
         return offer.future
 
     def abort(self, ticket: str) -> None:

@@ -78,7 +78,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.managers = kv_cache_manager.coordinator.single_type_managers
+        self._scheduler.manager = kv_cache_manager
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], RankAddress]
@@ -101,7 +101,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Work:
-        return self._scheduler.take_work()
+        return self._scheduler.take_work(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.update(connector_output)
@@ -141,6 +141,10 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker:
             self._worker.start(connector_metadata)
 
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.end_step()
+
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         if self._worker:
             return self._worker.results()
@@ -153,7 +157,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker:
             self._worker.close()
 
-    # Whole requests move between steps, so there is nothing to do around a forward pass.
+    # Whole requests move between steps, so there is nothing to do within a forward pass.
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         pass
@@ -164,7 +168,4 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        pass
-
-    def wait_for_save(self) -> None:
         pass

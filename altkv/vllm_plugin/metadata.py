@@ -40,11 +40,15 @@ class Receive:
 class Work(KVConnectorMetadata):
     """From the scheduler to every worker, once a step. A receive or a release ends each hold."""
 
-    sends: list[Send] = field(default_factory=list)
+    previews: list[Send] = field(default_factory=list)  # to offer after this step's forward pass
+    withdrawals: list[str] = field(default_factory=list)  # the tickets of previews
+    sends: list[Send] = field(default_factory=list)  # to report on, and offer unless previewed
     aborts: list[Remote] = field(default_factory=list)
     holds: list[Remote] = field(default_factory=list)
     receives: list[Receive] = field(default_factory=list)
     releases: list[Remote] = field(default_factory=list)
+    edits_blocks: bool = True  # whether work that is queued on the GPU may touch a receive's blocks
+    idle: bool = False  # whether the engine has nothing to compute
 
 
 class Outcome(NamedTuple):

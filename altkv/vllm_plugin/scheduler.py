@@ -6,8 +6,6 @@ for that and then take what they can from the prefix cache. So the ticket is use
 data parallelism has spread the children.
 """
 
-import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +15,11 @@ from vllm.v1.request import RequestStatus
 
 from altkv.errors import AltKVError
 from altkv.transfer.admission import Admission
-from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
+from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Work
 from altkv.vllm_plugin.metrics import Figures
+from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.spans import Spans
-from altkv.vllm_plugin.tickets import Remote, prompt_digest, read_params, write_params
+from altkv.vllm_plugin.tickets import Remote, first_child, prompt_digest, read_params, write_params
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -41,19 +40,19 @@ class Load:
 class Scheduler:
     def __init__(self, admission: Admission, spans: Spans) -> None:
         self.senders: list[str] = []  # empty unless this engine is a producer
-        self.managers: Sequence[Any] = ()  # vLLM's allocator for each cache group
+        self.manager: Any = None  # vLLM's allocator
         self._admission, self._spans = admission, spans
-        self._shortened: dict[str, str] = {}  # the digests of their whole prompts
+        self._computing = False  # in the previous step, whose output may not be in yet
         self._work, self._figures = Work(), Figures()
         self._loads: dict[str, Load] = {}
-        self._offers: dict[str, Send] = {}  # whose leases last, by the id of child 0
+        self._offers = Offers(spans)
         self._outcomes: dict[tuple[str, str], Outcome] = {}  # over the ranks that have reported
         self._nbytes: dict[str, int] = {}  # for the responses of requests that were to be received
 
     def add(self, request: Any) -> None:
         """The lease is renewed from now on, as the request may wait long for its blocks."""
         params, request_id = _params(request), request.request_id
-        if params.get("do_remote_prefill") and request_id == _first_child(request_id):
+        if params.get("do_remote_prefill") and request_id == first_child(request_id):
             try:
                 remote = read_params(params, self._admission)
             except AltKVError as error:
@@ -61,10 +60,8 @@ class Scheduler:
             else:
                 self._loads[request_id] = Load(remote)
                 self._work.holds.append(remote)
-        if params.get("do_remote_decode") and self.senders and self._spans.held_back:
-            digest = prompt_digest(request)
-            if self._spans.shorten(request):
-                self._shortened[request_id] = digest
+        if params.get("do_remote_decode") and self.senders:
+            self._offers.add(request)
 
     def will_load(self, request: Any) -> bool:
         return request.request_id in self._loads
@@ -72,7 +69,7 @@ class Scheduler:
     def tokens_to_load(self, request: Any, num_computed_tokens: int) -> int | None:
         """None means that vLLM should ask again later."""
         if (load := self._loads.get(request.request_id)) is None:
-            return None if _first_child(request.request_id) in self._loads else 0
+            return None if first_child(request.request_id) in self._loads else 0
         load.cached = num_computed_tokens
         stop: int = request.num_prompt_tokens - self._spans.held_back
         if isinstance(load.remote, Remote):
@@ -92,10 +89,12 @@ class Scheduler:
         tables = self._spans.tables(blocks, tokens.stop)
         self._work.receives.append(Receive(request_id, load.remote, digest, tables, tokens))
         if isinstance(load.remote, Remote):
+            if load.remote in self._work.holds:  # it has not had to wait after all
+                self._work.holds.remove(load.remote)
             # vLLM files in its prefix cache only the blocks after those that it counts as filed.
             unfilled = self._spans.unfilled_blocks(tokens.stop, load.remote.kept_from)
             for group, place in unfilled.items():
-                filed = self.managers[group].num_cached_block
+                filed = self.manager.coordinator.single_type_managers[group].num_cached_block
                 filed[request_id] = max(filed.get(request_id, 0), place + 1)
 
     def update(self, output: Any) -> None:
@@ -111,7 +110,7 @@ class Scheduler:
             self._figures.observe("staging", use)
 
         for request_id in output.finished_sending or ():
-            self._offers.pop(_first_child(request_id), None)
+            self._offers.end(request_id)
             self._conclude("send", request_id)
         for request_id in output.finished_recving or ():
             self._loads.pop(request_id, None)
@@ -123,17 +122,28 @@ class Scheduler:
         """Whether to keep the request's blocks, and the `kv_transfer_params` of its response."""
         self._give_up(request.request_id)
         nbytes = self._nbytes.pop(request.request_id, None)
-        whole_digest = self._shortened.pop(request.request_id, None)
-        if _params(request).get("do_remote_decode") and request.status in COMPLETED:
-            if self.senders:
-                return self._offer(request, blocks, whole_digest)
+        keep, params = False, None if nbytes is None else {"bytes_transferred": nbytes}
+        asked = _params(request).get("do_remote_decode") and request.status in COMPLETED
+        if asked and self.senders:
+            keep, send = self._offers.make(request, blocks, self._work)
+            kept_from = self._spans.kept_from(send.num_tokens)
+            remote = Remote(send.ticket, self.senders, send.num_tokens, kept_from)
+            params = write_params(remote, self._admission)
+        elif asked:
             logger.warning(
                 "do_remote_decode was asked of a kv_consumer: check the router's engines"
             )
-        return False, None if nbytes is None else {"bytes_transferred": nbytes}
+        self._offers.forget(request.request_id, self._work)
+        return keep, params
 
-    def take_work(self) -> Work:
+    def take_work(self, step: Any) -> Work:
+        """For the step that this `SchedulerOutput` describes."""
         work, self._work = self._work, Work()
+        self._offers.preview(step.num_scheduled_tokens, self.manager, work)
+        # vLLM keeps earlier steps off a load's blocks, but it may zero or copy them in this one.
+        work.edits_blocks = bool(step.new_block_ids_to_zero or step.kv_cache_block_copies)
+        work.idle = not (step.num_scheduled_tokens or self._computing)
+        self._computing = bool(step.num_scheduled_tokens)
         return work
 
     def take_figures(self) -> Figures | None:
@@ -148,35 +158,6 @@ class Scheduler:
     def _give_up(self, request_id: str) -> None:
         if (load := self._loads.pop(request_id, None)) and isinstance(load.remote, Remote):
             (self._work.aborts if load.started else self._work.releases).append(load.remote)
-
-    def _offer(
-        self, request: Any, blocks: Tables, whole_digest: str | None
-    ) -> tuple[bool, dict[str, Any]]:
-        """The response has the parameters of whichever child ends last, so all give the same."""
-        family, digest = _first_child(request.request_id), whole_digest or prompt_digest(request)
-        send = self._offers.get(family)
-        if keep := send is None or send.digest != digest:
-            stop = min(request.num_prompt_tokens, request.num_computed_tokens)
-            stopped_short = whole_digest and stop == request.num_computed_tokens
-            if self._spans.held_back and not stopped_short:
-                stop = 0
-                logger.info(
-                    "altkv offers nothing of request %s, so decode will compute it: prefill could "
-                    "not stop before the prompt's last token",
-                    request.request_id,
-                )
-            tables = self._spans.tables(blocks, stop)
-            send = Send(request.request_id, secrets.token_hex(16), digest, tables, stop)
-            self._offers[family] = send
-            self._work.sends.append(send)
-        assert send is not None
-        kept_from = self._spans.kept_from(send.num_tokens)
-        remote = Remote(send.ticket, self.senders, send.num_tokens, kept_from)
-        return keep, write_params(remote, self._admission)
-
-
-def _first_child(request_id: str) -> str:
-    return re.sub(r"^\d+_", "0_", request_id)
 
 
 def _params(request: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -50,6 +51,11 @@ def read_params(params: dict[str, Any], admission: Admission) -> Remote:
             cause=getattr(error, "cause", "refused"),
         ) from None
     return remote
+
+
+def first_child(request_id: str) -> str:
+    """The samples of a request with `n` above 1 are named `0_ID`, `1_ID` and so on."""
+    return re.sub(r"^\d+_", "0_", request_id)
 
 
 def prompt_digest(request: Any) -> str:

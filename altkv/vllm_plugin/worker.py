@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -25,6 +26,10 @@ from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
 from altkv.vllm_plugin.settings import read_settings, staging_pools
 
 logger = init_logger(f"vllm.{__name__}")
+
+# An idle engine steps every millisecond, and holds the GIL for a good part of that. So it waits for
+# a transfer that is under way. A request that arrives meanwhile starts this much later at most.
+IDLE_WAIT_SECONDS = 0.004
 
 
 class Ended(NamedTuple):
@@ -60,21 +65,47 @@ class Worker:
         self._sent: deque[Ended] = deque()  # the transfer threads append to these
         self._received: deque[Ended] = deque()
         self._report, self._sent_bytes, self._staging_used = Report(), 0, 0
+        self._work, self._previews = Work(), dict[str, Future[None]]()
+        self._receiving: set[Future[int]] = set()
+        self._has_ended, self._reported = threading.Event(), False
+        self._may_wait = vllm_config.parallel_config.pipeline_parallel_size == 1
         for group in cache.spec.groups:
             logger.info("altkv rank %d holds its share of %s", cache.rank, group)
         logger.info("altkv has %d MiB of staging for each role", common["staging_bytes"] >> 20)
 
     def start(self, work: Work) -> None:
+        self._work = work
+        for ticket in work.withdrawals:
+            if self._previews.pop(ticket, None) and self.sender:
+                with contextlib.suppress(AltKVError):  # it has stopped, and so has the offer
+                    self.sender.abort(ticket)
         for send in work.sends:
-            _track(send.request_id, partial(self._send, send), self._sent)
+            self._track(send.request_id, partial(self._send, send), self._sent)
         for remote in work.aborts:
             self._tell(Receiver.abort, remote.ticket)
         for remote in work.holds:
             self._tell(Receiver.hold, remote.ticket, remote.senders)
         for receive in work.receives:
-            _track(receive.request_id, partial(self._receive, receive), self._received)
+            future = self._track(
+                receive.request_id, partial(self._receive, receive), self._received
+            )
+            self._receiving.add(future)
+            future.add_done_callback(self._receiving.discard)
         for remote in work.releases:
             self._tell(Receiver.release, remote.ticket, remote.senders)
+
+    def end_step(self) -> None:
+        """The step's forward pass, if it has one, is queued."""
+        work, self._work = self._work, Work()
+        for send in work.previews:
+            with contextlib.suppress(AltKVError):  # its send tries again, and reports that
+                self._previews[send.ticket] = self._send(send)
+        # The last step's results reach the scheduler only once this one has returned.
+        reported, self._reported = self._reported, False
+        if work.idle and self._may_wait and not reported:
+            self._has_ended.clear()
+            if not (self._sent or self._received) and (self._receiving or self._note_staging()):
+                self._has_ended.wait(IDLE_WAIT_SECONDS)
 
     def results(self) -> Any:
         results = KVConnectorTransferResults()
@@ -87,6 +118,7 @@ class Worker:
         while self._received:
             request_id, outcome, error = self._received.popleft()
             results.finished_recving.add(request_id)
+            self._reported = True
             self._report.receives.append((request_id, outcome))
             if error:
                 results.failed_recving.add(request_id)
@@ -95,15 +127,8 @@ class Worker:
         return results
 
     def take_report(self) -> Report | None:
+        self._note_staging()
         report, self._report = self._report, Report()
-        stats = [endpoint.stats() for endpoint in (self.sender, self.receiver) if endpoint]
-        if self.sender:
-            report.sent_bytes = stats[0].bytes_moved - self._sent_bytes
-            self._sent_bytes = stats[0].bytes_moved
-        used, peak = sum(s.staging_used for s in stats), sum(s.staging_peak for s in stats)
-        if not used == peak == self._staging_used:
-            report.staging.append((self._rank, used, peak))
-            self._staging_used = used
         return None if report == Report() else report
 
     def close(self) -> None:
@@ -112,6 +137,8 @@ class Worker:
                 endpoint.close()
 
     def _send(self, send: Send) -> Future[None]:
+        if previewed := self._previews.pop(send.ticket, None):
+            return previewed
         assert self.sender is not None  # the scheduler offers only if it has senders' addresses
         tables = self._tables(send.blocks)
         return self.sender.offer(send.ticket, tables, send.num_tokens, digest=send.digest)
@@ -122,7 +149,12 @@ class Worker:
         tables = self._tables(receive.blocks)
         try:
             return self._receiver().receive(
-                remote.ticket, remote.senders, tables, receive.tokens, digest=receive.digest
+                remote.ticket,
+                remote.senders,
+                tables,
+                receive.tokens,
+                digest=receive.digest,
+                after_queued_work=self._work.edits_blocks,
             )
         except AltKVError:
             self._tell(Receiver.release, remote.ticket, remote.senders)
@@ -138,25 +170,39 @@ class Worker:
             raise AltKVError("this engine is a kv_producer: send the request to a kv_consumer")
         return self.receiver
 
+    def _note_staging(self) -> int:
+        """Add the endpoints' figures to the next report, and return the bytes in use."""
+        stats = [endpoint.stats() for endpoint in (self.sender, self.receiver) if endpoint]
+        if self.sender:
+            self._report.sent_bytes += stats[0].bytes_moved - self._sent_bytes
+            self._sent_bytes = stats[0].bytes_moved
+        used, peak = sum(s.staging_used for s in stats), sum(s.staging_peak for s in stats)
+        if not used == peak == self._staging_used:
+            self._report.staging.append((self._rank, used, peak))
+            self._staging_used = used
+        return used
 
-def _track(request_id: str, start: Callable[[], Future[Any]], ended: deque[Ended]) -> None:
-    """A request that is refused at once fails like any other, and the engine keeps serving."""
-    started = time.monotonic()
+    def _track(
+        self, request_id: str, start: Callable[[], Future[Any]], ended: deque[Ended]
+    ) -> Future[Any]:
+        """A request that is refused at once fails like any other, and the engine keeps serving."""
+        started = time.monotonic()
 
-    def end(future: Future[Any]) -> None:
-        if isinstance(error := future.exception(), AltKVError):
-            ended.append(Ended(request_id, Outcome(failure=error.cause), str(error)))
-        else:
-            ended.append(
-                Ended(request_id, Outcome(future.result() or 0, time.monotonic() - started), "")
-            )
+        def end(future: Future[Any]) -> None:
+            if isinstance(error := future.exception(), AltKVError):
+                ended.append(Ended(request_id, Outcome(failure=error.cause), str(error)))
+            else:
+                outcome = Outcome(future.result() or 0, time.monotonic() - started)
+                ended.append(Ended(request_id, outcome, ""))
+            self._has_ended.set()
 
-    try:
-        future = start()
-    except AltKVError as error:
-        future = Future()
-        future.set_exception(error)
-    future.add_done_callback(end)
+        try:
+            future = start()
+        except AltKVError as error:
+            future = Future()
+            future.set_exception(error)
+        future.add_done_callback(end)
+        return future
 
 
 def _listening_address(host: str, rank: int, parallel: Any) -> tuple[str, int]:
