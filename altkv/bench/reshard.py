@@ -52,7 +52,7 @@ SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 PAGES: dict[str, Any] = {"layout": sglang.PAGES}
 STAGING: dict[str, Any] = {"layout": sglang.STAGING}
-# SGLang waits for the GPU in every call, so these are compared by device time alone.
+# SGLang's gather waits for the GPU, so these are compared by device time alone.
 STAGED = {
     "NHD to staging": (PAGES, STAGING),
     "NHD to staging, 4 of 8 heads": (PAGES, STAGING | {"tp": 2}),
