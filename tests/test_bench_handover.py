@@ -12,6 +12,7 @@ import altkv
 from altkv.bench import engines, handover
 from altkv.bench.pair import Counts, Round
 from altkv.bench.report import Report
+from altkv.bench.traffic import gaps_before_joining
 from altkv.servers.engine import Engine, log_folder
 
 CPU = torch.device("cpu")
@@ -54,6 +55,13 @@ def test_the_other_requests_longest_wait_in_each_round_has_a_row_of_its_own():
     (first, second), _ = rows_of(handover.Case("used", 128, handover.DECODE_BUSY), found)
     assert first["contenders"]["altkv"]["others_mean_gap_microseconds"] == 2e6
     assert (second["microseconds"]["altkv"]["median"], second["speedup"]) == (3e6, 3)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "gaps"), [(2, 20.5, [2, 3, 4]), (2, 19.5, [2, 3, 4]), (11, 20, [4])]
+)
+def test_gaps_stop_before_the_step_that_the_new_request_joins(start, end, gaps):
+    assert gaps_before_joining([0, 1, 3, 6, 10, 20, 30], start, end) == gaps
 
 
 def test_logs_are_kept_only_if_a_message_points_to_them(tmp_path, monkeypatch):
@@ -109,7 +117,7 @@ def test_a_peer_that_cannot_start_is_missing_and_the_rest_go_on(tmp_path, monkey
     handover.fill(report := Report("handover", CPU, [], {}), cases, tmp_path, print)
     assert list(report.missing) == ["unknown"]
     assert "NoSuchConnector" in report.missing["unknown"]
-    assert report.names == ["altkv", "NixlPushConnector", "NixlPushConnector, early", "ceiling"]
+    assert report.names == ["altkv", engines.PUSH.name, f"{engines.PUSH.name}, early", "ceiling"]
     assert len(report.rows) == 4
     assert report.rows[0].facts["contenders"]["altkv"]["block_runs"] == [1, 1]
 

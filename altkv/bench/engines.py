@@ -33,7 +33,8 @@ PULL = Connector("NixlConnector", "NixlConnector")
 IPC = Connector(
     "NixlConnector, IPC reads", "NixlConnector", {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 )
-PUSH = Connector("NixlPushConnector", "NixlPushConnector")
+# On an H100, its default of no threads takes twice as long over 1 GiB of a used pool.
+PUSH = Connector("NixlPushConnector, 4 threads", "NixlPushConnector", settings={"num_threads": 4})
 CONNECTORS = [ALTKV, PULL, IPC, PUSH]
 
 

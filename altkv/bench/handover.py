@@ -36,11 +36,12 @@ from altkv.vllm_plugin.version import check_version
 
 ALONE, DECODE_BUSY, PREFILL_BUSY = "alone", f"beside {OTHERS} others", "prefill busy"
 TURNS, ROUNDS = 3, 5  # each contender's turns in a case, and the most rounds in one
-TURN_SECONDS = {ALONE: 0.3, DECODE_BUSY: 0.3, PREFILL_BUSY: 0.6}  # after which no round begins
+TURN_SECONDS = {ALONE: 0.3, DECODE_BUSY: 0.45, PREFILL_BUSY: 0.6}  # after which no round begins
 SLOW_SECONDS = 2.0  # a peer whose handover takes longer has only one turn
 METHOD = (
     "from prefill's answer to decode's first token, less one decode step; for the ceiling, decode "
-    "has the cache already; an early push has decode's request sent together with prefill's"
+    "has the cache already; an early push has decode's request sent together with prefill's; a "
+    "gap is the other requests' time between two tokens while the cache moves"
 )
 
 
@@ -160,8 +161,8 @@ def _measure(
     samples: dict[str, Samples] = {}
     whole_pool = transfer.Case("HND", case.pool, POOL_BLOCKS * BLOCK)
     orders = [transfer._table(whole_pool, POOL_BLOCKS, seed) for seed in range(2)]
-    for _ in range(TURNS):
-        for pair in list(pairs):
+    for turn in range(TURNS):
+        for pair in pairs[:: -1 if turn % 2 else 1]:
             name = pair.connector.name
             if name != OURS and name in samples and min(samples[name].seconds) > SLOW_SECONDS:
                 continue
@@ -216,7 +217,7 @@ def summarise(case: Case, nbytes: int, samples: dict[str, Samples]) -> tuple[lis
     rows = [Row(str(case), nbytes, timings, facts)]
     if case.load == DECODE_BUSY:
         waits = {name: _micros(list(map(max, found.gaps))) for name, found in samples.items()}
-        rows.append(Row(f"{case}: their longest time between tokens", nbytes, waits))
+        rows.append(Row(f"{case}: their longest gap", nbytes, waits))
     return rows, remark
 
 

@@ -70,7 +70,7 @@ class Pair:
             # Alone, an engine has whole blocks in its prefix cache and computes the odd token.
             body = self._new_prompt(size + 1)
             ticket = self._ask_prefill(body).result()["kv_transfer_params"]
-            found = Request(self.decode, **body, **scored, kv_transfer_params=ticket).result()
+            found = Request(self.decode).send(**body, **scored, kv_transfer_params=ticket).result()
             self._owed_tokens += size
             expected = self._alone(body["prompt"], scored)
             if (distance := _distance(found, expected)) > TOLERANCE:
@@ -89,7 +89,7 @@ class Pair:
     def arrange(self, orders: Sequence[Sequence[int]]) -> None:
         """Put each engine's free blocks in its order."""
         requests = [
-            Request(engine, prompt=[0], max_tokens=1, vllm_xargs={"free_blocks": order})
+            Request(engine).send(prompt=[0], max_tokens=1, vllm_xargs={"free_blocks": order})
             for engine, order in zip((self.prefill, self.decode), orders, strict=True)
         ]
         for request in requests:
@@ -140,15 +140,20 @@ class Pair:
         return new
 
     def _timed(self, body: dict[str, Any], *, transfer: bool, early: bool, busy: bool) -> Round:
-        ask_decode = partial(Request, self.decode, **body, max_tokens=OUTPUT_TOKENS, stream=True)
+        decode = Request(self.decode)
+        ask_decode = partial(decode.send, **body, max_tokens=OUTPUT_TOKENS, stream=True)
         long_prompt = self._new_prompt(self._setup.long_prompt) if busy else None
         prefill = (
-            self._ask_prefill(body) if transfer else Request(self.prefill, **body, max_tokens=1)
+            self._ask_prefill(body)
+            if transfer
+            else Request(self.prefill).send(**body, max_tokens=1)
         )
-        decode = ask_decode(kv_transfer_params=self._address) if early else None
-        following = Request(self.prefill, **long_prompt, max_tokens=1) if long_prompt else None
+        if early:
+            ask_decode(kv_transfer_params=self._address)
+        following = Request(self.prefill).send(**long_prompt, max_tokens=1) if long_prompt else None
         ticket = prefill.result()["kv_transfer_params"]
-        decode = decode or ask_decode(kv_transfer_params=ticket)
+        if not early:
+            ask_decode(kv_transfer_params=ticket)
         overtaken = bool(following and not following.is_unanswered())
         response = decode.result()
         if following:
@@ -162,12 +167,12 @@ class Pair:
 
     def _ask_prefill(self, body: dict[str, Any]) -> Request:
         params = {"do_remote_decode": True}
-        return Request(self.prefill, **body, max_tokens=1, kv_transfer_params=params)
+        return Request(self.prefill).send(**body, max_tokens=1, kv_transfer_params=params)
 
     def _alone(self, prompt: list[int], scored: dict[str, Any]) -> Any:
         body = {"prompt": prompt, "cache_salt": secrets.token_hex()}
-        Request(self.prefill, **body, max_tokens=1).result()
-        return Request(self.prefill, **body, **scored).result()
+        Request(self.prefill).send(**body, max_tokens=1).result()
+        return Request(self.prefill).send(**body, **scored).result()
 
     def _new_prompt(self, tokens: int) -> dict[str, Any]:
         """The push connector pairs requests by their id."""

@@ -1,12 +1,13 @@
 """Requests to an engine: one whose tokens are timed, and others that keep the engine busy."""
 
+import bisect
 import contextlib
 import http.client
 import itertools
 import select
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,17 +20,22 @@ OTHERS, OTHERS_TOKENS = 32, 512
 
 
 class Request:
-    """A greedy completion, which is sent at once. Closing it early aborts it."""
+    """A greedy completion. It connects before it is sent, as a router keeps its connections."""
 
-    def __init__(self, engine: Server, **body: Any) -> None:
+    def __init__(self, engine: Server) -> None:
         self._engine = engine
         self.times: list[float] = []  # when each part of the response came
-        data = msgspec.json.encode({"temperature": 0, "ignore_eos": True} | body)
         self._connection = http.client.HTTPConnection("127.0.0.1", engine.port, PATIENCE_SECONDS)
+        with self._failures():
+            self._connection.connect()
+        self._socket = self._connection.sock
+
+    def send(self, **body: Any) -> "Request":
+        data = msgspec.json.encode({"temperature": 0, "ignore_eos": True} | body)
         with self._failures():
             headers = {"Content-Type": "application/json"}
             self._connection.request("POST", "/v1/completions", data, headers)
-        self._socket = self._connection.sock
+        return self
 
     def is_unanswered(self) -> bool:
         return not select.select([self._socket], [], [], 0)[0]
@@ -82,21 +88,21 @@ class Others(contextlib.ExitStack):
         return self
 
     def gaps(self, start: float, end: float) -> list[float]:
-        """The seconds between their tokens, wherever that wait overlaps the given times."""
+        """The seconds between their tokens during a handover, which ends with its first token."""
 
         def times() -> list[float]:
             self._raise_failures()
             return [at for request in self._sent[True] for at in request.times]
 
         wait_for(lambda: times()[-1] > end, self._engine, "the other requests' next token")
-        return [b - a for a, b in itertools.pairwise(times()) if b > start and a < end]
+        return gaps_before_joining(times(), start, end)
 
     def _keep_sending(self, stream: bool) -> None:
         prompts = [[token] for token in range(1 if stream else OTHERS - 1)]
         # The streamed one outlasts the rest, as the wait for a new request's first token is long.
         tokens = OTHERS_TOKENS * (8 if stream else 1)
         while not self._stopping:
-            request = Request(self._engine, prompt=prompts, max_tokens=tokens, stream=stream)
+            request = Request(self._engine).send(prompt=prompts, max_tokens=tokens, stream=stream)
             self._sent[stream].append(request)
             if self._stopping:
                 request.abort()
@@ -105,7 +111,7 @@ class Others(contextlib.ExitStack):
     def _all_run(self) -> bool:
         self._raise_failures()
         running = self._engine.metrics().total("num_requests_running")
-        return running == OTHERS and any(request.times for request in self._sent[True])
+        return running == OTHERS and any(len(request.times) > 2 for request in self._sent[True])
 
     def _raise_failures(self) -> None:
         for loop in self._loops:
@@ -116,6 +122,13 @@ class Others(contextlib.ExitStack):
         self._stopping = True
         for request in itertools.chain(*self._sent.values()):
             request.abort()
+
+
+def gaps_before_joining(times: Sequence[float], start: float, end: float) -> list[float]:
+    """The step that ends nearest to `end` is left out: the new request's attention slows that."""
+    joined = min(range(len(times)), key=lambda step: abs(times[step] - end))
+    first = min(bisect.bisect(times, start), joined - 1)
+    return [b - a for a, b in itertools.pairwise(times[first - 1 : joined])]
 
 
 def wait_for(condition: Callable[[], bool], engine: Server, what: str) -> None:

@@ -185,7 +185,9 @@ class Server:
         lines = self._log_lines()
         ours = [line for line in lines if re.match(r"altkv could not|altkv\.errors\.", line)]
         others = [
-            line for line in lines if re.match(r"[\w.]*(Error|Exception): |Value error", line)
+            line
+            for line in lines
+            if re.match(r"[\w.]*(Error|Exception): (?!\d+ validation)|Value error", line)
         ]
         return f"{next(iter(ours + others), self.last_log_line())} (its log is {self.log})"
 
