@@ -5,6 +5,7 @@ Runs are counted, never listed. They are those of a used pool, in which no two o
 are neighbours, and the last block goes whole.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from altkv.layout import Axis, Layout, Part
 from altkv.plan import Lane
 from altkv.spec import CacheSpec
-from altkv.tokens import local_range
+from altkv.tokens import Stripes, local_range
 
 POOL = 3  # blocks. With more than one, axes on either side of B never look contiguous
 
@@ -33,7 +34,7 @@ def count_descriptors(lane: Lane, sender: int, receiver: int, tokens: range) -> 
     src, dst = lane.match.src.spec, lane.match.dst.spec
     if src.dtype != dst.dtype:
         return None
-    total = 0
+    total, holders = 0, ((src, sender % src.dcp), (dst, receiver % dst.dcp))
     for ours, theirs, kv in _parts(_dense(src, sender), _dense(dst, receiver)):
         a, b = ours.strides, theirs.strides
         steps = [p.offsets[1] - p.offsets[0] if p.offsets[1:] else 0 for p in (ours, theirs)]
@@ -44,14 +45,14 @@ def count_descriptors(lane: Lane, sender: int, receiver: int, tokens: range) -> 
             *_dimensions(a.channel, b.channel, a.channel.size),
         ]
         # Where only one side splits its tokens into runs, no stretch is longer than one of those.
-        units = [
-            t.size if a.token.run == b.token.run else t.run or t.size for t in (a.token, b.token)
-        ]
-        for length, count in _stretches(lane, (sender, receiver), units, tokens).items():
+        alike = a.token.run == b.token.run
+        units = tuple(t.size if alike else t.run or t.size for t in (a.token, b.token))
+        for length, count in _stretches(holders, units, lane.stripes, lane.span(tokens)).items():
             total += count * _runs([*fixed, *_dimensions(a.token, b.token, length)])
     return total
 
 
+@functools.lru_cache(maxsize=1024)
 def _dense(spec: CacheSpec, rank: int) -> tuple[Part, ...]:
     return Layout.parse(spec.layout).dense(spec.shape(POOL, rank))
 
@@ -92,27 +93,31 @@ def _runs(dimensions: Sequence[_Dimension]) -> int:
     return runs
 
 
+@functools.lru_cache(maxsize=256)  # many lanes differ only in their heads and layers
 def _stretches(
-    lane: Lane, ranks: Sequence[int], units: Sequence[int], tokens: range
+    holders: tuple[tuple[CacheSpec, int], ...],
+    units: tuple[int, ...],
+    stripes: Stripes,
+    span: range,
 ) -> Counter[int]:
     """By length, the stretches of tokens that are consecutive within a unit on both sides."""
-    sides = list(zip((lane.match.src.spec, lane.match.dst.spec), ranks, units, strict=True))
-    period = math.lcm(*(math.lcm(unit, spec.interleave) * spec.dcp for spec, _, unit in sides))
-    span, each = lane.span(tokens), len(lane.stripes.ordinals(range(period)))
+    runs = [spec.interleave for spec, _ in holders if spec.dcp > 1]
+    period = math.lcm(*units, *runs) * math.lcm(*(spec.dcp for spec, _ in holders))
+    each = len(stripes.ordinals(range(period)))
     periods, rest = divmod(len(span), each)
-    positions = lane.stripes.positions(range(span.start, span.start + each))
+    positions = stripes.positions(range(span.start, span.start + each))
 
     starts: list[int] = []
     ordinal, expected = 0, [-1, -1]  # the slots that would continue the stretch
     while ordinal < each:
         position = positions[ordinal]
-        slots = [local_range(spec, rank, range(position)).stop for spec, rank, _ in sides]
+        slots = [local_range(spec, rank, range(position)).stop for spec, rank in holders]
         places = list(zip(slots, units, strict=True))
         if slots != expected or any(slot % unit == 0 for slot, unit in places):
             if ordinal >= len(span):
                 break
             starts.append(ordinal)
-        places += [(position, spec.interleave) for spec, _, _ in sides if spec.dcp > 1]
+        places += [(position, run) for run in runs]
         step = min(size - index % size for index, size in places)
         ordinal, expected = ordinal + step, [slot + step for slot in slots]
     lengths: Counter[int] = Counter()

@@ -74,7 +74,7 @@ def install_advice(extra: str) -> str:
 def check_extra(extra: str, module: str, need: str) -> None:
     """Refuse to go on without an optional `module`. `need` reads as in "Pallas needs JAX"."""
     if importlib.util.find_spec(module) is None:
-        raise AltKVError(f"{need}, which is not installed: {install_advice(extra)}")
+        raise AltKVError(f"{need}, which is not installed. To add it, {install_advice(extra)}")
 
 
 def plain_text(name: str, value: object) -> str:

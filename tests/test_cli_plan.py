@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -224,3 +226,11 @@ def test_the_picture(run_here, tmp_path):
     file, sides = tmp_path / "plan.svg", ["--prefill", "tp=3", "--decode", "tp=4,pp=2,dcp=2"]
     assert run_here("plan", "--model", str(folder), *sides, "--plot", str(file))[0] == 0
     assert all(text in file.read_text() for text in (folder.name, "rank 7", "decode: LBHNC"))
+
+
+def test_the_manual_shows_what_it_prints(run_here):
+    page = (Path(__file__).parent.parent / "docs/commands.md").read_text()
+    shown = re.findall(r"^\$ altkv (plan .*?)\n(.*?)```", page, re.S | re.M)
+    assert shown
+    for command, output in shown:
+        assert "".join(run_here(*shlex.split(command))[1:]) == output

@@ -46,7 +46,7 @@ def test_a_sound_installation(device):
 @pytest.mark.slow
 def test_nixl_over_tcp(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
-    assert_found(doctor.check_transfer("cpu"), "warning", "GB/s, over TCP", "unset UCX_TLS")
+    assert_found(doctor.check_transfer("cpu"), "warning", "B/s, over TCP", "unset UCX_TLS")
 
 
 def test_a_torch_that_does_not_load_is_reported(tmp_path):
@@ -100,6 +100,7 @@ def test_a_plugin_that_vllm_would_not_load(monkeypatch, tmp_path):
     assert_found(plugin.obstacle(), "problem", "entry point", "install altkv with pip")
 
 
+@pytest.mark.slow
 def test_another_plugin_that_has_taken_the_backend(monkeypatch):
     from vllm.v1.attention.backends import registry
 

@@ -80,7 +80,7 @@ def transfer(
 
     with show_progress() as progress:
         result = run_transfer(*sides, tokens, choose_device(device, gpus_wanted=1), progress)
-    speed = result.bytes_transferred / result.seconds / 1e9
+    speed = decimal(round(result.bytes_transferred / result.seconds))
     moved = f"{decimal(result.bytes_transferred)} in {result.seconds * 1e3:,.1f} ms"
     route = result.hardware + (", over TCP: see altkv doctor" if result.over_tcp else "")
     wrong = f"WRONG: {result.wrong_bytes:,} bytes differ"
@@ -89,7 +89,7 @@ def transfer(
         as_json,
         found,
         sides,
-        moved=f"{tokens:,} tokens, {moved} ({speed:,.1f} GB/s, {route})",
+        moved=f"{tokens:,} tokens, {moved} ({speed}/s, {route})",
         staging=f"{result.staging_bytes >> 20} MiB a rank",
         check="every byte is exact" if result.exact else wrong,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import typer
+from rich.filesize import decimal
 
 from altkv.backends import MODULES
 from altkv.cli.options import Json, read_sides
@@ -98,7 +99,9 @@ def check_transfer(device: str) -> Finding:
         detail = f"{result.wrong_bytes:,} bytes arrived wrong"
         return Finding("NIXL", "problem", detail, "run altkv check to see if a kernel is the cause")
     speed = result.bytes_transferred / result.seconds
-    moved = f"{result.bytes_transferred >> 20} MiB between two processes at {speed / 1e9:,.1f} GB/s"
+    moved = (
+        f"{result.bytes_transferred >> 20} MiB between two processes at {decimal(round(speed))}/s"
+    )
     if result.over_tcp:
         return Finding("NIXL", "warning", f"{moved}, over TCP", _tcp_remedy(device))
     if device == "cuda" and speed < SLOW_GPU:

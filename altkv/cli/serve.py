@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from altkv.cli.configs import Attention, Recurrent
 from altkv.cli.output import quoted
 from altkv.cli.sides import CONV_NAMES, Side, staging_bytes
+from altkv.groups import groups_of, has_layers
 from altkv.layout import VLLM_LAYOUTS
 from altkv.servers.engine import ROLES
 from altkv.spec import INLINE_BYTES, UNQUANTISED
@@ -96,6 +97,9 @@ def side_problems(side: Side, device: str) -> Iterator[str]:
         yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
     if model.heads % side.tp:
         yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
+    firsts = range(0, side.spec.ranks, side.tp)
+    if not all(any(has_layers(group, rank) for group in groups_of(side.spec)) for rank in firsts):
+        yield f"with pp={side.pp}, a stage has no layer with a cache: use fewer stages"
     if side.block % side.interleave:
         yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"
     if side.kernel_block not in (None, side.block) and not side.layout.startswith("LB"):
