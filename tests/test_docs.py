@@ -1,6 +1,8 @@
 """The manual's Python runs, and its links lead somewhere."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,21 @@ def python_of(page):
 
 
 @pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
-def test_examples(page):
+def test_python(page):
     """They carry their own assertions."""
     exec(compile(python_of(page), page, "exec"), {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [("two_processes.py", "[20480, 20480] bytes"), ("adopt_tensors.py", "changed the keys by")],
+)
+def test_examples(script, printed):
+    """The other two run with the tests of `altkv check`, and of real engines."""
+    assert printed in subprocess.check_output(
+        [sys.executable, ROOT / "examples" / script], text=True
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

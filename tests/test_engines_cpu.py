@@ -9,6 +9,8 @@ import os
 import re
 import secrets
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -174,6 +176,13 @@ def test_spoiled_bytes_change_the_output_unless_the_checksum_sees_them(site):
         assert complete(site, max_tokens=4)[0] != site.expected[:4]
     with spoiling(site, "in flight"), failing(site.decode, "checksum"):
         assert tokens_of(site.decode.complete(**prefilled(site, max_tokens=4))) == site.expected[:4]
+
+
+def test_example_of_a_router(site):
+    script = Path(__file__).parent.parent / "examples" / "route_request.py"
+    command = [sys.executable, script, site.prefill.url, site.small.url, "Paris is"]
+    printed = subprocess.check_output(command, text=True, env=os.environ | {"no_proxy": "*"})
+    assert printed.endswith(f"\n{2 * TOKEN_BYTES} bytes transferred\n")
 
 
 def test_decode_does_not_wait_for_prefills_next_step(site):
