@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from altkv.bench import transfer
 from altkv.bench.engines import (
     ALTKV,
-    BLOCK,
     CONNECTORS,
     IPC,
     POOL_BLOCKS,
@@ -27,6 +25,7 @@ from altkv.bench.engines import (
     start_engine,
 )
 from altkv.bench.pair import Counts, Pair, Round
+from altkv.bench.pools import free_blocks
 from altkv.bench.report import CEILING, OURS, Report, Row, Timing
 from altkv.bench.timing import Progress
 from altkv.bench.traffic import OTHERS, Others
@@ -159,8 +158,7 @@ def _measure(
     case: Case, setup: Setup, pairs: list[Pair], missing: dict[str, str]
 ) -> dict[str, Samples]:
     samples: dict[str, Samples] = {}
-    whole_pool = transfer.Case("HND", case.pool, POOL_BLOCKS * BLOCK)
-    orders = [transfer._table(whole_pool, POOL_BLOCKS, seed) for seed in range(2)]
+    orders = [free_blocks(case.pool, POOL_BLOCKS, seed) for seed in range(2)]
     for turn in range(TURNS):
         for pair in pairs[:: -1 if turn % 2 else 1]:
             name = pair.connector.name

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import random
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ import torch
 
 from altkv.bench import rank
 from altkv.bench.descriptors import Runs, contiguous_runs
+from altkv.bench.pools import free_blocks
 from altkv.bench.report import CEILING, OURS, Report, Row, Timing
 from altkv.bench.reshard import LLAMA
 from altkv.bench.timing import Progress
@@ -24,7 +24,6 @@ from altkv.processes import Child
 from altkv.spec import CacheSpec
 
 BLOCK = 16
-USED_RUN = 8  # blocks that lie in a row in a used pool, on average
 MAX_DESCRIPTORS = 1 << 18  # more take many seconds a round
 ROUNDS, FEWEST_ROUNDS, SECONDS = 21, 3, 0.5  # a slow contender stops early
 THREADS = 4
@@ -66,7 +65,10 @@ def run_all(chosen: Sequence[Case], device: torch.device, progress: Progress) ->
 def _rows(
     pair: "_Pair", group: list[Case], missing: dict[str, str], progress: Progress
 ) -> Iterator[Row]:
-    tables = {case: (_table(case, pair.pool, 0), _table(case, pair.pool, 1)) for case in group}
+    def table(case: Case, seed: int) -> list[int]:
+        return free_blocks(case.pool, pair.pool, seed)[: case.tokens // BLOCK]
+
+    tables = {case: (table(case, 0), table(case, 1)) for case in group}
     rows, runs = {}, {}
     for case in group:
         progress(f"{case}: altkv")
@@ -98,17 +100,6 @@ def _rows(
                 name = DIRECT + (f", {threads} threads" if threads else "")
                 row.timings.update(pair.timed({name: write}, tables[case]))
     yield from rows.values()
-
-
-def _table(case: Case, pool: int, seed: int) -> list[int]:
-    draw, blocks = random.Random(seed), list(range(pool))
-    if case.pool != "fresh":
-        every = USED_RUN if case.pool == "used" else 1
-        edges = [0, *sorted(draw.sample(range(1, pool), (pool - 1) // every)), pool]
-        stretches = list(itertools.starmap(range, itertools.pairwise(edges)))
-        draw.shuffle(stretches)
-        blocks = list(itertools.chain(*stretches))
-    return blocks[: case.tokens // BLOCK]
 
 
 class _Pair(contextlib.ExitStack):
