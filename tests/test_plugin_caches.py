@@ -174,8 +174,9 @@ def test_layers_scales_apply_and_a_draft_layer_is_left_alone():
 class Core:
     """The connector's scheduler, called in the order in which vLLM's calls it."""
 
-    def __init__(self, policy, page):
+    def __init__(self, policy, page, drafter=None):
         config, plan = engine(group(policy, page))
+        config.speculative_config = drafter
         self.block = page.block_size
         self.manager = KVCacheManager(plan, 64, self.block, self.block)
         self.scheduler = Scheduler(Admission(None, None), Spans(config, plan))
@@ -305,7 +306,9 @@ def test_preview_that_no_longer_holds_is_withdrawn(fate):
     assert work.sends[0].blocks == list(core.manager.get_block_ids("r")) != first.blocks
 
 
-def test_receive_waits_for_a_step_that_zeroes_or_copies_blocks():
+def test_receive_waits_for_any_step_that_could_touch_its_blocks():
+    assert Core(FULL, PAGE, drafter=object()).step().edits_blocks
+    assert Core(RECURRENT, STATE).step().edits_blocks
     core = Core(FULL, PAGE)
     steps = {}, {"new_block_ids_to_zero": [3]}, {"kv_cache_block_copies": [(3, 4)]}
     assert [core.step(**fields).edits_blocks for fields in steps] == [False, True, True]

@@ -140,8 +140,10 @@ class Scheduler:
         """For the step that this `SchedulerOutput` describes."""
         work, self._work = self._work, Work()
         self._offers.preview(step.num_scheduled_tokens, self.manager, work)
-        # vLLM keeps earlier steps off a load's blocks, but it may zero or copy them in this one.
-        work.edits_blocks = bool(step.new_block_ids_to_zero or step.kv_cache_block_copies)
+        # vLLM frees no block before the output of the last step that used it, but it may zero or
+        # copy a load's blocks in this step.
+        edited = step.new_block_ids_to_zero or step.kv_cache_block_copies
+        work.edits_blocks = bool(edited) or self._spans.written_late
         work.idle = not (step.num_scheduled_tokens or self._computing)
         self._computing = bool(step.num_scheduled_tokens)
         return work

@@ -16,16 +16,25 @@ def window_of(group: Any) -> int | None:
 
 
 class Spans:
-    """Attributes: `held_back`, the tokens at the end of a prompt that are left to decode."""
+    """
+    Attributes:
+        held_back: The tokens at the end of a prompt that are left to decode.
+        written_late: Whether a step may still write its blocks after vLLM has its output and has
+            freed them. A drafter runs after sampling, and so does the upkeep of recurrent state.
+    """
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
         self._config, self._cache_config = vllm_config, kv_cache_config
         self._groups = kv_cache_config.kv_cache_groups
         # This engine may keep every token of a model for which the other keeps only windows.
-        short = bool(vllm_config.model_config.get_sliding_window()) or any(
-            group.manager_cls is MambaManager or window_of(group) for group in self._groups
+        windowed = vllm_config.model_config.get_sliding_window() or any(
+            map(window_of, self._groups)
         )
-        self.held_back: int = max(int(short), vllm_config.num_reprefillable_tokens)
+        recurrent = any(group.manager_cls is MambaManager for group in self._groups)
+        self.held_back: int = max(
+            1 if windowed or recurrent else 0, vllm_config.num_reprefillable_tokens
+        )
+        self.written_late = recurrent or vllm_config.speculative_config is not None
 
     def shorten(self, request: Any) -> bool:
         """Make a new request end where decode is to take over, unless decode could not."""

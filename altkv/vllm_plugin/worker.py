@@ -68,7 +68,9 @@ class Worker:
         self._work, self._previews = Work(), dict[str, Future[None]]()
         self._receiving: set[Future[int]] = set()
         self._has_ended, self._reported = threading.Event(), False
-        self._may_wait = vllm_config.parallel_config.pipeline_parallel_size == 1
+        # With either, an empty step here can be part of other ranks' real one.
+        parallel = vllm_config.parallel_config
+        self._may_wait = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         for group in cache.spec.groups:
             logger.info("altkv rank %d holds its share of %s", cache.rank, group)
         logger.info("altkv has %d MiB of staging for each role", common["staging_bytes"] >> 20)
