@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from altkv.errors import AltKVError, check_extra
+from altkv.errors import AltKVError
+from altkv.extras import check_extra
 from altkv.layout import Conversion, Region
 from altkv.spelling import choose
 

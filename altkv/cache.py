@@ -201,3 +201,7 @@ def check_device(device: str | torch.device) -> torch.device:
             "use 'cpu' or a GPU that is visible"
         )
     return parsed
+
+
+def hardware_name(device: torch.device) -> str:
+    return "CPU" if device.type == "cpu" else str(torch.cuda.get_device_name(device))

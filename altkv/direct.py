@@ -1,8 +1,8 @@
 """What a transfer straight between two live caches would take: a descriptor for each run of bytes
 that is contiguous on both sides. Pure Python.
 
-Runs are counted, never listed. They are those of a used pool, in which no two of a request's blocks
-are neighbours, and the last block goes whole.
+Runs are counted, never listed. They are those of a shuffled pool, in which no two of a request's
+blocks are neighbours, and the last block goes whole.
 """
 
 import functools

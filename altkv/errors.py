@@ -1,6 +1,5 @@
 """The exceptions altkv raises, and the checks that many modules share."""
 
-import importlib.util
 import operator
 from typing import Any, Literal, Self, TypeAlias
 
@@ -65,16 +64,6 @@ def check_tokens(tokens: range) -> None:
             f"tokens must be range(start, stop) with 0 <= start <= stop, not {tokens!r}"
         )
     check_int("the end of tokens", tokens.stop, 0, MAX_TOKENS)
-
-
-def install_advice(extra: str) -> str:
-    return f"run: pip install 'altkv[{extra}]' (in altkv's checkout: pip install '.[{extra}]')"
-
-
-def check_extra(extra: str, module: str, need: str) -> None:
-    """Refuse to go on without an optional `module`. `need` reads as in "Pallas needs JAX"."""
-    if importlib.util.find_spec(module) is None:
-        raise AltKVError(f"{need}, which is not installed. To add it, {install_advice(extra)}")
 
 
 def plain_text(name: str, value: object) -> str:

@@ -80,16 +80,16 @@ class StateSpec:
         base = self._base()
         settle(self, "layer_names", base.layer_names)
         settle(self, "stages", base.stages)
-        _ = self.parts  # each checks its own sizes
+        _ = self.section_specs  # each checks its own sizes
 
     @property
     def ranks(self) -> int:
         return self.tp * self.pp
 
     @cached_property
-    def parts(self) -> Sequence[CacheSpec]:
+    def section_specs(self) -> Sequence[CacheSpec]:
         """Each conv section and then the SSM state, with layers named as in "7:conv0"."""
-        base, parts = self._base(), []
+        base, specs = self._base(), []
         row = math.gcd(self.ssm_width, SSM_ROW)
         conv = (self.conv_dtype, CONV_LAYOUTS[self.conv_order], self.conv_rows)
         for part, heads, width, dtype, layout, rows in (
@@ -99,10 +99,10 @@ class StateSpec:
             names = [f"{name}:{part}" for name in base.names]
             try:
                 sized = replace(base, kv_heads=heads, head_dim=width, block_size=rows)
-                parts.append(replace(sized, dtype=dtype, layout=layout, layer_names=names))
+                specs.append(replace(sized, dtype=dtype, layout=layout, layer_names=names))
             except AltKVError as error:
                 raise error.blaming(f"the state's {part} section") from None
-        return parts
+        return specs
 
     def _base(self) -> CacheSpec:
         return CacheSpec(
@@ -152,9 +152,9 @@ def groups_of(spec: AnySpec) -> Sequence[CacheSpec | StateSpec]:
 
 def sections_of(spec: AnySpec) -> Sections:
     return tuple(
-        Section(part, number, state=isinstance(group, StateSpec))
+        Section(one, number, state=isinstance(group, StateSpec))
         for number, group in enumerate(groups_of(spec))
-        for part in (group.parts if isinstance(group, StateSpec) else (group,))
+        for one in (group.section_specs if isinstance(group, StateSpec) else (group,))
     )
 
 
@@ -177,3 +177,10 @@ def check_sections(sections: Sections) -> None:
     name, count = counts.most_common(1)[0]
     if count > 1:
         raise AltKVError(f"layer {name!r} is in {count} groups: give each its own layer_names")
+
+
+def fills_every_stage(sections: Sections) -> bool:
+    """Whether each pipeline stage has a layer among these."""
+    spec = sections[0].spec
+    firsts = range(0, spec.ranks, spec.tp)
+    return all(any(section.spec.stage_layers(rank) for section in sections) for rank in firsts)

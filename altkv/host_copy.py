@@ -11,13 +11,13 @@ from numpy.lib.stride_tricks import as_strided
 
 from altkv.bridge.pages import page_view
 from altkv.layout import Region
-from altkv.slots import AnySlots
+from altkv.slots import AnySlots, expand_on_host
 
 Regions: TypeAlias = Sequence[Region[torch.Tensor]]
 Array: TypeAlias = npt.NDArray[Any]
 
 # A run of tokens is copied in one pass, but costs a call. Shorter runs go through a buffer.
-RUN_BYTES = 1 << 14
+MIN_RUN_BYTES = 1 << 14
 BUFFER_BYTES = 1 << 19  # which stays in the processor's cache
 
 
@@ -44,7 +44,7 @@ def reshard(src: Regions, dst: Regions) -> Callable[[AnySlots, AnySlots], None]:
     pairs = _stack_evenly(*sides)
 
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
-        slots = _expand(src_slots), _expand(dst_slots)
+        slots = expand_on_host(src_slots), expand_on_host(dst_slots)
         for sizes, same in itertools.groupby(pairs, lambda pair: [s.rows.shape[1] for s in pair]):
             places = np.array([*divmod(slots[0], sizes[0]), *divmod(slots[1], sizes[1])])
             runs = _runs(places)
@@ -57,7 +57,7 @@ def reshard(src: Regions, dst: Regions) -> Callable[[AnySlots, AnySlots], None]:
 def _copy(source: Array, target: Array, places: Array, runs: list[list[int]]) -> None:
     """`places` is the source's block and token, then the target's, for each token."""
     token_bytes, count = target[0, 0].nbytes, places.shape[1]
-    if count * token_bytes >= RUN_BYTES * len(runs):
+    if count * token_bytes >= MIN_RUN_BYTES * len(runs):
         for block, token, new_block, new_token, length in runs:
             target[new_block, new_token : new_token + length] = source[
                 block, token : token + length
@@ -75,13 +75,6 @@ def _runs(places: Array) -> list[list[int]]:
     edges = np.concatenate([[0], breaks, [places.shape[1]]])
     runs: list[list[int]] = np.vstack([places[:, edges[:-1]], np.diff(edges)]).T.tolist()
     return runs
-
-
-def _expand(slots: AnySlots) -> Array:
-    blocks, size = np.asarray(slots.blocks[slots.used], np.int64), slots.block_size
-    block, token = divmod(np.arange(slots.skipped, slots.skipped + len(slots)), size)
-    expanded: Array = blocks[block] * size + token
-    return expanded
 
 
 def _rows(region: Region[torch.Tensor], layer: int) -> Array:

@@ -24,12 +24,12 @@ class StateCache:
     """
 
     def __init__(
-        self, spec: StateSpec, rank: int, tensors: StateTensors, parts: Sequence[PagedCache]
+        self, spec: StateSpec, rank: int, tensors: StateTensors, sections: Sequence[PagedCache]
     ) -> None:
-        if len({(part.num_blocks, part.device) for part in parts}) > 1:
+        if len({(section.num_blocks, section.device) for section in sections}) > 1:
             raise AltKVError("the conv and SSM states must have one device and number of blocks")
-        self.spec, self.rank, self.tensors, self.parts = spec, rank, tensors, parts
-        self.num_blocks, self.device = parts[0].num_blocks, parts[0].device
+        self.spec, self.rank, self.tensors, self.section_caches = spec, rank, tensors, sections
+        self.num_blocks, self.device = sections[0].num_blocks, sections[0].device
 
     @classmethod
     def allocate(
@@ -37,7 +37,7 @@ class StateCache:
     ) -> "StateCache":
         """Allocate zeroed state."""
         check_type("spec", spec, StateSpec, "a StateSpec")
-        *convs, ssm = spec.parts
+        *convs, ssm = spec.section_specs
         outer = len(ssm.stage_layers(rank)), check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
 
         def zeros(dtype: str, *inner: int) -> torch.Tensor:
@@ -60,7 +60,7 @@ class StateCache:
                 `conv_order="DN"`, `[blocks, channels, rows]`. `ssm` is `[blocks, heads, ...]`.
         """
         check_type("spec", spec, StateSpec, "a StateSpec")
-        *convs, ssm = spec.parts
+        *convs, ssm = spec.section_specs
         channels = [_channels(conv, rank) for conv in convs]
         views: list[list[torch.Tensor]] = [[] for _ in range(len(convs) + 1)]
         for pair in (tensors := as_tuple("tensors", tensors)):
@@ -71,11 +71,11 @@ class StateCache:
             for found, piece, conv in zip(views, pieces, convs, strict=False):
                 found.append(piece.unflatten(2, (-1, conv.head_dim)))
             views[-1].append(_ssm_rows(ssm, pair[1], len(ssm.heads(rank))))
-        parts = [
-            PagedCache.adopt(part, found, axes="BNHD", rank=rank)
-            for part, found in zip((*convs, ssm), views, strict=True)
+        sections = [
+            PagedCache.adopt(section, found, axes="BNHD", rank=rank)
+            for section, found in zip((*convs, ssm), views, strict=True)
         ]
-        return cls(spec, rank, tensors, parts)
+        return cls(spec, rank, tensors, sections)
 
 
 def _channels(conv: CacheSpec, rank: int) -> int:
@@ -167,8 +167,8 @@ class Sectioned:
             )
         self.rank, self.sections = cache.rank, sections_of(cache.spec)
         self._groups = len(groups_of(cache.spec)) if isinstance(cache, MixedCache) else None
-        parts = itertools.chain(*map(_parts, getattr(cache, "groups", [cache])))
-        self.caches: dict[int, Any] = {n: part for n, part in enumerate(parts) if part}
+        sections = itertools.chain(*map(_section_caches, getattr(cache, "groups", [cache])))
+        self.caches: dict[int, Any] = {n: section for n, section in enumerate(sections) if section}
 
     def tables(
         self, name: str, blocks: Blocks, tokens: range, *, written: bool, with_tail: bool = False
@@ -193,7 +193,7 @@ class Sectioned:
         }
 
 
-def _parts(group: Any) -> Sequence[Cache[Any] | None]:
+def _section_caches(group: Any) -> Sequence[Cache[Any] | None]:
     if isinstance(group, CacheSpec | StateSpec):
         return [None] * len(sections_of(group))
-    return group.parts if isinstance(group, StateCache) else [group]
+    return group.section_caches if isinstance(group, StateCache) else [group]

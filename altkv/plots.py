@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from altkv.errors import AltKVError, check_extra
+from altkv.errors import AltKVError
+from altkv.extras import check_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -12,13 +13,15 @@ if TYPE_CHECKING:
 FORMATS = (".png", ".svg", ".pdf")
 
 
-def check_plot(path: Path) -> None:
-    """Call this before the work, so that none is lost."""
+def plot_path(text: str) -> Path:
+    """Where to save a picture. Call this before the work, so that none is lost."""
+    path = Path(os.path.expanduser(text))
     check_extra("plots", "matplotlib", "--plot needs matplotlib")
     if path.suffix.lower() not in FORMATS or not os.path.isdir(path.parent) or os.path.isdir(path):
         raise AltKVError(
-            f"--plot needs a {', '.join(FORMATS)} file in a folder that exists, not {str(path)!r}"
+            f"--plot needs a {', '.join(FORMATS)} file in a folder that exists, not {text!r}"
         )
+    return path
 
 
 def save_figure(figure: "Figure", path: Path) -> None:

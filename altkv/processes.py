@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
 from types import ModuleType
+from typing import Any
 
 import psutil
+
+from altkv.errors import AltKVError, TransferError
 
 EXIT_SECONDS = 5  # for a child that has closed its pipe
 
@@ -33,6 +36,13 @@ class Child:
         self.pid = self._process.pid
         theirs.close()
 
+    def answer(self) -> Any:
+        """To a call that the child has taken in `answer_calls`."""
+        answer = self.connection.recv()
+        if isinstance(answer, AltKVError):
+            raise answer
+        return answer
+
     def wait(self) -> int:
         """The exit status of a child that is ending: negative for a signal."""
         self._process.join(EXIT_SECONDS)
@@ -47,6 +57,17 @@ class Child:
     def stop(self) -> None:
         self.kill()
         self._process.join()
+
+
+def answer_calls(parent: Connection, target: object) -> None:
+    """In a child, call `target`'s methods for ever. The parent sends `(name, *arguments)`."""
+    while True:
+        method, *arguments = parent.recv()
+        try:
+            parent.send(getattr(target, method)(*arguments))
+        except AltKVError as error:  # as a class that the parent is sure to have
+            kind = TransferError if isinstance(error, TransferError) else AltKVError
+            parent.send(kind(str(error)))
 
 
 _STARTING = threading.Lock()

@@ -96,3 +96,11 @@ def upload(indices: HostIndices | torch.Tensor, device: torch.device) -> torch.T
         return indices
     tensor = torch.from_numpy(indices)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def expand_on_host(slots: AnySlots) -> HostIndices:
+    """`expand` in NumPy, which is quicker over a few."""
+    blocks, size = np.asarray(slots.blocks[slots.used], np.int64), slots.block_size
+    block, token = divmod(np.arange(slots.skipped, slots.skipped + len(slots)), size)
+    expanded: HostIndices = blocks[block] * size + token
+    return expanded

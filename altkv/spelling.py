@@ -59,3 +59,15 @@ def divisors(number: int) -> list[int]:
 def _question(guesses: Iterable[object]) -> str:
     listed = " or ".join(map(str, guesses))
     return f". Did you mean {listed}?" if listed else ""
+
+
+def whole_number(name: str, text: str) -> int:
+    """Digits, which may be grouped in threes. "8k" is refused, as it has two meanings."""
+    digits = text.strip()
+    if re.fullmatch(r"[-+]?(\d{1,30}|\d{1,3}([,_\s]\d{3}){1,9})", digits):
+        return int(re.sub(r"[,_\s]", "", digits))
+    guess = ""
+    if short := re.fullmatch(r"(\d{1,9})\s*([kKmM])", digits):
+        count, power = int(short[1]), 1 if short[2] in "kK" else 2
+        guess = f". Did you mean {count * 1000**power} or {count * 1024**power}?"
+    raise AltKVError(f"{name} must be a whole number, not {text!r:.80}{guess}")

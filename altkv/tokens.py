@@ -95,4 +95,9 @@ def live_tokens(section: Section, tokens: range) -> range:
     block = spec.block_size
     if spec.dcp > 1:  # the tokens after which every rank starts a block
         block = math.lcm(block, spec.interleave) * spec.dcp
-    return range(max(tokens.start, (tokens.stop - spec.window + 1) // block * block), tokens.stop)
+    return range(max(tokens.start, window_start(tokens.stop, spec.window, block)), tokens.stop)
+
+
+def window_start(stop: int, window: int, block: int = 1) -> int:
+    """The first token that the one at `stop` attends to, or the start of the block that has it."""
+    return max(0, stop - window + 1) // block * block

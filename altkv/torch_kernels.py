@@ -1,12 +1,11 @@
 """The plain torch backend. It is the specification that the other backends must match."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from altkv import host_copy
-from altkv.bridge.pages import BITS, page_view
+from altkv.bridge.pages import BITS, page_index, page_view
 from altkv.layout import Conversion, Region
 from altkv.slots import CPU, AnySlots, expand
 
@@ -34,7 +33,7 @@ def write(
         values = rows[part]
         if scales is not None:
             values = quantise(values, scales[part], region.memories[layer].dtype)
-        view, index = page_view(region, layer), _index(region, targets)
+        view, index = page_view(region, layer), page_index(region, targets)
         bits = values.view(view.dtype)[chosen].reshape(-1, *view.shape[3:])
         view[index] = torch.where(real.any(), bits, view[index]) if repeats else bits
 
@@ -49,7 +48,7 @@ def reshard(
         return host_copy.reshard(src, dst)
     dtypes = src[0].memories[0].dtype, dst[0].memories[0].dtype
     if conversion:  # as [part, layer, source/target, head, 1]
-        scales = torch.tensor(conversion[2:], dtype=torch.float32, device=device)
+        scales = torch.tensor(conversion.scales, dtype=torch.float32, device=device)
         scales = scales.view(2, len(src), len(src[0].memories), -1, 1).permute(1, 2, 0, 3, 4)
     views = [
         [[page_view(region, layer) for region in pair] for layer in range(len(pair[0].memories))]
@@ -60,7 +59,7 @@ def reshard(
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         sources, targets = expand(src_slots, device), expand(dst_slots, device)
         for part, (source, target) in enumerate(zip(src, dst, strict=True)):
-            src_index, dst_index = _index(source, sources), _index(target, targets)
+            src_index, dst_index = page_index(source, sources), page_index(target, targets)
             for layer, (pages, view) in enumerate(views[part]):
                 bits = pages[src_index]
                 if conversion:
@@ -84,9 +83,3 @@ def quantise(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> t
     """Divide in float32, clamp to the finite range and round to nearest even. NaN stays NaN."""
     limit = torch.finfo(dtype).max
     return (values.float() / scale.reshape(1, -1, 1)).clamp(-limit, limit).to(dtype)
-
-
-def _index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[Any, ...]:
-    token = region.strides.token
-    run = token.run or token.size
-    return slots // token.size, slots % token.size // run, slots % run

@@ -89,3 +89,10 @@ def _describe(copy: torch.Tensor, original: Region[torch.Tensor]) -> Region[torc
         restrided(old.channel, channel, channel_run),
     )
     return Region((copy,) * len(copy), tuple(range(0, len(copy) * layer, layer)), strides)
+
+
+def page_index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Of each slot, into a `page_view`."""
+    token = region.strides.token
+    run = token.run or token.size
+    return slots // token.size, slots % token.size // run, slots % run

@@ -63,7 +63,9 @@ def reshard(
     sources, targets = _padded(src_slots), _padded(dst_slots)
     cast, tables = None, []
     if conversion:
-        scales = np.array(conversion[2:], np.float32).reshape(2, len(src), len(src[0].memories), -1)
+        scales = np.array(conversion.scales, np.float32).reshape(
+            2, len(src), len(src[0].memories), -1
+        )
         multiplies, divides = (scales != 1).any((1, 2, 3)).tolist()
         moderate = bool((np.abs(np.log2(scales[0])) <= 100).all())
         cast = Cast(conversion.source, conversion.target, multiplies, divides, moderate)

@@ -119,7 +119,9 @@ class Engine:
         for rank, cache in enumerate(self.caches):
             for group in getattr(cache, "groups", [cache]):
                 if isinstance(group, altkv.StateCache):
-                    parts = [(s, state_layers(group, n)) for n, s in enumerate(group.spec.parts)]
+                    parts = [
+                        (s, state_layers(group, n)) for n, s in enumerate(group.spec.section_specs)
+                    ]
                 else:
                     parts = [(group.spec, paged_layers(group))] if hasattr(group, "spec") else []
                 for spec, layers in parts:

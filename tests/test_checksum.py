@@ -10,7 +10,7 @@ import oracle
 from altkv.checksum import seed_of
 from altkv.mixed import Sectioned
 from altkv.slots import token_slots
-from altkv.transfer.handshake import negotiate, side_of
+from altkv.transfer.handshake import negotiate, rank_info
 from altkv.transfer.pool import Slot
 from altkv.transfer.staging import Staging
 
@@ -43,7 +43,7 @@ class Rank:
         generator, size = torch.Generator().manual_seed(0), self.cache.buffer.shape
         self.cache.buffer.copy_(torch.randint(256, size, generator=generator))
         self.staging = Staging(Sectioned(self.cache), self.cache.device, 1 << 20, target.backend)
-        side = side_of(self.staging.cache, "m", 1 << 20, checksum=True)
+        side = rank_info(self.staging.cache, "m", 1 << 20, checksum=True)
         (wire,) = negotiate(side, side)
         self.wires = {kernel: replace(wire, layout="BNLHKD") for kernel in ("pack", "unpack")}
 

@@ -19,10 +19,11 @@ import psutil
 import pytest
 
 import altkv
-from altkv.cli.generate import hand_over, serve_arguments, serve_environment
 from altkv.cli.models import find_model
 from altkv.cli.sides import parse_side
+from altkv.cli.small_engines import small_arguments, small_environment
 from altkv.servers.engine import Engine, stop_all, wait_until_ready
+from altkv.servers.router import hand_over
 from altkv.transfer.admission import Admission
 from altkv.vllm_plugin.tickets import Remote, write_params
 from models import greedy_tokens
@@ -65,9 +66,9 @@ def start(folder, name, shape, role, policy, *flags, tokens=1024, env=None, port
         "kv_load_failure_policy": policy,
         "kv_connector_extra_config": settings | {"allowed_peers": ["127.0.0.0/8"]},
     }
-    arguments = serve_arguments(model, side, tokens)
+    arguments = small_arguments(side, tokens)
     arguments += [*flags, "--kv-transfer-config", json.dumps(connector)]
-    env = serve_environment(side, None) | (env or {})
+    env = small_environment(side, None) | (env or {})
     paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     env |= {"PYTHONPATH": os.pathsep.join(paths), "SPOIL_FLAG": str(folder / "spoil")}
     env |= {"ALTKV_SECRET": SECRET, "VLLM_LOG_STATS_INTERVAL": "3"}

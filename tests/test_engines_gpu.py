@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from altkv.cli.generate import hand_over
 from altkv.layout import VLLM_LAYOUTS
 from altkv.servers.engine import Engine, stop_all, wait_until_ready
+from altkv.servers.router import hand_over
 from models import save_model
 from serving import (
     alone,

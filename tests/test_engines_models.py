@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from altkv.cli.generate import hand_over
+from altkv.servers.router import hand_over
 from models import greedy_tokens, logprobs_of, save_model
 from serving import (
     alone,

@@ -3,21 +3,22 @@
 import pytest
 
 import altkv
-from altkv.cli.generate import run_generate, serve_arguments, serve_environment
+from altkv.cli.generate import run_generate
 from altkv.cli.models import find_model
 from altkv.cli.sides import parse_side
+from altkv.cli.small_engines import small_arguments, small_environment
 
 
 def test_every_field_of_a_side_reaches_vllm():
     model = find_model("deepseek-v3")
     text = "tp=8,pp=3,dcp=2,interleave=4,block=64,kernel_block=16,layout=NHD,dtype=e4m3,conv=DN"
     side = parse_side("decode", text, model)
-    arguments = " ".join(serve_arguments(model, side, 100))
+    arguments = " ".join(small_arguments(side, 100))
     assert arguments.startswith(
         "--tensor-parallel-size 8 --pipeline-parallel-size 3 --decode-context-parallel-size 2 "
         "--cp-kv-cache-interleave-size 4 --block-size 64 --dtype bfloat16 --kv-cache-dtype fp8_e4m3"
     )
-    env = serve_environment(side, None)
+    env = small_environment(side, None)
     names = "VLLM_KV_CACHE_LAYOUT", "ALTKV_KERNEL_BLOCK", "VLLM_SSM_CONV_STATE_LAYOUT"
     assert [env[name] for name in names] == ["LBNHC", "16", "DS"]
 

@@ -23,7 +23,7 @@ from altkv.transfer.admission import Admission
 from altkv.vllm_plugin import version
 from altkv.vllm_plugin.pages import AXES
 from altkv.vllm_plugin.settings import staging_pools
-from altkv.vllm_plugin.support import check_backend
+from altkv.vllm_plugin.support import check_attention_backend
 from altkv.vllm_plugin.tickets import Remote, prompt_digest, read_params, write_params
 from altkv.vllm_plugin.torch_attention import TorchBackend, TorchImpl
 from altkv.vllm_plugin.torch_mla import TorchMLAImpl
@@ -122,13 +122,15 @@ def test_backend_with_unknown_pages_is_refused_by_name():
     class Theirs(TorchBackend):
         pass
 
-    check_backend(
+    check_attention_backend(
         "a", SimpleNamespace(get_attn_backend=lambda: TorchBackend, kv_cache_dtype="auto")
     )
     with pytest.raises(
         altkv.AltKVError, match=r"page format of attention backend test_plugin.*Theirs"
     ):
-        check_backend("a", SimpleNamespace(get_attn_backend=lambda: Theirs, kv_cache_dtype="auto"))
+        check_attention_backend(
+            "a", SimpleNamespace(get_attn_backend=lambda: Theirs, kv_cache_dtype="auto")
+        )
 
 
 def test_digest_covers_all_that_a_cache_depends_on():
@@ -182,7 +184,7 @@ def test_kv_transfer_params_are_validated(change):
 
 @pytest.mark.parametrize("module", ["attention", "connector", "cpu_platform"])
 def test_another_vllm_gets_a_clear_message(monkeypatch, module):
-    monkeypatch.setattr(version, "installed", lambda: "0.36.1")
+    monkeypatch.setattr(version, "installed", lambda package: "0.36.1")
     monkeypatch.delitem(sys.modules, f"altkv.vllm_plugin.{module}", raising=False)
     with pytest.raises(altkv.AltKVError, match=r"needs vLLM 0\.35, but vLLM 0\.36\.1 is installed"):
         __import__(f"altkv.vllm_plugin.{module}")

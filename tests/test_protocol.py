@@ -36,7 +36,7 @@ ENGINES = [(Address("a", 1),), (Address("b", 1), Address("b", 2))]
 
 
 def side(tp=1, rank=0):
-    return m.Side("m", sections_of(oracle.spec(tp=tp)), rank, [b""], STAGING, checksum=False)
+    return m.RankInfo("m", sections_of(oracle.spec(tp=tp)), rank, [b""], STAGING, checksum=False)
 
 
 def tables(count):

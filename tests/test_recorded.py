@@ -41,7 +41,7 @@ def side(rank, scales, *, tp, conv_order, **attention):
         tp=tp,
     )
     sections = sections_of(altkv.MixedSpec([paged, state]))
-    return m.Side("model@revision", sections, rank, [scales, b"", b""], 1 << 20, True)
+    return m.RankInfo("model@revision", sections, rank, [scales, b"", b""], 1 << 20, True)
 
 
 SENDER = side(0, b"", tp=1, conv_order="ND", dtype="bfloat16", layout="HND", kernel_block=8)

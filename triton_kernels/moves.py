@@ -96,7 +96,7 @@ class _Launch:
         self._one_head = _tokens_adjoin(source.strides) or _tokens_adjoin(target.strides)
         cast = None
         if conversion:
-            scales = np.array(conversion[2:], np.float32).T.reshape(len(src), -1, 2)[parts]
+            scales = np.array(conversion.scales, np.float32).T.reshape(len(src), -1, 2)[parts]
             self.table = np.concatenate([self.table, scales.flatten().view(np.int64)])
             # Where the chip's cast to fp8 is both stored and summed, the ptxas of CUDA 12.8 drops
             # some of the casts and stores a stray register. Rounding with integers avoids that.

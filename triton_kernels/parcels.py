@@ -18,7 +18,7 @@ from altkv.triton_kernels.launch import launch, relaunch
 
 # The words of a parcel. The answer is the two halves of the total, each with a mark above it, so
 # that it does not matter in which order they reach the host.
-ANSWER, TOTAL, POSITION, TABLES = 0, 2, 3, 4
+ANSWER, TOTAL, TABLES = 0, 2, 4  # the total is followed by its position, as `add_rows` wants
 MARK = 1 << 32
 
 FETCH_WORDS = 512  # for one program

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from altkv.bench.report import OURS
-from altkv.bench.reshard import LLAMA
+from altkv.bench.shapes import BLOCK, LLAMA
 from altkv.bench.traffic import OTHERS
 from altkv.servers.engine import CPU_ENVIRONMENT, ROLES, Engine, reserve_port
 from altkv.servers.model import save_seeded
 from altkv.spec import CacheSpec
 
-BLOCK, POOL_BLOCKS = 16, 2048
+POOL_BLOCKS = 2048
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from altkv.bench.engines import ALTKV, BLOCK, Connector, Setup
+from altkv.bench.engines import ALTKV, Connector, Setup
+from altkv.bench.shapes import BLOCK
 from altkv.bench.traffic import Request, wait_for
 from altkv.errors import TransferError
 from altkv.servers.engine import Engine

@@ -1,25 +1,11 @@
 """A benchmark's rows as a picture."""
 
-import importlib.util
 from pathlib import Path
 
 from altkv.bench.report import OURS, Report
-from altkv.errors import AltKVError
+from altkv.plots import save_figure
 
-FORMATS = (".png", ".svg", ".pdf")
 MARKERS = "sD^vPX"
-
-
-def check_plot(path: Path) -> None:
-    """Before the benchmark, so that no run is lost."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise AltKVError(
-            "--plot needs matplotlib: in altkv's checkout, run: pip install '.[plots]'"
-        )
-    if path.suffix.lower() not in FORMATS or not path.parent.is_dir() or path.is_dir():
-        raise AltKVError(
-            f"--plot needs a {', '.join(FORMATS)} file in a folder that exists, not {str(path)!r}"
-        )
 
 
 def save_plot(report: Report, path: Path) -> None:
@@ -44,7 +30,4 @@ def save_plot(report: Report, path: Path) -> None:
     axes.grid(alpha=0.25)
     figure.suptitle(f"altkv bench {report.benchmark} on {report.hardware}")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise AltKVError(f"cannot write {str(path)!r}: {error.strerror}") from None
+    save_figure(figure, path)

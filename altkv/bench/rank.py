@@ -8,7 +8,7 @@ import torch
 
 from altkv.bench.descriptors import Direct
 from altkv.cache import PagedCache
-from altkv.errors import AltKVError
+from altkv.processes import answer_calls
 from altkv.spec import CacheSpec
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
@@ -69,10 +69,4 @@ class Rank:
 
 def serve(parent: Connection) -> None:
     torch.set_num_threads(1)
-    rank = Rank()
-    while True:
-        method, arguments = parent.recv()
-        try:
-            parent.send(getattr(rank, method)(*arguments))
-        except AltKVError as error:
-            parent.send(error)
+    answer_calls(parent, Rank())

@@ -1,15 +1,16 @@
 """A benchmark's rows, as a table and as JSON."""
 
-import platform
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 from rich import box
 from rich.table import Table
+
+from altkv.cache import hardware_name
+from altkv.extras import installed
 
 OURS, CEILING = "altkv", "ceiling"
 PACKAGES = ("torch", "triton", "jax", "vllm", "nixl")
@@ -65,9 +66,7 @@ class Report:
 
     @property
     def hardware(self) -> str:
-        if self.device.type == "cuda":
-            return str(torch.cuda.get_device_name(self.device))
-        return f"CPU ({platform.machine()})"
+        return hardware_name(self.device)
 
     @property
     def names(self) -> list[str]:
@@ -132,4 +131,4 @@ class Report:
 
 
 def _versions() -> dict[str, str]:
-    return {name: d.version for name in PACKAGES for d in metadata.distributions(name=name)}
+    return {name: version for name in PACKAGES if (version := installed(name))}

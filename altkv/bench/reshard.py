@@ -5,14 +5,18 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from altkv.bench import sglang, timing
 from altkv.bench.report import OURS, Row
+from altkv.bench.shapes import LLAMA
 from altkv.bench.timing import Call
-from altkv.bridge.pages import page_view
+from altkv.bridge.pages import page_index, page_view
 from altkv.cache import PagedCache
+from altkv.layout import Slots
 from altkv.ops import reshard
+from altkv.slots import expand
 from altkv.spec import CacheSpec
 
 TOKENS = {"cuda": 8192, "cpu": 256}
@@ -22,13 +26,6 @@ POSTPROCESS = (
     "vllm.distributed.kv_transfer.kv_connector.utils:kv_postprocess_blksize_and_layout_on_receive"
 )
 
-LLAMA: dict[str, Any] = {
-    "layers": 32,
-    "kv_heads": 8,
-    "head_dim": 128,
-    "dtype": "bf16",
-    "layout": "HND",
-}
 MLA = {"layers": 61, "kv_heads": 1, "head_dim": 576, "v_head_dim": 0}
 NHD = {"layout": "NHD"}
 # How the source and the destination differ from Llama-3-8B's cache.
@@ -75,10 +72,8 @@ class _Side(NamedTuple):
 
     def places(self, part: int, tokens: int) -> tuple[torch.Tensor, ...]:
         """Of each token, into a part's `page_view`."""
-        axis = self.cache.regions[part].strides.token
-        positions, run = torch.arange(tokens, device=self.cache.device), axis.run or axis.size
-        table = torch.tensor(self.blocks, device=self.cache.device)
-        return table[positions // axis.size], positions % axis.size // run, positions % run
+        slots = Slots(np.array(self.blocks), self.cache.spec.block_size, range(tokens))
+        return page_index(self.cache.regions[part], expand(slots, self.cache.device))
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

@@ -17,13 +17,12 @@ from altkv.bench import rank
 from altkv.bench.descriptors import Runs, contiguous_runs
 from altkv.bench.pools import free_blocks
 from altkv.bench.report import CEILING, OURS, Report, Row, Timing
-from altkv.bench.reshard import LLAMA
+from altkv.bench.shapes import BLOCK, LLAMA
 from altkv.bench.timing import Progress
-from altkv.errors import AltKVError, TransferError
+from altkv.errors import TransferError
 from altkv.processes import Child
 from altkv.spec import CacheSpec
 
-BLOCK = 16
 MAX_DESCRIPTORS = 1 << 18  # more take many seconds a round
 ROUNDS, FEWEST_ROUNDS, SECONDS = 21, 3, 0.5  # a slow contender stops early
 THREADS = 4
@@ -116,7 +115,7 @@ class _Pair(contextlib.ExitStack):
             for number, child in enumerate(self._ranks):
                 stack.callback(child.stop)
                 child.connection.send(
-                    ("start", (self.specs[number], self.pool, self._device, not number))
+                    ("start", self.specs[number], self.pool, self._device, not number)
                 )
             self._addresses, _ = map(self._answer, range(2))
             self.push(stack.pop_all())
@@ -124,7 +123,7 @@ class _Pair(contextlib.ExitStack):
 
     def ask(self, number: int, method: str, *arguments: object) -> Any:
         with contextlib.suppress(OSError):  # `_answer` reports a death
-            self._ranks[number].connection.send((method, arguments))
+            self._ranks[number].connection.send((method, *arguments))
         return self._answer(number)
 
     def move(self, checksum: bool, tables: tuple[list[int], list[int]]) -> float:
@@ -161,9 +160,6 @@ class _Pair(contextlib.ExitStack):
 
     def _answer(self, number: int) -> Any:
         try:
-            answer = self._ranks[number].connection.recv()
+            return self._ranks[number].answer()
         except (EOFError, OSError):
             raise TransferError(f"the {('sending', 'receiving')[number]} rank died") from None
-        if isinstance(answer, AltKVError):
-            raise answer
-        return answer

@@ -9,13 +9,14 @@ import torch
 
 from altkv.bench import timing
 from altkv.bench.report import OURS, Row
+from altkv.bench.shapes import BLOCK
 from altkv.bench.timing import Call
 from altkv.bridge.pages import BITS
 from altkv.cache import PagedCache
 from altkv.ops import write
 from altkv.spec import CacheSpec
 
-BLOCK, LATENT, ROPE = 16, 576, 64
+LATENT, ROPE = 576, 64
 MAX_LAYERS = {"cuda": 256, "cpu": 32}
 PALLAS = f"{OURS} Pallas"
 VLLM_WRITERS = {

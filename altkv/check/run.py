@@ -13,7 +13,7 @@ from typing import TypeAlias
 import torch
 from msgspec.structs import replace
 
-from altkv.cache import check_device
+from altkv.cache import check_device, hardware_name
 from altkv.check.cases import Case, Scope, parse_case
 from altkv.check.causes import needed_feature
 from altkv.check.draw import draw_case
@@ -92,8 +92,7 @@ def run_check(
         drawn = [given or draw_case(seed, index, scope) for index in range(count)]
         results = _run_all(targets, drawn, runners, threads, progress)
 
-        hardware = "CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
-        report = _tally(Report(seed, hardware), targets, scope, results)
+        report = _tally(Report(seed, hardware_name(device)), targets, scope, results)
         for position, target in enumerate(targets):
             for failed in _alike(results, position)[:MAX_EXPLAINED]:
                 progress(f"Shrinking a failure of {target.name}")

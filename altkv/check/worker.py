@@ -10,7 +10,7 @@ from altkv.check.cases import Case, Scope
 from altkv.check.judge import Verdict
 from altkv.check.trial import Outcome, Target, Trials
 from altkv.errors import AltKVError
-from altkv.processes import Child
+from altkv.processes import Child, answer_calls
 
 LOAD_SECONDS = 900.0  # a module may build its kernels as it is imported
 CASE_SECONDS = 120.0
@@ -59,15 +59,12 @@ class Worker:
             if not child.connection.poll(seconds):
                 self._end_process()
                 raise ChildProcessError(f"it hung: nothing happened for {seconds:g} s")
-            answer = child.connection.recv()
+            return child.answer()
         except (EOFError, ConnectionError):
             status = child.wait()
             self._end_process()
             how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise ChildProcessError(f"the process crashed with {how}") from None
-        if isinstance(answer, AltKVError):
-            raise answer
-        return answer
 
     def _end_process(self) -> None:
         if self._child:
@@ -77,10 +74,4 @@ class Worker:
 
 def _serve(parent: Connection, device: str) -> None:
     torch.set_num_threads(1)
-    trials = Trials(device)
-    while True:
-        method, *arguments = parent.recv()
-        try:
-            parent.send(getattr(trials, method)(*arguments))
-        except AltKVError as error:
-            parent.send(AltKVError(str(error)))
+    answer_calls(parent, Trials(device))

@@ -4,16 +4,13 @@ import contextlib
 import enum
 import json
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from altkv.cli.options import AnyGpu, Device, Json, choose_device
-from altkv.cli.output import show_progress, stdout
-
-TABLE_WIDTH = 250  # a narrow terminal must not cut figures
+from altkv.cli.options import AnyGpu, Device, Json, Plot, choose_device
+from altkv.cli.output import show_progress, show_table, stdout
+from altkv.spelling import choose
 
 
 class Benchmark(enum.StrEnum):
@@ -23,15 +20,22 @@ class Benchmark(enum.StrEnum):
     HANDOVER = "handover"
 
 
+def _benchmark(text: str) -> Benchmark:
+    return Benchmark(choose("benchmark", text, Benchmark))
+
+
 def bench(
-    what: Annotated[Benchmark, typer.Argument(help="What to time.")] = Benchmark.RESHARD,
+    what: Annotated[
+        Benchmark,
+        typer.Argument(help="What to time.", metavar="|".join(Benchmark), parser=_benchmark),
+    ] = Benchmark.RESHARD,
     quick: Annotated[
         bool, typer.Option("--quick", help="A few cases: a minute, besides starting any engines.")
     ] = False,
     case: Annotated[
         str, typer.Option(metavar="TEXT", help="Only the cases with this in their names.")
     ] = "",
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save a picture.")] = None,
+    plot: Plot = None,
     device: AnyGpu = Device.AUTO,
     as_json: Json = False,
 ) -> None:
@@ -39,11 +43,9 @@ def bench(
 
     Example: altkv bench transfer --quick
     """
-    from altkv.bench.plot import check_plot, save_plot
+    from altkv.bench.plot import save_plot
     from altkv.bench.run import run_bench
 
-    if plot:
-        check_plot(plot)
     chosen = choose_device(device, gpus_wanted=1)
     # vLLM logs to standard output.
     with show_progress() as progress, contextlib.redirect_stdout(sys.stderr):
@@ -51,7 +53,7 @@ def bench(
     if as_json:
         print(json.dumps(report.as_json()))
     else:
-        Console(width=TABLE_WIDTH, highlight=False).print(report.table())
+        show_table(report.table())
         stdout.print(*report.notes(), sep="\n", soft_wrap=True)
     if plot:
         save_plot(report, plot)

@@ -13,7 +13,7 @@ from altkv.errors import AltKVError
 def check(
     backend: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Only this one of torch, triton and pallas. Repeatable."),
+        typer.Option(metavar="NAME", help=f"Only this one of {', '.join(MODULES)}. Repeatable."),
     ] = None,
     kernel: Annotated[
         str | None,

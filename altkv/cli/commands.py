@@ -3,8 +3,6 @@
 Their work is in the modules named after them. Those that need torch load only when they run.
 """
 
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,6 +15,7 @@ from altkv.cli.options import (
     Device,
     Json,
     ModelName,
+    Plot,
     Prefill,
     Tokens,
     choose_device,
@@ -27,7 +26,6 @@ from altkv.cli.options import (
 from altkv.cli.output import FAILED, show_json, show_progress, show_result
 from altkv.cli.plan import run_plan
 from altkv.cli.plan_text import show_plan
-from altkv.plots import check_plot
 
 DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
 
@@ -40,17 +38,13 @@ def plan(
     device: Annotated[
         Device, device_option("Where the engines would run.", (Device.CUDA, Device.CPU))
     ] = Device.CUDA,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also save a picture: .png, .svg or .pdf.")
-    ] = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Show what would move, and the vLLM commands for it. It starts nothing.
 
     Example: altkv plan --model llama-3-70b --prefill tp=2 --decode tp=8,block=64
     """
-    if plot:
-        check_plot(plot := Path(os.path.expanduser(plot)))
     _, sides = read_sides(model, prefill, decode)
     result = run_plan(sides, tokens, device.value)
     if plot:

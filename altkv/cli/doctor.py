@@ -12,7 +12,7 @@ from altkv.backends import MODULES
 from altkv.cli.options import Json, read_sides
 from altkv.cli.output import FAILED, show_json, show_progress, show_rows, stdout
 from altkv.doctor.finding import Finding, described
-from altkv.errors import install_advice
+from altkv.extras import install_advice
 
 TRIAL = {"name": "llama-3-8b", "prefill": "", "decode": "layout=NHD"}
 TRIAL_TOKENS = {"cpu": 256, "cuda": 2048}  # 32 and 256 MiB
@@ -59,7 +59,7 @@ def examine(progress: Callable[[str], None]) -> Iterator[Finding]:
             return Finding(name, "problem", described(error), remedy)
 
     yield from versions.check_versions()
-    yield attempt(shadow.NAME, "check PYTHONPATH", shadow.check_shadow)
+    yield attempt(shadow.CHECK, "check PYTHONPATH", shadow.check_shadow)
     progress("Loading torch")
     try:
         from altkv.doctor.device import check_gpu, check_kernels
@@ -80,7 +80,8 @@ def examine(progress: Callable[[str], None]) -> Iterator[Finding]:
         if backend == "pallas" and not versions.installed("jax"):
             yield Finding(name, "absent", "needs JAX", install_advice("jax"))
         else:
-            yield attempt(name, KERNEL_REMEDIES[backend], check)
+            remedy = KERNEL_REMEDIES.get(backend, f"run altkv check --backend {backend}")
+            yield attempt(name, remedy, check)
     yield transfer
     yield plugin.obstacle() or attempt(
         plugin.CHECK,

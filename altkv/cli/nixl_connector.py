@@ -1,4 +1,4 @@
-"""Whether vLLM 0.35's own `NixlConnector` would accept two sides, on its default settings.
+"""Whether vLLM's own `NixlConnector` would accept two sides, on its default settings.
 
 The rules are the checks that it makes at start-up and in its handshake, in `vllm/config/vllm.py`
 and `vllm/distributed/kv_transfer/kv_connector/v1/nixl/`.
@@ -11,6 +11,7 @@ from altkv.cli.configs import Attention, Model, Recurrent
 from altkv.cli.sides import Side
 from altkv.layout import VLLM_LAYOUTS
 
+VLLM_SERIES = "0.35"  # whose rules these are
 SPLITTABLE = ("LBHNC", "BLHNC")  # in these, some of a block's heads are one run of bytes
 
 

@@ -2,15 +2,17 @@
 
 import enum
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from altkv.cli.configs import Model
 from altkv.cli.models import PRESETS, find_model
-from altkv.cli.sides import KEYS, Side, parse_side, whole_number
+from altkv.cli.sides import KEYS, Side, parse_side
 from altkv.errors import check_int
-from altkv.spelling import choose
+from altkv.plots import plot_path
+from altkv.spelling import choose, whole_number
 
 MAX_TOKENS = 1 << 24
 
@@ -49,6 +51,10 @@ AnyGpu = Annotated[Device, device_option("auto means the GPU if there is one.")]
 ModelName = Annotated[str, typer.Option(metavar="NAME", help=MODEL_HELP)]
 Tokens = Annotated[
     int, number_option("--tokens", f"Tokens in the request, at most {MAX_TOKENS:,}.")
+]
+Plot = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Also save a picture: .png, .svg or .pdf.", parser=plot_path),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 

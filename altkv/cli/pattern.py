@@ -132,7 +132,7 @@ def paged_layers(cache: PagedCache) -> Iterator[list[torch.Tensor]]:
 
 def state_layers(cache: StateCache, section: int) -> Iterator[list[torch.Tensor]]:
     """The same for one section of a state, whose slots are its blocks' rows."""
-    specs = cache.spec.parts
+    specs = cache.spec.section_specs
     heads, width = len(specs[section].heads(cache.rank)), specs[section].head_dim
     for conv, ssm in cache.tensors:
         if section == len(specs) - 1:

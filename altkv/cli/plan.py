@@ -26,7 +26,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Move:
+class PieceRow:
     """A piece of the plan, and how it travels."""
 
     sender: int
@@ -60,7 +60,7 @@ class Result:
     descriptors: int | None
     nixl_connector: Verdict
     serve: dict[str, Serve]
-    pieces: list[Move]
+    pieces: list[PieceRow]
 
 
 def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Result:
@@ -70,20 +70,20 @@ def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Result:
             f"that is {pairs:,} pairs of ranks, and the limit is {MAX_PAIRS:,}: lower tp or pp"
         )
     staging = staging_bytes(sides, device)
-    moves = list(_moves(sides, range(num_tokens), staging))
-    counts = [move.descriptors for move in moves if move.descriptors is not None]
+    pieces = list(_pieces(sides, range(num_tokens), staging))
+    counts = [piece.descriptors for piece in pieces if piece.descriptors is not None]
     return Result(
-        bytes_transferred=sum(move.bytes for move in moves),
-        chunks=sum(move.chunks for move in moves),
+        bytes_transferred=sum(piece.bytes for piece in pieces),
+        chunks=sum(piece.chunks for piece in pieces),
         staging_bytes=staging,
-        descriptors=sum(counts) if len(counts) == len(moves) else None,
+        descriptors=sum(counts) if len(counts) == len(pieces) else None,
         nixl_connector=judge(prefill, decode),
         serve={side.role: _serve(side, sides, device) for side in sides},
-        pieces=moves,
+        pieces=pieces,
     )
 
 
-def _moves(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[Move]:
+def _pieces(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[PieceRow]:
     src, dst = (side.spec for side in sides)
     plan = plan_transfer(src, dst, tokens)
     matches = match_sections(sections_of(src), sections_of(dst))
@@ -92,7 +92,7 @@ def _moves(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[Mo
         used = [wire for wire in formats if wire.lane.span(tokens)]
         for piece, wire in zip(pieces, used, strict=True):
             match = wire.lane.match
-            yield Move(
+            yield PieceRow(
                 *ranks,
                 layers=piece.layers,
                 heads=tuple(piece.heads),

@@ -16,8 +16,8 @@ from matplotlib.patches import Polygon, Rectangle
 from rich.filesize import decimal
 
 from altkv.cli.output import plain
-from altkv.cli.plan import Move
-from altkv.cli.plan_text import spans
+from altkv.cli.plan import PieceRow
+from altkv.cli.plan_text import layer_spans
 from altkv.cli.sides import Side
 from altkv.errors import AltKVError
 from altkv.groups import sections_of
@@ -34,11 +34,11 @@ BOX = 0.16  # the height of a rank, of 1
 Array = npt.NDArray[np.int64]
 
 
-def save_plan(moves: Sequence[Move], sides: tuple[Side, Side], path: Path) -> None:
+def save_plan(pieces: Sequence[PieceRow], sides: tuple[Side, Side], path: Path) -> None:
     src, dst = (min(sections_of(side.spec), key=lambda s: s.state).spec for side in sides)
     figure = Figure(figsize=(12, 8), layout="constrained")
     axes = figure.subplot_mosaic("HH;PD", height_ratios=(2, 3))
-    _draw_heads(axes["H"], [move for move in moves if move.layers[0] in src.names], (src, dst))
+    _draw_heads(axes["H"], [piece for piece in pieces if piece.layers[0] in src.names], (src, dst))
     for key, side, spec in zip("PD", sides, (src, dst), strict=True):
         _draw_block(axes[key], side.role, spec)
     title = f"{plain(sides[0].model.name)}: which rank sends which heads to which"
@@ -64,7 +64,7 @@ def _ink(colour: Sequence[float]) -> str:
     return "black" if np.dot(colour, (0.3, 0.6, 0.1)) > 0.6 else "white"
 
 
-def _draw_heads(axes: Axes, moves: Sequence[Move], specs: Sequence[CacheSpec]) -> None:
+def _draw_heads(axes: Axes, pieces: Sequence[PieceRow], specs: Sequence[CacheSpec]) -> None:
     """Prefill's ranks above and decode's below, with a ribbon for each head that moves."""
     for spec, bottom, label in zip(specs, (1 - BOX, 0), (1.03, -0.03), strict=True):
         count = len(spec.heads(0))
@@ -87,14 +87,14 @@ def _draw_heads(axes: Axes, moves: Sequence[Move], specs: Sequence[CacheSpec]) -
                 side = "bottom" if bottom else "top"
                 text = _rank_label(spec, rank)
                 axes.text((rank + 0.5) / spec.ranks, label, text, ha="center", va=side, size=9)
-    for move in moves:
-        for head in move.heads:
+    for piece in pieces:
+        for head in piece.heads:
             (a, b), (c, d) = (
-                _edges(specs[0], move.sender, head),
-                _edges(specs[1], move.receiver, head),
+                _edges(specs[0], piece.sender, head),
+                _edges(specs[1], piece.receiver, head),
             )
             corners = [(a, 1 - BOX), (b, 1 - BOX), (d, BOX), (c, BOX)]
-            colour = tuple(_colours(head, move.model_heads))
+            colour = tuple(_colours(head, piece.model_heads))
             axes.add_patch(Polygon(corners, fc=colour, ec="white", alpha=0.35))
     axes.set(xlim=(0, 1), ylim=(-0.25, 1.25), xticks=[])
     axes.set_yticks((1 - BOX / 2, BOX / 2), ("prefill", "decode"))
@@ -114,7 +114,7 @@ def _rank_label(spec: CacheSpec, rank: int) -> str:
         return str(rank)
     lines = [f"rank {rank}"]
     if spec.pp > 1:
-        lines.append(f"layers {spans(int(n.partition(':')[0]) for n in spec.holding(rank).layers)}")
+        lines.append(f"layers {layer_spans(spec.holding(rank).layers)}")
     if spec.dcp > 1:
         lines.append(f"token share {rank % spec.dcp + 1} of {spec.dcp}")
     return "\n".join(lines)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from rich.filesize import decimal
 from rich.table import Table
 
-from altkv.cli.nixl_connector import Verdict
+from altkv.cli.nixl_connector import VLLM_SERIES, Verdict
 from altkv.cli.output import heading, plain, show_rows, show_table, stdout
-from altkv.cli.plan import Move, Result
+from altkv.cli.plan import PieceRow, Result
 from altkv.cli.sides import Side
 
-MAX_MOVES = 40
+MAX_PIECES = 40
 BAR_WIDTH = 16
 MAX_RANGES = 2
 
@@ -19,8 +19,8 @@ MAX_RANGES = 2
 def show_plan(result: Result, sides: tuple[Side, Side], num_tokens: int, device: str) -> None:
     show_rows(heading(sides[0].model, sides))
     stdout.print()
-    show_table(_table(result.pieces[:MAX_MOVES]))
-    if more := len(result.pieces[MAX_MOVES:]):
+    show_table(_table(result.pieces[:MAX_PIECES]))
+    if more := len(result.pieces[MAX_PIECES:]):
         stdout.print(f"and {more:,} more pieces, which --json lists")
     stdout.print()
     where = "the CPU" if device == "cpu" else "a GPU"
@@ -40,30 +40,30 @@ def show_plan(result: Result, sides: tuple[Side, Side], num_tokens: int, device:
         stdout.print(f"\n{plain(text)}", soft_wrap=True)
 
 
-def _table(moves: Sequence[Move]) -> Table:
+def _table(pieces: Sequence[PieceRow]) -> Table:
     table = Table(box=None, pad_edge=False)
     for name in ("prefill", "decode", "heads", "layers", "tokens", "bytes", "chunks"):
         table.add_column(name, justify="left" if name in ("heads", "layers", "tokens") else "right")
-    for move in moves:
+    for piece in pieces:
         table.add_row(
-            f"rank {move.sender}",
-            f"rank {move.receiver}",
-            f"{_bar(move)} {spans(move.heads)}",
-            _layers(move),
-            _tokens(move),
-            decimal(move.bytes),
-            f"{move.chunks:,}",
+            f"rank {piece.sender}",
+            f"rank {piece.receiver}",
+            f"{_bar(piece)} {spans(piece.heads)}",
+            layer_spans(piece.layers),
+            _tokens(piece),
+            decimal(piece.bytes),
+            f"{piece.chunks:,}",
         )
     return table
 
 
-def _bar(move: Move) -> str:
+def _bar(piece: PieceRow) -> str:
     """Where the piece's heads lie among the model's."""
     full, empty = "#." if stdout.options.ascii_only else "█·"
-    total = move.model_heads
+    total = piece.model_heads
     width = BAR_WIDTH // total * total or BAR_WIDTH
-    start = move.heads[0] * width // total
-    stop = max(start + 1, (move.heads[-1] + 1) * width // total)
+    start = piece.heads[0] * width // total
+    stop = max(start + 1, (piece.heads[-1] + 1) * width // total)
     return (empty * start + full * (stop - start)).ljust(width, empty).ljust(BAR_WIDTH)
 
 
@@ -76,23 +76,24 @@ def spans(numbers: Iterable[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
-def _layers(move: Move) -> str:
-    return spans(int(name.partition(":")[0]) for name in move.layers)
+def layer_spans(names: Iterable[str]) -> str:
+    """A recurrent layer's sections are named as in "7:conv0"."""
+    return spans(int(name.partition(":")[0]) for name in names)
 
 
-def _tokens(move: Move) -> str:
-    if move.state:
-        return f"{move.layers[0].partition(':')[2]} state"
-    tokens = move.tokens
+def _tokens(piece: PieceRow) -> str:
+    if piece.state:
+        return f"{piece.layers[0].partition(':')[2]} state"
+    tokens = piece.tokens
     whole = f"{tokens.first}-{tokens.last}" if tokens.count > 1 else str(tokens.first)
     return whole if tokens.count > tokens.last - tokens.first else f"{tokens.count:,} of {whole}"
 
 
 def _wire(result: Result) -> str:
-    if not (moves := result.pieces):
+    if not (pieces := result.pieces):
         return "nothing"
-    formats = ", ".join(dict.fromkeys(f"{m.wire_dtype} in {m.wire_layout}" for m in moves))
-    longest = max(m.bytes // m.tokens.count * min(m.chunk_tokens, m.tokens.count) for m in moves)
+    formats = ", ".join(dict.fromkeys(f"{m.wire_dtype} in {m.wire_layout}" for m in pieces))
+    longest = max(m.bytes // m.tokens.count * min(m.chunk_tokens, m.tokens.count) for m in pieces)
     return f"{formats}: {_some(result.chunks, 'chunk')} of up to {decimal(longest)}"
 
 
@@ -100,12 +101,14 @@ def _direct(result: Result) -> str:
     if result.descriptors is None:
         return "impossible: descriptors between live caches cannot change the dtype"
     each = decimal(result.bytes_transferred // max(1, result.descriptors))
-    return f"would take {_some(result.descriptors, 'descriptor')} of about {each}, in a used pool"
+    return (
+        f"would take {_some(result.descriptors, 'descriptor')} of about {each}, in a shuffled pool"
+    )
 
 
 def _verdict(verdict: Verdict) -> str:
     word = {True: "accepts", False: "refuses", None: "may refuse"}[verdict.accepted]
-    opening = f"0.35's NixlConnector {word} this pair{':' if verdict.reasons else ''}"
+    opening = f"{VLLM_SERIES}'s NixlConnector {word} this pair{':' if verdict.reasons else ''}"
     return "\n".join([opening, *(f"- {reason}" for reason in verdict.reasons)])
 
 

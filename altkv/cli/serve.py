@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from altkv.cli.configs import Attention, Recurrent
 from altkv.cli.output import quoted
 from altkv.cli.sides import CONV_NAMES, Side, staging_bytes
-from altkv.groups import groups_of, has_layers
+from altkv.groups import fills_every_stage, sections_of
 from altkv.layout import VLLM_LAYOUTS
 from altkv.servers.engine import ROLES
 from altkv.spec import INLINE_BYTES, UNQUANTISED
@@ -56,6 +56,12 @@ def side_environment(side: Side) -> dict[str, str]:
     }
 
 
+def gpu_numbers(side: Side, sides: tuple[Side, Side]) -> range:
+    """Prefill takes the first GPUs, and decode the next."""
+    first = 0 if side is sides[0] else sides[0].spec.ranks
+    return range(first, first + side.spec.ranks)
+
+
 def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
     """A line for a shell, which starts this side beside the other on one host."""
     env = {name: value for name, value in side_environment(side).items() if value}
@@ -64,8 +70,7 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
     if device == "cpu":
         env["ALTKV_CPU"] = "1"
     else:
-        first = 0 if side is sides[0] else sides[0].spec.ranks
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(first, first + side.spec.ranks)))
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_numbers(side, sides)))
 
     staging = staging_bytes(sides, device)
     given = side_arguments(side, staging if staging > STAGING_BYTES[device] else None)
@@ -97,8 +102,7 @@ def side_problems(side: Side, device: str) -> Iterator[str]:
         yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
     if model.heads % side.tp:
         yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
-    firsts = range(0, side.spec.ranks, side.tp)
-    if not all(any(has_layers(group, rank) for group in groups_of(side.spec)) for rank in firsts):
+    if not fills_every_stage(sections_of(side.spec)):
         yield f"with pp={side.pp}, a stage has no layer with a cache: use fewer stages"
     if side.block % side.interleave:
         yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"

@@ -12,7 +12,7 @@ from altkv.errors import AltKVError, check_int
 from altkv.groups import AnySpec, MixedSpec, StateSpec, sections_of
 from altkv.layout import Layout
 from altkv.spec import UNQUANTISED, CacheSpec, Holding, dtype_name
-from altkv.spelling import choose, folded, suggest
+from altkv.spelling import choose, folded, suggest, whole_number
 from altkv.wires import CHUNKS, STAGING_BYTES
 
 KEYS = (
@@ -110,18 +110,6 @@ def staging_bytes(sides: tuple[Side, Side], device: str) -> int:
     specs = [section.spec for side in sides for section in sections_of(side.spec)]
     widest = max(spec.token_bytes(Holding(spec.names, spec.heads(0))) for spec in specs)
     return max(STAGING_BYTES[device], 2 * CHUNKS * widest)
-
-
-def whole_number(name: str, text: str) -> int:
-    """Digits, which may be grouped in threes. "8k" is refused, as it has two meanings."""
-    digits = text.strip()
-    if re.fullmatch(r"[-+]?(\d{1,30}|\d{1,3}([,_\s]\d{3}){1,9})", digits):
-        return int(re.sub(r"[,_\s]", "", digits))
-    guess = ""
-    if short := re.fullmatch(r"(\d{1,9})\s*([kKmM])", digits):
-        count, power = int(short[1]), 1 if short[2] in "kK" else 2
-        guess = f". Did you mean {count * 1000**power} or {count * 1024**power}?"
-    raise AltKVError(f"{name} must be a whole number, not {text!r:.80}{guess}")
 
 
 def _fields(text: str, model: Model) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from altkv.backends import require_jax
+from altkv.cache import hardware_name
 from altkv.cli.memory import check_memory
 from altkv.cli.rank import Job, run_rank
 from altkv.cli.sides import Side
@@ -66,7 +67,7 @@ def run_transfer(
         seconds=max(a.ended for a in arrivals) - min(a.started for a in arrivals),
         bytes_transferred=nbytes,
         staging_bytes=arrivals[0].staging_bytes,
-        hardware="CPU" if device == "cpu" else torch.cuda.get_device_name(),
+        hardware=hardware_name(torch.device(device)),
         over_tcp=sum(counts) >= nbytes if counts and nbytes >= TELLING_BYTES else None,
     )
 

@@ -4,7 +4,7 @@ import os
 from importlib import metadata
 
 from altkv.doctor.finding import Finding
-from altkv.errors import install_advice
+from altkv.extras import install_advice
 from altkv.vllm_plugin import version
 
 CHECK = "vLLM plugin"

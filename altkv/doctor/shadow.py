@@ -7,11 +7,11 @@ from pathlib import Path
 
 from altkv.doctor.finding import Finding
 
-NAME = "triton_kernels"
+CHECK = "triton_kernels"
 # What a fresh interpreter would import, as the `vllm` command is one. Nothing found is run.
 FIND = f"""
 import importlib.util
-if spec := importlib.util.find_spec("{NAME}"):
+if spec := importlib.util.find_spec("{CHECK}"):
     print(next(iter(spec.submodule_search_locations or [spec.origin])))
 """
 
@@ -19,15 +19,15 @@ if spec := importlib.util.find_spec("{NAME}"):
 def check_shadow() -> Finding:
     if found := _find("-P"):
         detail = f"{found} shadows the copy that vLLM's MoE kernels are written for"
-        if found.resolve() == (Path(__file__).parents[1] / NAME).resolve():
-            return Finding(NAME, "problem", detail, f"take {found.parent} out of PYTHONPATH")
+        if found.resolve() == (Path(__file__).parents[1] / CHECK).resolve():
+            return Finding(CHECK, "problem", detail, f"take {found.parent} out of PYTHONPATH")
         remedy = f"unless it is OpenAI's, at the version that vLLM wants, remove {found}"
-        return Finding(NAME, "warning", detail, remedy)
+        return Finding(CHECK, "warning", detail, remedy)
     if found := _find():
         detail = f"{found} would shadow vLLM's if vLLM were started here with python -m"
         remedy = "start it with the vllm command, or from another folder, or set PYTHONSAFEPATH=1"
-        return Finding(NAME, "warning", detail, remedy)
-    return Finding(NAME, "ok", "nothing shadows vLLM's")
+        return Finding(CHECK, "warning", detail, remedy)
+    return Finding(CHECK, "ok", "nothing shadows vLLM's")
 
 
 def _find(*flags: str) -> Path | None:

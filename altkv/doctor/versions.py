@@ -3,10 +3,10 @@
 import platform
 import re
 from collections.abc import Iterator
-from importlib import metadata
 
+from altkv import extras
 from altkv.doctor.finding import Finding
-from altkv.errors import install_advice
+from altkv.extras import install_advice
 from altkv.vllm_plugin.version import SUPPORTED
 
 # The oldest release series that has been tested, and the newest.
@@ -22,10 +22,7 @@ EXTRAS = ("jax", "vllm")  # each is the package of the extra of its name
 
 
 def installed(name: str) -> str | None:
-    try:
-        return platform.python_version() if name == "python" else metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
+    return platform.python_version() if name == "python" else extras.installed(name)
 
 
 def series(version: str) -> tuple[int, ...]:

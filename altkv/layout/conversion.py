@@ -16,3 +16,7 @@ class Conversion(NamedTuple):
     target: str
     source_scales: tuple[float, ...]  # float32 values, flat from [part, layer, head]
     target_scales: tuple[float, ...]
+
+    @property
+    def scales(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.source_scales, self.target_scales

@@ -50,7 +50,7 @@ class Layout:
 
     name: str
     orders: tuple[str, str]
-    lanes: int = 0  # every row is padded to the first multiple of this that holds the widest
+    row_multiple: int = 0  # every row is padded to the first multiple of this that holds the widest
     word_bytes: int = 0  # heads are padded until one channel of their K and V fills whole words
 
     @staticmethod
@@ -79,8 +79,8 @@ class Layout:
 
     def padded(self, shape: Shape) -> Shape:
         """The sizes that `shape` takes up in memory."""
-        if self.lanes:
-            width = -(-max(shape.widths) // self.lanes) * self.lanes
+        if self.row_multiple:
+            width = -(-max(shape.widths) // self.row_multiple) * self.row_multiple
             shape = shape._replace(widths=(width,) * len(shape.widths))
         if len(shape.widths) == 2 and (multiple := self.word_bytes // (2 * shape.itemsize)):
             shape = shape._replace(heads=-(-shape.heads // multiple) * multiple)
@@ -159,7 +159,7 @@ PACKED = {
     for layout in (
         Layout("rocm", ("LKBHDND", "LKBHDN")),
         Layout("rocm-shuffle", ("LKBHDND", "LKBHNDN")),
-        Layout("tpu", ("LBNHKD", "LBNHKD"), lanes=128, word_bytes=4),
+        Layout("tpu", ("LBNHKD", "LBNHKD"), row_multiple=128, word_bytes=4),
     )
 }
 

@@ -18,7 +18,7 @@ from altkv.slots import CPU
 from altkv.tables import Blocks, Tables
 from altkv.transfer.admission import Admission
 from altkv.transfer.agent import Agents
-from altkv.transfer.handshake import negotiate, side_of
+from altkv.transfer.handshake import negotiate, rank_info
 from altkv.transfer.limits import MAX_BLOCKS, MAX_REQUESTS
 from altkv.transfer.network import Event, Network
 from altkv.transfer.pace import TICK_SECONDS, Pace
@@ -78,7 +78,9 @@ class Endpoint(ABC):
         self._admission = Admission(secret, allowed_peers)
         self._staging = _staging_for(cache, staging_bytes, backend, patience)
         self._cache = self._staging.cache
-        self._side = side_of(self._cache, plain_text("model", model), self.staging_bytes, checksum)
+        self._side = rank_info(
+            self._cache, plain_text("model", model), self.staging_bytes, checksum
+        )
         self._network = Network(self._admission)
         self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
         self._lock, self._pace = threading.Lock(), Pace(spins=self._staging.gpu is not None)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from altkv.errors import AltKVError
+from altkv.groups import fills_every_stage
 from altkv.layout import Conversion
 from altkv.mixed import Sectioned
 from altkv.plan import check_covered, check_layers, match_sections
 from altkv.scales import Scales, conversion_between, select_scales
 from altkv.spec import Holding
-from altkv.transfer.messages import Side, broken
+from altkv.transfer.messages import RankInfo, broken
 from altkv.wires import WireFormat, wire_formats
 
 SCALE_DTYPE = "<f4"
@@ -25,17 +26,17 @@ class Wire(WireFormat):
     checksum: bool
 
 
-def side_of(cache: Sectioned, model: str, staging_bytes: int, checksum: bool) -> Side:
+def rank_info(cache: Sectioned, model: str, staging_bytes: int, checksum: bool) -> RankInfo:
     scales = [
         cache.caches[number].scales.astype(SCALE_DTYPE).tobytes()
         if section.spec.scaled and number in cache.caches
         else b""
         for number, section in enumerate(cache.sections)
     ]
-    return Side(model, cache.sections, cache.rank, scales, staging_bytes, checksum)
+    return RankInfo(model, cache.sections, cache.rank, scales, staging_bytes, checksum)
 
 
-def negotiate(sender: Side, receiver: Side) -> tuple[Wire, ...]:
+def negotiate(sender: RankInfo, receiver: RankInfo) -> tuple[Wire, ...]:
     """A wire for each lane: none, if this receiver needs nothing from this sender."""
     if sender.model != receiver.model:
         raise AltKVError(
@@ -44,16 +45,14 @@ def negotiate(sender: Side, receiver: Side) -> tuple[Wire, ...]:
         )
     matches = match_sections(sender.sections, receiver.sections)
     for ours, theirs in ((sender, receiver), (receiver, sender)):
-        firsts = range(0, theirs.spec.ranks, theirs.spec.tp)  # a rank of each stage
-        # One stage may have told only of its own layers.
-        if all(any(s.spec.stage_layers(rank) for s in theirs.sections) for rank in firsts):
+        if fills_every_stage(theirs.sections):  # one stage may have told only of its own layers
             check_layers(ours.sections, theirs.sections)
     pools = sender.staging_bytes, receiver.staging_bytes
     formats = wire_formats(matches, sender.rank, receiver.rank, pools)
     return tuple(_wire(form, sender, receiver) for form in formats)
 
 
-def check_senders(senders: Sequence[tuple[Side, Sequence[Wire]]], receiver: Side) -> None:
+def check_senders(senders: Sequence[tuple[RankInfo, Sequence[Wire]]], receiver: RankInfo) -> None:
     """Refuse senders that are not every rank of one engine, or that leave the receiver short."""
     sides = [side for side, _ in senders]
     ranks, spec = sorted(side.rank for side in sides), sides[0].spec
@@ -71,7 +70,7 @@ def check_senders(senders: Sequence[tuple[Side, Sequence[Wire]]], receiver: Side
     check_covered(receiver.sections, receiver.rank, arriving)
 
 
-def describe(sender: Side, receiver: Side, wires: Sequence[Wire]) -> str:
+def describe(sender: RankInfo, receiver: RankInfo, wires: Sequence[Wire]) -> str:
     """What was negotiated, for a log."""
     wire = max(wires, key=lambda wire: wire.token_bytes)
     match, share = wire.lane.match, wire.lane.share
@@ -87,7 +86,7 @@ def describe(sender: Side, receiver: Side, wires: Sequence[Wire]) -> str:
     )
 
 
-def _wire(form: WireFormat, sender: Side, receiver: Side) -> Wire:
+def _wire(form: WireFormat, sender: RankInfo, receiver: RankInfo) -> Wire:
     match, share = form.lane.match, form.lane.share
     scales = _scales(sender, match.source, share), _scales(receiver, match.target, share)
     return Wire(
@@ -97,7 +96,7 @@ def _wire(form: WireFormat, sender: Side, receiver: Side) -> Wire:
     )
 
 
-def _scales(side: Side, section: int, share: Holding) -> Scales:
+def _scales(side: RankInfo, section: int, share: Holding) -> Scales:
     spec, data = side.sections[section].spec, side.scales[section]
     if not spec.scaled:
         return np.ones((len(spec.widths), len(share.layers), len(share.heads)), np.float32)

@@ -40,7 +40,7 @@ Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
 Reason: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 
 
-class Side(msgspec.Struct, frozen=True):
+class RankInfo(msgspec.Struct, frozen=True):
     """One rank, as it describes itself."""
 
     model: str
@@ -90,12 +90,12 @@ class Answer(_Message, frozen=True):
 
 
 class Hello(_Message, frozen=True):
-    side: Side
+    side: RankInfo
     staging: StagingInfo
 
 
 class Welcome(_Message, frozen=True):
-    side: Side
+    side: RankInfo
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
     instance: Name = ""  # differs after a restart
 

@@ -11,7 +11,7 @@ from typing import Protocol
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.addresses import Address
 from altkv.transfer.handshake import Wire
-from altkv.transfer.messages import Message, Side
+from altkv.transfer.messages import Message, RankInfo
 from altkv.transfer.pool import Pool, Slot
 
 WELCOME = -1  # the question that a Hello is
@@ -31,7 +31,7 @@ class Peer:
     number: int
     address: Address
     heard: float
-    side: Side | None = None  # once it has welcomed this rank
+    side: RankInfo | None = None  # once it has welcomed this rank
     wires: Sequence[Wire] = ()
     engine: Sequence[int] = ()  # the peers with which it has been found to be one whole engine
     lease_seconds: float = float("inf")

@@ -23,7 +23,7 @@ from altkv.transfer.endpoint import (
     check_seconds,
 )
 from altkv.transfer.handshake import describe
-from altkv.transfer.messages import Hello, Side, Welcome, check_name
+from altkv.transfer.messages import Hello, RankInfo, Welcome, check_name
 from altkv.transfer.network import Broken, Closed, Event, Network
 from altkv.transfer.pace import BUSY_SECONDS
 from altkv.transfer.peers import WELCOME
@@ -44,7 +44,7 @@ class _Links:
 
     agents: Agents
 
-    def __init__(self, network: Network, side: Side) -> None:
+    def __init__(self, network: Network, side: RankInfo) -> None:
         self._network, self._side = network, side
         self.send, self.hang_up = network.send, network.hang_up
         self.agent_of: dict[int, Agent] = {}

@@ -23,9 +23,9 @@ from altkv.transfer.messages import (
     Open,
     Pull,
     Pushed,
+    RankInfo,
     Ready,
     Refused,
-    Side,
     Welcome,
     unexpected,
 )
@@ -78,7 +78,7 @@ class Clearing(NamedTuple):
 class Receiving:
     """The caller runs the kernels for each of `written`, and then calls `unpacked`."""
 
-    def __init__(self, side: Side, links: Links, pool: Pool, timeout: float) -> None:
+    def __init__(self, side: RankInfo, links: Links, pool: Pool, timeout: float) -> None:
         self._side, self._send, self._pool, self._timeout = side, links.send, pool, timeout
         self.peers = Peers(links, pool, timeout, self._fail_requests_to)
         self.claims = Claims(self.peers, links.send, timeout)

@@ -20,10 +20,10 @@ from altkv.transfer.messages import (
     Open,
     Pull,
     Pushed,
+    RankInfo,
     Ready,
     Release,
     Renew,
-    Side,
     broken,
     unexpected,
 )
@@ -59,7 +59,7 @@ class Chunk:
 @dataclass(eq=False)
 class Peer:
     number: int
-    side: Side
+    side: RankInfo
     wires: Sequence[Wire]
     heard: float
     last_question: int = -1
@@ -100,7 +100,7 @@ class Sending:
                 self._answer(self._peers[number], self._peers[number].readers[request], offer)
             self.leases.end_if_released(lease)
 
-    def add_peer(self, number: int, side: Side, wires: Sequence[Wire], now: float) -> None:
+    def add_peer(self, number: int, side: RankInfo, wires: Sequence[Wire], now: float) -> None:
         """A peer with no wire, because it needs nothing or was refused, can still release."""
         self._peers[number] = Peer(number, side, wires, now)
 

@@ -150,7 +150,7 @@ class Staging:
                 self.clear([Place(number, slots, lane.share)])
 
     def serve(self, cache: Any, until: Future[Any] | None) -> Any:
-        raise AltKVError("serve() is for a JaxCache: a PagedCache moves in the background")
+        raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
 
     def close(self) -> None:
         """Start no more kernels. Here only the transfer thread starts any, and it is ending."""

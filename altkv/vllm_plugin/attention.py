@@ -3,7 +3,7 @@
 import os
 from typing import Any, ClassVar
 
-from altkv.errors import AltKVError
+from altkv import spelling
 from altkv.vllm_plugin.version import check_version
 
 check_version()
@@ -57,9 +57,7 @@ def choose(config: dict[str, Any]) -> Any:
 
         named = {"flash": FlashMLABackend, "triton": TritonMLABackend}
     if choice := os.environ.get("ALTKV_ATTENTION"):
-        if choice not in named:
-            raise AltKVError(f"ALTKV_ATTENTION is {choice!r}: use flash or triton, or unset it")
-        return named[choice]
+        return named[spelling.choose("ALTKV_ATTENTION", choice, named)]
     recent = (get_flash_attn_version() or 0) >= 3
     if recent and not named["flash"].validate_configuration(**config):
         return named["flash"]

@@ -26,10 +26,11 @@ WITHOUT_CACHE = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
 def kernel_backend() -> str | None:
     """The kernels that `ALTKV_BACKEND` names, for the cache update and the connector."""
-    name = os.environ.get("ALTKV_BACKEND")
-    if name == "pallas":
+    if not (name := os.environ.get("ALTKV_BACKEND")):
+        return None
+    if (name := check_backend(name)) == "pallas":
         require_jax()
-    return check_backend(name) if name else None
+    return name
 
 
 class Writer:

@@ -18,7 +18,7 @@ from altkv.mixed import MixedCache, StateCache
 from altkv.spec import CacheSpec
 from altkv.vllm_plugin.layers import attention_fields, state_fields
 from altkv.vllm_plugin.pages import AXES
-from altkv.vllm_plugin.support import check_backend
+from altkv.vllm_plugin.support import check_attention_backend
 
 
 class EngineCache(NamedTuple):
@@ -46,7 +46,7 @@ def adopt_cache(
             if recurrent := isinstance(page, MambaSpec):
                 fields = state_fields(name, layers[name], page)
             else:
-                check_backend(name, layers[name])
+                check_attention_backend(name, layers[name])
                 fields = attention_fields(name, layers[name], page, group, vllm_config)
                 fields["layout"] = kv_cache_config.kv_cache_layout
                 fields["kernel_block"] = tensors[name].shape[AXES.index("N")]

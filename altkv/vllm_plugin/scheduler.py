@@ -29,7 +29,7 @@ COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 
 @dataclass
-class Load:
+class Incoming:
     """A request that is to be received, until its receive has ended on every rank."""
 
     remote: Remote | AltKVError
@@ -44,7 +44,7 @@ class Scheduler:
         self._admission, self._spans = admission, spans
         self._computing = False  # in the previous step, whose output may not be in yet
         self._work, self._figures = Work(), Figures()
-        self._loads: dict[str, Load] = {}
+        self._loads: dict[str, Incoming] = {}
         self._offers = Offers(spans)
         self._outcomes: dict[tuple[str, str], Outcome] = {}  # over the ranks that have reported
         self._nbytes: dict[str, int] = {}  # for the responses of requests that were to be received
@@ -56,9 +56,9 @@ class Scheduler:
             try:
                 remote = read_params(params, self._admission)
             except AltKVError as error:
-                self._loads[request_id] = Load(error.with_traceback(None))
+                self._loads[request_id] = Incoming(error.with_traceback(None))
             else:
-                self._loads[request_id] = Load(remote)
+                self._loads[request_id] = Incoming(remote)
                 self._work.holds.append(remote)
         if params.get("do_remote_decode") and self.senders:
             self._offers.add(request)

@@ -10,6 +10,8 @@ from typing import Any
 
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
 
+from altkv.tokens import window_start
+
 
 def window_of(group: Any) -> int | None:
     return group.sliding_window_reach + 1 if group.manager_cls is SlidingWindowManager else None
@@ -26,10 +28,13 @@ class Spans:
     def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
         self._config, self._cache_config = vllm_config, kv_cache_config
         self._groups = kv_cache_config.kv_cache_groups
+        self._windows = {  # and their block sizes
+            index: (window, group.block_size)
+            for index, group in enumerate(self._groups)
+            if (window := window_of(group))
+        }
         # This engine may keep every token of a model for which the other keeps only windows.
-        windowed = vllm_config.model_config.get_sliding_window() or any(
-            map(window_of, self._groups)
-        )
+        windowed = vllm_config.model_config.get_sliding_window() or self._windows
         recurrent = any(group.manager_cls is MambaManager for group in self._groups)
         self.held_back: int = max(
             1 if windowed or recurrent else 0, vllm_config.num_reprefillable_tokens
@@ -64,8 +69,7 @@ class Spans:
 
     def kept_from(self, stop: int) -> int:
         """The token from which every layer still has all of a request of `stop` tokens."""
-        starts = self._window_starts(stop).items()
-        return max((start - start % self._groups[n].block_size for n, start in starts), default=0)
+        return max((window_start(stop, *sizes) for sizes in self._windows.values()), default=0)
 
     def unfilled_blocks(self, stop: int, kept_from: int) -> dict[int, int]:
         """By group, the place in its table of a first block whose head the sender may have freed.
@@ -73,11 +77,7 @@ class Spans:
         This request never attends to that head, but one that shares its prefix could.
         """
         return {
-            index: start // self._groups[index].block_size
-            for index, start in self._window_starts(stop).items()
-            if start - start % self._groups[index].block_size < min(start, kept_from)
+            index: window_start(stop, window) // block
+            for index, (window, block) in self._windows.items()
+            if window_start(stop, window, block) < min(window_start(stop, window), kept_from)
         }
-
-    def _window_starts(self, stop: int) -> dict[int, int]:
-        windows = enumerate(map(window_of, self._groups))
-        return {index: max(0, stop - window + 1) for index, window in windows if window}

@@ -70,7 +70,7 @@ def _obstacle(group: Any, page: Any) -> str | None:
     return None
 
 
-def check_backend(name: str, layer: Any) -> None:
+def check_attention_backend(name: str, layer: Any) -> None:
     backend = layer.get_attn_backend()
     path = f"{backend.__module__}.{backend.__qualname__}"
     if path not in KNOWN_BACKENDS:
