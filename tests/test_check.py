@@ -16,7 +16,7 @@ import torch
 
 import altkv
 import faulty_kernels
-from altkv import mixed, plan, tables, torch_kernels
+from altkv import host_copy, mixed, plan, tables, torch_kernels
 from altkv.bridge import pages
 from altkv.check import worker
 from altkv.check.cases import WRITER_SCOPE, Scope, check_case, parse_case
@@ -191,16 +191,15 @@ def test_the_example_triton_kernel_is_interpreted_and_its_bug_found():
 
 
 def test_a_fault_in_a_backends_reshard_is_caught(monkeypatch):
-    expand = torch_kernels.expand
-
-    def from_token_0(slots, device):
-        return expand(Slots(slots.blocks, slots.block_size, range(len(slots))), device)
+    def from_token_0(expand):
+        return lambda s, *device: expand(Slots(s.blocks, s.block_size, range(len(s))), *device)
 
     trials, target = Trials("cpu"), Target("backend", "torch")
     drawn = (draw_case(0, n, Scope()) for n in range(50))
     cases = [case for case in drawn if case.tokens[0] and "DCP" not in case.features]
     assert not any(trials.run(target, case).verdict for case in cases)
-    monkeypatch.setattr(torch_kernels, "expand", from_token_0)
+    monkeypatch.setattr(torch_kernels, "expand", from_token_0(torch_kernels.expand))
+    monkeypatch.setattr(host_copy, "expand_on_host", from_token_0(host_copy.expand_on_host))
     assert {trials.run(target, case).verdict.symptom for case in cases} == {"misplaced"}
 
 

@@ -83,7 +83,7 @@ def test_bytes_into_pages_at_odd_addresses(target):
 @pytest.mark.parametrize("layers", [[0, 1, 2], [2, 1, 0], [0, 1, 3]], ids=str)
 @pytest.mark.parametrize("layout", ["HND", "LKBNHD"])
 def test_host_copies_between_layers_at_any_spacing(monkeypatch, layout, layers, run_bytes):
-    monkeypatch.setattr(host_copy, "RUN_BYTES", run_bytes)
+    monkeypatch.setattr(host_copy, "MIN_RUN_BYTES", run_bytes)
     monkeypatch.setattr(host_copy, "BUFFER_BYTES", 2048)
     slab = torch.arange(4 * 8 * 4 * 4 * 16.0).view(4, 8, 4, 4, 16)
     src = altkv.PagedCache.adopt(oracle.spec(layers=3), [slab[n] for n in layers], axes="BHNC")
