@@ -26,8 +26,12 @@ lint: install
 
 install: .venv/installed
 
+# The link puts the package on Python's path. Without it, a script beside this checkout would import
+# the checkout's own folder, if that is called altkv, as an empty package.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
 	$(INSTALL) --editable '.[dev,jax,plots,vllm]'
+	mkdir -p .venv/source && ln -sfn ../../altkv .venv/source/altkv
+	echo ../../../source > "$$(echo .venv/lib/python*/site-packages)/altkv-source.pth"
 	touch $@

@@ -71,3 +71,7 @@ def whole_number(name: str, text: str) -> int:
         count, power = int(short[1]), 1 if short[2] in "kK" else 2
         guess = f". Did you mean {count * 1000**power} or {count * 1024**power}?"
     raise AltKVError(f"{name} must be a whole number, not {text!r:.80}{guess}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

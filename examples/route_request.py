@@ -16,10 +16,14 @@ def complete(engine: str, **body: Any) -> Any:
         return json.load(response)
 
 
+if len(sys.argv) != 4:
+    sys.exit(__doc__)
 prefill, decode, prompt = sys.argv[1:]
 first = complete(
     prefill, prompt=prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True}
 )
+if not first["kv_transfer_params"]:
+    sys.exit("the first engine offered no cache: give the kv_producer's URL first")
 answer = complete(
     decode, prompt=prompt, temperature=0, kv_transfer_params=first["kv_transfer_params"]
 )

@@ -234,3 +234,15 @@ def test_the_manual_shows_what_it_prints(run_here):
     assert shown
     for command, output in shown:
         assert "".join(run_here(*shlex.split(command))[1:]) == output
+
+
+def test_repeated_side_adds_up_and_a_side_that_cannot_start_is_not_accepted(run_here):
+    def planned(*arguments):
+        return json.loads(run_here("plan", "--model", "llama-3-8b", "--json", *arguments)[1])
+
+    assert planned("--decode", "tp=2", "--decode", "block=32") == planned("--decode=tp=2,block=32")
+    assert planned()["nixl_connector"]["accepted"]
+    assert planned("--prefill=block=8", "--decode=block=8")["nixl_connector"] == {
+        "accepted": None,
+        "reasons": ["prefill cannot start, as below", "decode cannot start, as below"],
+    }

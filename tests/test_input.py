@@ -244,7 +244,7 @@ def test_a_name_is_printed_as_text_and_quoted_in_commands(run_here, tmp_path, na
     status, out, _ = run_here("plan", "--model", str(folder))
     assert status == 0
     assert str(folder) in out if name.isprintable() else "\x1b" not in out and r"a\x1b[31m" in out
-    pasted = out[out.index("# decode") :]
+    pasted = out[out.index("# decode") : out.index("# a router")]
     heard = subprocess.check_output(["bash", "-c", 'vllm() { printf %s "$2"; }\n' + pasted])
     assert heard == bytes(folder)
 

@@ -38,8 +38,8 @@ TURNS, ROUNDS = 3, 5  # each contender's turns in a case, and the most rounds in
 TURN_SECONDS = {ALONE: 0.3, DECODE_BUSY: 0.45, PREFILL_BUSY: 0.6}  # after which no round begins
 SLOW_SECONDS = 2.0  # a peer whose handover takes longer has only one turn
 METHOD = (
-    "from prefill's answer to decode's first token, less one decode step; for the ceiling, decode "
-    "has the cache already; an early push has decode's request sent together with prefill's; a "
+    "from prefill's answer to decode's first token, less one decode step; "
+    "an early push has decode's request sent together with prefill's; a "
     "gap is the other requests' time between two tokens while the cache moves"
 )
 

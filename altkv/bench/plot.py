@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from altkv.bench.report import OURS, Report
+from altkv.bench.report import CEILING, OURS, Report
 from altkv.plots import save_figure
 
 MARKERS = "sD^vPX"
@@ -19,9 +19,10 @@ def save_plot(report: Report, path: Path) -> None:
         places = [n for n, row in enumerate(report.rows) if name in row.timings]
         timings = [(report.rows[n].timings[name], report.rows[n].timings[OURS]) for n in places]
         medians, lows, highs = ([t[n] / ours.median for t, ours in timings] for n in range(3))
-        axes.hlines(places, lows, highs, color=f"C{number}")
-        marker = MARKERS[number % len(MARKERS)]
-        axes.plot(medians, places, marker, markersize=5, color=f"C{number}", label=name)
+        peer = MARKERS[number % len(MARKERS)], f"C{number}"
+        marker, colour = ("*", "dimgray") if name == CEILING else peer
+        axes.hlines(places, lows, highs, color=colour)
+        axes.plot(medians, places, marker, markersize=5, color=colour, label=name)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
     axes.set_yticks(range(len(report.rows)), [row.case for row in report.rows], fontsize=8)

@@ -13,6 +13,13 @@ from altkv.cache import hardware_name
 from altkv.extras import installed
 
 OURS, CEILING = "altkv", "ceiling"
+UNITS = {"µs": 1, "ms": 1000}
+CEILINGS = {
+    "write": "a plain copy of as many bytes",
+    "reshard": "a plain copy of as many bytes",
+    "transfer": "one NIXL WRITE of as many bytes",
+    "handover": "the same request, with the cache on decode already",
+}
 PACKAGES = ("torch", "triton", "jax", "vllm", "nixl")
 
 
@@ -30,10 +37,10 @@ class Timing(NamedTuple):
         low, median, high = statistics.quantiles(samples, method="inclusive")
         return cls(median, low, high)
 
-    def __str__(self) -> str:
-        digits = 2 if self.median < 100 else 0
+    def text(self, unit: str) -> str:
+        median = self.median / UNITS[unit]
         spread = (self.high - self.low) / 2 / self.median
-        return f"{self.median:,.{digits}f}" + (f" ±{spread:.0%}" if spread else "")
+        return f"{median:,.{2 if median < 100 else 0}f}" + (f" ±{spread:.0%}" if spread else "")
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,10 @@ class Report:
     @property
     def hardware(self) -> str:
         return hardware_name(self.device)
+
+    @property
+    def unit(self) -> str:
+        return "ms" if self.benchmark in ("transfer", "handover") else "µs"
 
     @property
     def names(self) -> list[str]:
@@ -104,22 +115,37 @@ class Report:
 
     def table(self) -> Table:
         table = Table(box=box.MARKDOWN)
-        table.add_column("case", no_wrap=True)
+        table.add_column(f"case, in {self.unit}", no_wrap=True)
         for heading in (*self.names, "speed-up", "of ceiling"):
             table.add_column(heading, justify="right", no_wrap=True)
         for row in self.rows:
             speedup, share = row.relative_to(row.best_peer), row.relative_to(CEILING)
             table.add_row(
                 row.case,
-                *(str(row.timings.get(name, "")) for name in self.names),
+                *(row.timings[n].text(self.unit) if n in row.timings else "" for n in self.names),
                 f"{speedup:.2f}" if speedup else "",
                 f"{share:.0%}" if share else "",
             )
         return table
 
+    def by_case(self) -> Table:
+        """The same for a narrow terminal, with a line for each contender."""
+        table = Table.grid(padding=(0, 2))
+        table.add_column(no_wrap=True)
+        table.add_column(justify="right", no_wrap=True)
+        for row in self.rows:
+            speedup = row.relative_to(row.best_peer)
+            table.add_row(row.case, f"speed-up {speedup:.2f}" if speedup else "", style="bold")
+            for name in filter(row.timings.__contains__, self.names):
+                table.add_row(f"  {name}", f"{row.timings[name].text(self.unit)} {self.unit}")
+        return table
+
     def notes(self) -> list[str]:
         versions = ", ".join(f"{name} {version}" for name, version in _versions().items())
-        notes = [f"{self.hardware}; {versions}", "µs: the median ± half the interquartile range"]
+        notes = [f"{self.hardware}; {versions}", "the median ± half the interquartile range"]
+        notes.append(f"the ceiling is {CEILINGS[self.benchmark]}")
+        if self.device.type == "cpu":
+            notes.append("no GPU: this times the torch backend, not the Triton kernels")
         if self.mean_speedup:
             notes.append(
                 f"geometric mean of the speed-ups over the best peer: {self.mean_speedup:.2f}"

@@ -3,6 +3,8 @@
 import textwrap
 from dataclasses import dataclass, field
 
+from altkv.spelling import counted
+
 
 @dataclass
 class Tally:
@@ -32,7 +34,7 @@ class Failure:
 
     def __str__(self) -> str:
         rows = {"case": self.summary, "found": self.detail, "likely": self.cause}
-        lines = [f"{self.subject} failed {self.count:,} {'case' if self.count == 1 else 'cases'}:"]
+        lines = [f"{self.subject} failed {counted(self.count, 'case')}:"]
         for label, text in (rows | {"replay": self.replay}).items():
             if text:
                 lines.append(f"  {label:8}{textwrap.indent(text, ' ' * 10).lstrip()}")
@@ -53,7 +55,8 @@ class Report:
 
     def __str__(self) -> str:
         width = max(len(tally.name) for tally in self.results) + 2
-        lines = [f"{self.cases:,} cases, seed {self.seed}, {self.hardware}, {self.seconds:.0f} s"]
+        cases = counted(self.cases, "case")
+        lines = [f"{cases}, seed {self.seed}, {self.hardware}, {self.seconds:.0f} s"]
         lines += [f"{tally.name:{width}}{tally}" for tally in self.results]
         if self.lowerings:
             ran = ", ".join(f"{name} ({count:,})" for name, count in self.lowerings.items())

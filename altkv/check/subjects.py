@@ -70,7 +70,9 @@ class Writer:
             with contextlib.suppress(ValueError):  # a built-in need not have a signature
                 inspect.signature(function).bind(*SIGNATURE.split())
         except TypeError as error:
-            raise AltKVError(f"a kernel must take ({SIGNATURE}), but this one: {error}") from None
+            raise AltKVError(
+                f"a kernel must take ({SIGNATURE}), and calling this one so fails: {error}"
+            ) from None
         self._function = function
 
     def run(self, scene: Scene, inputs: Inputs) -> None:

@@ -39,7 +39,10 @@ def bench(
     device: AnyGpu = Device.AUTO,
     as_json: Json = False,
 ) -> None:
-    """Time altkv beside its peers and a ceiling, after checking that all give the same result.
+    """Time altkv beside its peers, after checking the results.
+
+    write and reshard are the two kernels. transfer moves a cache between two processes. handover
+    starts real vLLM engines, and times decode's first token with each connector.
 
     Example: altkv bench transfer --quick
     """
@@ -53,7 +56,7 @@ def bench(
     if as_json:
         print(json.dumps(report.as_json()))
     else:
-        show_table(report.table())
+        show_table(report.table(), narrow=report.by_case())
         stdout.print(*report.notes(), sep="\n", soft_wrap=True)
     if plot:
         save_plot(report, plot)

@@ -44,7 +44,7 @@ def check(
     device: AnyGpu = Device.AUTO,
     as_json: Json = False,
 ) -> None:
-    """Test kernels against an oracle, bit for bit, and explain the smallest case that fails.
+    """Test kernels bit for bit, and explain what fails.
 
     Example: altkv check --kernel my_kernels:write_cache --dtype bf16
     """

@@ -26,6 +26,7 @@ from altkv.cli.options import (
 from altkv.cli.output import FAILED, show_json, show_progress, show_result
 from altkv.cli.plan import run_plan
 from altkv.cli.plan_text import show_plan
+from altkv.spelling import counted
 
 DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
 
@@ -33,15 +34,15 @@ DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
 def plan(
     model: ModelName = DEFAULT_MODEL,
     tokens: Tokens = DEFAULT_TOKENS,
-    prefill: Prefill = "",
-    decode: Decode = "",
+    prefill: Prefill = None,
+    decode: Decode = None,
     device: Annotated[
         Device, device_option("Where the engines would run.", (Device.CUDA, Device.CPU))
     ] = Device.CUDA,
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
-    """Show what would move, and the vLLM commands for it. It starts nothing.
+    """Show what would move, and the vLLM commands for it.
 
     Example: altkv plan --model llama-3-70b --prefill tp=2 --decode tp=8,block=64
     """
@@ -60,12 +61,12 @@ def plan(
 def transfer(
     model: ModelName = DEFAULT_MODEL,
     tokens: Tokens = DEFAULT_TOKENS,
-    prefill: Prefill = "",
-    decode: Decode = "",
+    prefill: Prefill = None,
+    decode: Decode = None,
     device: AnyGpu = Device.AUTO,
     as_json: Json = False,
 ) -> None:
-    """Move a cache over NIXL, with a process for each rank, and check every byte.
+    """Move a cache between processes, and check every byte.
 
     Example: altkv transfer --model llama-3-8b --decode tp=2,layout=NHD,block=64
     """
@@ -83,7 +84,7 @@ def transfer(
         as_json,
         found,
         sides,
-        moved=f"{tokens:,} tokens, {moved} ({speed}/s, {route})",
+        moved=f"{counted(tokens, 'token')}, {moved} ({speed}/s, {route})",
         staging=f"{result.staging_bytes >> 20} MiB a rank",
         check="every byte is exact" if result.exact else wrong,
     )
@@ -95,14 +96,14 @@ def generate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)] = "distilbert/distilgpt2",
     prompt: Annotated[str, typer.Option(help="The text to complete.")] = "The capital of France is",
     max_tokens: Annotated[int, number_option("--max-tokens", "Tokens to generate, greedily.")] = 16,
-    prefill: Prefill = "",
-    decode: Decode = "",
+    prefill: Prefill = None,
+    decode: Decode = None,
     device: Annotated[
         Device, device_option("auto means GPUs if each rank can have one; cuda shares them.")
     ] = Device.AUTO,
     as_json: Json = False,
 ) -> None:
-    """Complete a prompt on real vLLM prefill and decode engines joined by altkv.
+    """Complete a prompt on two real vLLM engines joined by altkv.
 
     Example: altkv generate --prefill tp=2,layout=NHD,block=32 --decode tp=3
     """
@@ -115,5 +116,5 @@ def generate(
         result = run_generate(
             found, sides, prompt=prompt, max_tokens=max_tokens, device=chosen, progress=progress
         )
-    moved = f"{result.prompt_tokens:,} tokens, {decimal(result.bytes_transferred)}"
+    moved = f"{counted(result.prompt_tokens, 'token')}, {decimal(result.bytes_transferred)}"
     show_result(result, as_json, found, sides, moved=moved, text=prompt + result.text)

@@ -14,7 +14,6 @@ from altkv.cli.output import FAILED, show_json, show_progress, show_rows, stdout
 from altkv.doctor.finding import Finding, described
 from altkv.extras import install_advice
 
-TRIAL = {"name": "llama-3-8b", "prefill": "", "decode": "layout=NHD"}
 TRIAL_TOKENS = {"cpu": 256, "cuda": 2048}  # 32 and 256 MiB
 SLOW_GPU = 2e9  # bytes a second. On an H100, TCP carries 0.5e9 and CUDA IPC over 20 times that
 KERNEL_REMEDIES = {
@@ -94,7 +93,7 @@ def check_transfer(device: str) -> Finding:
     """Between two processes of this host, UCX should find a better way than TCP."""
     from altkv.cli.transfer import run_transfer
 
-    _, sides = read_sides(**TRIAL)
+    _, sides = read_sides("llama-3-8b", None, ["layout=NHD"])
     result = run_transfer(*sides, TRIAL_TOKENS[device], device, lambda message: None)
     if not result.exact:
         detail = f"{result.wrong_bytes:,} bytes arrived wrong"

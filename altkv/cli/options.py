@@ -45,8 +45,9 @@ SIDE_HELP = (
     f"Any of {', '.join(KEYS)}, as in tp=2,layout=NHD,block=32. "
     "Left out, they mean one rank, HND, block 16, the model's dtype and the device's backend."
 )
-Prefill = Annotated[str, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
-Decode = Annotated[str, typer.Option(metavar="SIDE", help="The receiving engine, likewise.")]
+Typed = list[str] | None  # an option that is repeated adds to the side
+Prefill = Annotated[Typed, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
+Decode = Annotated[Typed, typer.Option(metavar="SIDE", help="The receiving engine, likewise.")]
 AnyGpu = Annotated[Device, device_option("auto means the GPU if there is one.")]
 ModelName = Annotated[str, typer.Option(metavar="NAME", help=MODEL_HELP)]
 Tokens = Annotated[
@@ -59,9 +60,12 @@ Plot = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def read_sides(name: str, prefill: str, decode: str) -> tuple[Model, tuple[Side, Side]]:
+def read_sides(name: str, prefill: Typed, decode: Typed) -> tuple[Model, tuple[Side, Side]]:
     model = find_model(name)
-    return model, (parse_side("prefill", prefill, model), parse_side("decode", decode, model))
+    return model, (
+        parse_side("prefill", ",".join(prefill or ()), model),
+        parse_side("decode", ",".join(decode or ()), model),
+    )
 
 
 def choose_device(device: Device, *, gpus_wanted: int) -> str:

@@ -85,8 +85,11 @@ def show_rows(rows: Mapping[str, str]) -> None:
         stdout.print(Text.assemble((label.ljust(indent), "bold"), text), soft_wrap=True)
 
 
-def show_table(table: Table) -> None:
-    Console(width=TABLE_WIDTH, markup=False, highlight=False, emoji=False).print(table)
+def show_table(table: Table, narrow: Table | None = None) -> None:
+    """`narrow` takes its place on a terminal that it does not fit."""
+    wide = Console(width=TABLE_WIDTH, markup=False, highlight=False, emoji=False)
+    cramped = stdout.is_terminal and wide.measure(table).maximum > stdout.width
+    wide.print(narrow if narrow and cramped else table)
 
 
 def show_json(result: Any) -> None:

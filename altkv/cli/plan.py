@@ -72,13 +72,16 @@ def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Result:
     staging = staging_bytes(sides, device)
     pieces = list(_pieces(sides, range(num_tokens), staging))
     counts = [piece.descriptors for piece in pieces if piece.descriptors is not None]
+    serve = {side.role: _serve(side, sides, device) for side in sides}
+    verdict = judge(prefill, decode)
+    stopped = [f"{role} cannot start, as below" for role, one in serve.items() if one.problems]
     return Result(
         bytes_transferred=sum(piece.bytes for piece in pieces),
         chunks=sum(piece.chunks for piece in pieces),
         staging_bytes=staging,
         descriptors=sum(counts) if len(counts) == len(pieces) else None,
-        nixl_connector=judge(prefill, decode),
-        serve={side.role: _serve(side, sides, device) for side in sides},
+        nixl_connector=Verdict(None, stopped) if stopped and verdict.accepted else verdict,
+        serve=serve,
         pieces=pieces,
     )
 

@@ -110,12 +110,11 @@ def _edges(spec: CacheSpec, rank: int, head: int) -> tuple[float, float]:
 
 
 def _rank_label(spec: CacheSpec, rank: int) -> str:
-    if spec.ranks > 16:
-        return str(rank)
-    lines = [f"rank {rank}"]
-    if spec.pp > 1:
+    crowded = spec.ranks > 8
+    lines = [str(rank) if crowded else f"rank {rank}"]
+    if 1 < spec.pp <= 8 and (not crowded or rank % spec.tp == spec.tp // 2):  # once for a stage
         lines.append(f"layers {layer_spans(spec.holding(rank).layers)}")
-    if spec.dcp > 1:
+    if spec.dcp > 1 and not crowded:
         lines.append(f"token share {rank % spec.dcp + 1} of {spec.dcp}")
     return "\n".join(lines)
 

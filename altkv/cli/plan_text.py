@@ -9,7 +9,9 @@ from rich.table import Table
 from altkv.cli.nixl_connector import VLLM_SERIES, Verdict
 from altkv.cli.output import heading, plain, show_rows, show_table, stdout
 from altkv.cli.plan import PieceRow, Result
+from altkv.cli.serve import ROUTER_COMMAND
 from altkv.cli.sides import Side
+from altkv.spelling import counted
 
 MAX_PIECES = 40
 BAR_WIDTH = 16
@@ -26,7 +28,7 @@ def show_plan(result: Result, sides: tuple[Side, Side], num_tokens: int, device:
     where = "the CPU" if device == "cpu" else "a GPU"
     show_rows(
         {
-            "moves": f"{_some(num_tokens, 'token')}, {decimal(result.bytes_transferred)}",
+            "moves": f"{counted(num_tokens, 'token')}, {decimal(result.bytes_transferred)}",
             "wire": _wire(result),
             "staging": f"{result.staging_bytes >> 20} MiB a rank, on {where}",
             "direct": _direct(result),
@@ -38,6 +40,10 @@ def show_plan(result: Result, sides: tuple[Side, Side], num_tokens: int, device:
         if serve.problems:
             text = "\n".join(f"# {role} cannot start: {problem}" for problem in serve.problems)
         stdout.print(f"\n{plain(text)}", soft_wrap=True)
+    if all(serve.command for serve in result.serve.values()):
+        stdout.print(
+            f"\n# a router, from pip install vllm-router\n{ROUTER_COMMAND}", soft_wrap=True
+        )
 
 
 def _table(pieces: Sequence[PieceRow]) -> Table:
@@ -94,23 +100,18 @@ def _wire(result: Result) -> str:
         return "nothing"
     formats = ", ".join(dict.fromkeys(f"{m.wire_dtype} in {m.wire_layout}" for m in pieces))
     longest = max(m.bytes // m.tokens.count * min(m.chunk_tokens, m.tokens.count) for m in pieces)
-    return f"{formats}: {_some(result.chunks, 'chunk')} of up to {decimal(longest)}"
+    return f"{formats}: {counted(result.chunks, 'chunk')} of up to {decimal(longest)}"
 
 
 def _direct(result: Result) -> str:
     if result.descriptors is None:
         return "impossible: descriptors between live caches cannot change the dtype"
     each = decimal(result.bytes_transferred // max(1, result.descriptors))
-    return (
-        f"would take {_some(result.descriptors, 'descriptor')} of about {each}, in a shuffled pool"
-    )
+    descriptors = counted(result.descriptors, "descriptor")
+    return f"would take {descriptors} of about {each}, in a shuffled pool"
 
 
 def _verdict(verdict: Verdict) -> str:
     word = {True: "accepts", False: "refuses", None: "may refuse"}[verdict.accepted]
     opening = f"{VLLM_SERIES}'s NixlConnector {word} this pair{':' if verdict.reasons else ''}"
     return "\n".join([opening, *(f"- {reason}" for reason in verdict.reasons)])
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

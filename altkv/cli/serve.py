@@ -13,6 +13,9 @@ from altkv.spec import INLINE_BYTES, UNQUANTISED
 from altkv.wires import STAGING_BYTES
 
 PORTS = {"prefill": "8100", "decode": "8200"}
+ROUTER_COMMAND = "vllm-router --vllm-pd-disaggregation \\\n " + "".join(
+    f" --{role} http://127.0.0.1:{port}" for role, port in PORTS.items()
+)
 DEFAULTS = {
     ("--tensor-parallel-size", "1"),
     ("--pipeline-parallel-size", "1"),

@@ -121,9 +121,13 @@ def _fields(text: str, model: Model) -> dict[str, Any]:
         try:
             key = choose("key", item["key"], KEYS, ALIASES)
         except AltKVError:
-            raise _unreadable(
-                item[0].rstrip(",; "), suggest(item["key"], [*KEYS, *ALIASES])
-            ) from None
+            guess = suggest(item["key"], [*KEYS, *ALIASES])
+            if folded(item["key"]) in (
+                "dp",
+                "dataparallelsize",
+            ):  # near dcp, but quite another thing
+                guess = ". Leave dp out: each data-parallel engine is a side of its own"
+            raise _unreadable(item[0].rstrip(",; "), guess) from None
         value = _value(key, item["value"], model)
         if given.setdefault(key, value) != value:
             raise AltKVError(f"{key} is given twice, as {given[key]} and {value}: keep one")

@@ -176,17 +176,22 @@ class Server:
         self.begin_stop()
         self._process.wait()
 
-    def _log_lines(self) -> list[str]:
-        lines = self.log.read_text(errors="replace").splitlines()
+    def _log_lines(self, having: str = "") -> list[str]:
+        lines = [
+            line for line in self.log.read_text(errors="replace").splitlines() if having in line
+        ]
         return [text for line in lines if (text := _LOG_PREFIX.sub("", line).strip())]
 
     def _cause(self) -> str:
-        """The first error in the log: the later ones only report that a subprocess failed."""
+        """The first error that vLLM logs as one: later ones only report that a subprocess failed.
+
+        Failing that it is the last traceback, as an optional import that fails prints one too.
+        """
         lines = self._log_lines()
         ours = [line for line in lines if re.match(r"altkv could not|altkv\.errors\.", line)]
         others = [
             line
-            for line in lines
+            for line in [*self._log_lines(" ERROR "), *reversed(lines)]
             if re.match(r"[\w.]*(Error|Exception): (?!\d+ validation)|Value error", line)
         ]
         return f"{next(iter(ours + others), self.last_log_line())} (its log is {self.log})"

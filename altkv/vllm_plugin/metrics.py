@@ -1,14 +1,16 @@
 """The connector's figures, in vLLM's log line and among its Prometheus metrics."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
 
+from altkv.errors import Cause
 from altkv.vllm_plugin.metadata import Outcome
 
 SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)]
@@ -69,6 +71,9 @@ class Metrics(KVConnectorPromMetrics):
         self._staging = define(
             gauge, "staging_bytes", "Staging in use.", "rank", multiprocess_mode="mostrecent"
         )
+        for engine in self.per_engine_labelvalues.values():  # an alert needs the 0 before a rise
+            for direction, cause in itertools.product(("send", "receive"), get_args(Cause)):
+                self._failures.labels(*engine, direction, cause)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         data, engine = transfer_stats_data, self.per_engine_labelvalues[engine_idx]
