@@ -120,6 +120,12 @@ def inverts_scales(*arguments):
     arguments[-1].reciprocal_()
 
 
+def refuses_fp8(key, value, key_cache, *rest):
+    if key_cache.dtype != key.dtype:
+        raise NotImplementedError
+    correct(key, value, key_cache, *rest)
+
+
 def writes_a_copy(key, value, key_cache, value_cache, *rest):
     correct(key, value, key_cache.contiguous(), value_cache.contiguous(), *rest)
 

@@ -84,6 +84,7 @@ def test_a_correct_kernel_passes(device):
         ("reciprocal", "divide exactly"),
         ("loses_nan", "NaN does not stay NaN"),
         ("always_e4m3", "stored as fp8_e4m3, though the cache is fp8_e5m2"),
+        ("refuses_fp8", "pass --dtype bf16"),
         ("contiguous_rows", "taken to be contiguous"),
         ("counts_rows", "more rows than slots"),
         ("power_of_two", "stops before channel 64"),

@@ -106,10 +106,16 @@ def needed_feature(case: Case) -> str | None:
         (case.rows == "sliced_v", "key and value need not have the same strides: use each one's"),
         (case.extreme and not case.quantises, "NaNs, infinities and -0 must be copied bit for bit"),
         (case.rows != "dense", "key and value are taken to be contiguous: use their strides"),
-        (case.quantises, "the cache is fp8: if the kernel has no fp8, pass --dtype bf16"),
     ]:
         if present:
             return cause
+    return None
+
+
+def last_resort(case: Case) -> str | None:
+    """For a shrunk case whose failure suggests nothing more exact."""
+    if case.quantises and not case.source:
+        return "the cache is fp8: if the kernel has no fp8, pass --dtype bf16"
     return None
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from altkv.cache import check_device, hardware_name
 from altkv.check.cases import Case, Scope, parse_case
-from altkv.check.causes import needed_feature
+from altkv.check.causes import last_resort, needed_feature
 from altkv.check.draw import draw_case
 from altkv.check.judge import Verdict
 from altkv.check.report import CheckFailed, Failure, Report, Tally
@@ -232,7 +232,9 @@ def _explain(
     if scope and (isinstance(runner, Worker) or not outcome.fatal):
         case, minimal = shrink(case, scope, fails)
     verdict = verdicts[case]
-    cause = (needed_feature(case) if minimal else None) or verdict.cause
+    cause = verdict.cause
+    if minimal:
+        cause = needed_feature(case) or cause or last_resort(case)
     command = ["altkv", "check", f"--{target.option}", target.name, "--device", device.type]
     replay = shlex.join([*command, "--case", case.to_json()])
     summary = case.describe()
