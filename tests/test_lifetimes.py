@@ -52,9 +52,10 @@ def start(engines):
     return start_one
 
 
-def begin(prefill, decode, ticket, count=LONG):
+def begin(prefill, decode, ticket, count=LONG, *, answers=True):
+    """A receiver that is set to freeze or die may do so before it `answers`."""
     prefill.ask("offer", ticket, count)
-    decode.ask("receive", ticket, prefill.addresses, count)
+    (decode.ask if answers else decode.tell)("receive", ticket, prefill.addresses, count)
 
 
 def test_replicated_heads_arrive_once_and_every_sender_is_released(start):
@@ -103,7 +104,7 @@ def test_either_side_aborts_while_slots_are_held(start):
     assert prefill.ends("by decode") == {"released"}
 
     receiver.ask("before_unpack", "freeze", skip=2)
-    begin(prefill, decode, "by prefill")
+    begin(prefill, decode, "by prefill", answers=False)
     receiver.wait_until_frozen()
     prefill.ask("forward", "abort", "by prefill")
     assert prefill.ends("by prefill") == {"aborted"}  # and its blocks are overwritten
@@ -125,7 +126,7 @@ def test_lease_that_ends_gives_a_failure_whatever_the_clocks_say(start):
     assert decode.ends("late") == {"expired"}
 
     decode.ask("before_unpack", "freeze", skip=2)
-    begin(prefill, decode, "midway")
+    begin(prefill, decode, "midway", answers=False)
     assert prefill.ends("midway") == {"expired"}
     decode.ranks[0].process.resume()
     assert decode.ends("midway") == {"expired"}
@@ -170,7 +171,7 @@ def test_peer_is_killed_and_restarted(start, engines, victim):
     for name in (victim, "another"):
         sides["Sender"].ask("offer", f"old {name}", 50)
         sides[victim].ask("before_write" if victim == "Sender" else "before_unpack", "die", skip=2)
-        begin(*sides.values(), f"cut {name}")
+        begin(*sides.values(), f"cut {name}", answers=False)
         assert sides[victim].ends(f"cut {name}") == {"died"}
         engines.append(sides[victim].restarted(prepare=named(name)))
         sides[victim] = engines[-1]
@@ -230,7 +231,7 @@ def test_frozen_receiver_does_not_hold_up_another(start):
     frozen, healthy = start("Receiver", **large), start("Receiver")
     frozen.ask("before_unpack", "freeze")
     frozen.ask("forward", "hold", "stuck", prefill.addresses)  # while the test makes its values
-    begin(prefill, frozen, "stuck", 8400)
+    begin(prefill, frozen, "stuck", 8400, answers=False)
     frozen.ranks[0].wait_until_frozen()
     move(prefill, healthy, "meanwhile", 500)
     assert prefill.ends("stuck") == {"expired"}
