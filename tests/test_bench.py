@@ -1,5 +1,6 @@
 """`altkv bench`: what it reports and what it refuses to. No test here depends on a time."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -45,6 +46,24 @@ def test_a_contender_that_is_wrong_is_never_timed(monkeypatch):
     monkeypatch.setattr(write._Scene, "indexing", lambda scene, layer: None)
     with pytest.raises(altkv.TransferError, match="torch indexing gave the wrong bytes"):
         write.run(write.Case(2048, heads=1, head_dim=64), CPU, {})
+
+
+@pytest.mark.parametrize(
+    ("bench", "case"),
+    [(write, write.Case(2048, heads=1, head_dim=64)), (reshard, reshard.Case("bf16 to e4m3"))],
+    ids=["write", "reshard"],
+)
+def test_a_kernel_that_is_right_only_at_first_is_never_timed(bench, case, monkeypatch):
+    name, calls = bench.__name__.rpartition(".")[2], itertools.count()
+
+    def right_once(*arguments, backend=None):
+        if backend == "torch" or not next(calls):
+            getattr(altkv, name)(*arguments, backend=backend)
+
+    monkeypatch.setattr(bench, name, right_once)
+    monkeypatch.setitem(reshard.TOKENS, "cpu", 64)
+    with pytest.raises(altkv.TransferError, match="altkv gave the wrong bytes"):
+        bench.run(case, CPU, {})
 
 
 def test_a_peer_that_is_not_installed_is_reported_as_missing(monkeypatch):

@@ -76,17 +76,17 @@ def test_cache_update_honours_every_layout(target, monkeypatch, layout, kv_cache
 def test_latent_update_joins_its_two_pieces(target, monkeypatch, kv_cache_dtype):
     monkeypatch.setenv("ALTKV_BACKEND", target.backend)
     fp8, device = kv_cache_dtype == "fp8", target.device
-    latents = torch.randn(3, 24, generator=torch.Generator().manual_seed(0)).bfloat16()
     cache = torch.zeros(5, 4, 24, dtype=torch.uint8 if fp8 else torch.bfloat16, device=device)
-    compressed, rope = latents.to(device).split([16, 8], dim=-1)
     slots, scale = torch.tensor([13, -1, 2], device=device), torch.tensor(0.5, device=device)
-    TorchMLAImpl(scale=1.0, kv_lora_rank=16, kv_cache_dtype=kv_cache_dtype).do_kv_cache_update(
-        compressed, rope[:, None], cache, slots, kv_cache_dtype, scale
-    )
-    rows = (latents / 0.5).to(torch.float8_e4m3fn) if fp8 else latents
-    expected = torch.zeros_like(oracle.bits(cache))
-    expected[[3, 0], [1, 2]] = oracle.bits(rows)[[0, 2]]
-    assert torch.equal(oracle.bits(cache), expected)
+    attention = TorchMLAImpl(scale=1.0, kv_lora_rank=16, kv_cache_dtype=kv_cache_dtype)
+    # On a GPU the second write is launched without checks, as those in a CUDA graph are.
+    for latents in torch.randn(2, 3, 24, generator=torch.Generator().manual_seed(0)).bfloat16():
+        compressed, rope = latents.to(device).split([16, 8], dim=-1)
+        attention.do_kv_cache_update(compressed, rope[:, None], cache, slots, kv_cache_dtype, scale)
+        rows = (latents / 0.5).to(torch.float8_e4m3fn) if fp8 else latents
+        expected = torch.zeros_like(oracle.bits(cache))
+        expected[[3, 0], [1, 2]] = oracle.bits(rows)[[0, 2]]
+        assert torch.equal(oracle.bits(cache), expected)
 
 
 def test_kernel_block_setting(monkeypatch):

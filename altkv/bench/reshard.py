@@ -96,6 +96,7 @@ def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
     ours(backend="torch")
     expected = dst.cache.buffer.clone()
     for name, move in moves.items():
+        move()  # the next is like those that are timed, while a first takes another path
         dst.cache.buffer.zero_()
         move()
         timing.check_same(name, dst.cache.buffer, expected)

@@ -131,6 +131,8 @@ class _Scene:
             part.view(bits)[self._index] = rows.to(part.dtype).view(bits)
 
     def result_of(self, writer: Callable[[int], None]) -> torch.Tensor:
+        """Of a second call, like those that are timed. A first one takes another path."""
+        writer(1)
         page = self.pages[1].view(BITS[self.pages.element_size()]).zero_()
         writer(1)
         return page.clone()
