@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c co
 # Without this, Python run from here would import triton_kernels/ as a top-level package.
 export PYTHONSAFEPATH := 1
 
-.PHONY: run test test-fast lint install
+.PHONY: run test test-fast lint pins install
 
 run: install
 	$(BIN)/altkv transfer
@@ -23,6 +23,13 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# What a package requires can depend on Python's version, and the tests run on only one.
+pins: install
+	for version in 3.11 3.12 3.13 3.14; do \
+		$(BIN)/uv pip compile --quiet --all-extras --python-version $$version \
+			-c constraints.txt pyproject.toml > /dev/null || exit; \
+	done
 
 install: .venv/installed
 
