@@ -264,7 +264,16 @@ def assert_all_end(processes):
     raise AssertionError(f"left behind: {left}")
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and would hand that down to what a test starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "crash"])
 @pytest.mark.parametrize(
     ("arguments", "count"),
