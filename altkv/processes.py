@@ -37,7 +37,7 @@ class Child:
         theirs.close()
 
     def answer(self) -> Any:
-        """To a call that the child has taken in `answer_calls`."""
+        """What the child sends next, as in `answer_calls`. An `AltKVError` is raised."""
         answer = self.connection.recv()
         if isinstance(answer, AltKVError):
             raise answer

@@ -69,7 +69,7 @@ def whole_number(name: str, text: str) -> int:
     guess = ""
     if short := re.fullmatch(r"(\d{1,9})\s*([kKmM])", digits):
         count, power = int(short[1]), 1 if short[2] in "kK" else 2
-        guess = f". Did you mean {count * 1000**power} or {count * 1024**power}?"
+        guess = _question([count * 1000**power, count * 1024**power])
     raise AltKVError(f"{name} must be a whole number, not {text!r:.80}{guess}")
 
 

@@ -50,6 +50,10 @@ class Model(NamedTuple):
         kinds = dict.fromkeys(filter(None, self.layers))
         return {k: [n for n, layer in enumerate(self.layers) if layer == k] for k in kinds}
 
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(layer, Recurrent) for layer in self.layers)
+
 
 # A config with one of these has a cache that this module cannot work out.
 OTHER_CACHES = (

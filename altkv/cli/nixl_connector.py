@@ -7,7 +7,7 @@ and `vllm/distributed/kv_transfer/kv_connector/v1/nixl/`.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from altkv.cli.configs import Attention, Model, Recurrent
+from altkv.cli.configs import Attention, Model
 from altkv.cli.sides import Side
 from altkv.layout import VLLM_LAYOUTS
 
@@ -31,11 +31,10 @@ class _Traits:
     @classmethod
     def of(cls, model: Model) -> "_Traits":
         attention = [kind for kind in model.groups if isinstance(kind, Attention)]
-        recurrent = any(isinstance(kind, Recurrent) for kind in model.groups)
         return cls(
             mla=any(kind.v_head_dim == 0 for kind in attention),
-            recurrent=recurrent,
-            hybrid=recurrent or any(kind.window for kind in attention),
+            recurrent=model.recurrent,
+            hybrid=model.recurrent or any(kind.window for kind in attention),
             kv_heads=max((kind.kv_heads for kind in attention), default=1),
         )
 

@@ -8,6 +8,7 @@ import shlex
 import time
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -22,8 +23,8 @@ PLAIN_PROGRESS_SECONDS = 10
 TABLE_WIDTH = 250  # a narrow terminal must not cut figures
 
 # Names from users are printed as they are, never as markup.
-stdout = Console(markup=False, highlight=False, emoji=False)
-stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_console = partial(Console, markup=False, highlight=False, emoji=False)
+stdout, stderr = _console(), _console(stderr=True)
 
 
 def plain(text: str) -> str:
@@ -87,7 +88,7 @@ def show_rows(rows: Mapping[str, str]) -> None:
 
 def show_table(table: Table, narrow: Table | None = None) -> None:
     """`narrow` takes its place on a terminal that it does not fit."""
-    wide = Console(width=TABLE_WIDTH, markup=False, highlight=False, emoji=False)
+    wide = _console(width=TABLE_WIDTH)
     cramped = stdout.is_terminal and wide.measure(table).maximum > stdout.width
     wide.print(narrow if narrow and cramped else table)
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from altkv.cli.configs import Attention, Recurrent
+from altkv.cli.configs import Attention
 from altkv.cli.output import quoted
 from altkv.cli.sides import CONV_NAMES, Side, staging_bytes
 from altkv.groups import fills_every_stage, sections_of
@@ -68,7 +68,7 @@ def gpu_numbers(side: Side, sides: tuple[Side, Side]) -> range:
 def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
     """A line for a shell, which starts this side beside the other on one host."""
     env = {name: value for name, value in side_environment(side).items() if value}
-    if not any(isinstance(kind, Recurrent) for kind in side.model.groups):
+    if not side.model.recurrent:
         del env["VLLM_SSM_CONV_STATE_LAYOUT"]
     if device == "cpu":
         env["ALTKV_CPU"] = "1"

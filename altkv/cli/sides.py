@@ -122,10 +122,7 @@ def _fields(text: str, model: Model) -> dict[str, Any]:
             key = choose("key", item["key"], KEYS, ALIASES)
         except AltKVError:
             guess = suggest(item["key"], [*KEYS, *ALIASES])
-            if folded(item["key"]) in (
-                "dp",
-                "dataparallelsize",
-            ):  # near dcp, but quite another thing
+            if folded(item["key"]) in ("dp", "dataparallelsize"):  # near dcp, but another thing
                 guess = ". Leave dp out: each data-parallel engine is a side of its own"
             raise _unreadable(item[0].rstrip(",; "), guess) from None
         value = _value(key, item["value"], model)

@@ -19,9 +19,8 @@ def isolated(check: Callable[..., Finding], *arguments: object) -> Finding:
         if not child.connection.poll(PATIENCE_SECONDS):
             raise AltKVError(f"it did not finish in {PATIENCE_SECONDS} s")
         with contextlib.suppress(EOFError, OSError):
-            if isinstance(answer := child.connection.recv(), Finding):
-                return answer
-            raise AltKVError(answer)
+            finding: Finding = child.answer()
+            return finding
         raise AltKVError(f"it ended its process, with status {child.wait()}")
     finally:
         child.stop()
@@ -35,4 +34,4 @@ def _answer(
     try:
         parent.send(check(*arguments))
     except Exception as error:  # a broken installation can raise anything
-        parent.send(described(error))
+        parent.send(AltKVError(described(error)))

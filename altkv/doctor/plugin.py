@@ -17,9 +17,8 @@ def obstacle() -> Finding | None:
         return Finding(CHECK, "absent", f"needs vLLM {version.SUPPORTED}", install_advice("vllm"))
     if not metadata.entry_points(group="vllm.general_plugins", name="altkv"):
         return Finding(CHECK, "problem", "altkv's entry point is not installed", REINSTALL)
-    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None and "altkv" not in allowed.split(
-        ","
-    ):
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "altkv" not in allowed.split(","):
         detail = f"VLLM_PLUGINS={allowed!r} keeps vLLM from loading it"
         return Finding(CHECK, "problem", detail, "add altkv to that list, or unset it")
     return None
