@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from altkv.backends.watch import PallasRun, watch_pallas
 from altkv.check.report import CheckFailed
+from altkv.core.groups import MixedSpec, StateSpec
+from altkv.core.layout import layout_from_stride_order, stride_order_of
+from altkv.core.plan import Piece, Plan, plan_transfer
+from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError, TransferError
-from altkv.groups import MixedSpec, StateSpec
-from altkv.layout import layout_from_stride_order, stride_order_of
-from altkv.pallas_runs import PallasRun, watch_pallas
-from altkv.plan import Piece, Plan, plan_transfer
-from altkv.spec import CacheSpec
 
 if TYPE_CHECKING:
-    from altkv.cache import PagedCache
+    from altkv.cache.jax import JaxCache as JaxCache
+    from altkv.cache.mixed import MixedCache, StateCache
+    from altkv.cache.paged import PagedCache
     from altkv.check.run import check_kernel
-    from altkv.jax_cache import JaxCache as JaxCache
-    from altkv.mixed import MixedCache, StateCache
-    from altkv.ops import read, reshard, write
+    from altkv.ops.api import read, reshard, write
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
 
@@ -24,14 +24,14 @@ __version__ = "0.1.0"
 
 # These need torch, JAX or NIXL, so they load on first use.
 _LAZY = {
-    "PagedCache": "altkv.cache",
-    "JaxCache": "altkv.jax_cache",
-    "MixedCache": "altkv.mixed",
-    "StateCache": "altkv.mixed",
+    "PagedCache": "altkv.cache.paged",
+    "JaxCache": "altkv.cache.jax",
+    "MixedCache": "altkv.cache.mixed",
+    "StateCache": "altkv.cache.mixed",
     "check_kernel": "altkv.check.run",
-    "read": "altkv.ops",
-    "reshard": "altkv.ops",
-    "write": "altkv.ops",
+    "read": "altkv.ops.api",
+    "reshard": "altkv.ops.api",
+    "write": "altkv.ops.api",
     "Receiver": "altkv.transfer.receiver",
     "Sender": "altkv.transfer.sender",
 }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from altkv.layout import Axis, Region, Strides
+from altkv.core.layout import Axis, Region, Strides
 
 # Values move as integers of their own size, which keeps every bit pattern.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

@@ -5,6 +5,6 @@ It reads the same layout values as the Triton backend, and shares none of its ar
 
 from altkv.pallas_kernels.floats import Cast
 from altkv.pallas_kernels.launch import Buffer, check_slot, reshard, write
-from altkv.pallas_kernels.moves import BITS, Chip, chip_of
+from altkv.pallas_kernels.operands import BITS, Chip, chip_of
 
 __all__ = ["BITS", "Buffer", "Cast", "Chip", "check_slot", "chip_of", "reshard", "write"]

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from altkv.core.layout import Conversion, Region
 from altkv.errors import AltKVError
-from altkv.layout import Conversion, Region
 from altkv.pallas_kernels import tiled
 from altkv.pallas_kernels.floats import Cast
-from altkv.pallas_kernels.moves import BITS, INDEX_LIMIT, Chip, End, Job, Kernel, Operands
+from altkv.pallas_kernels.operands import BITS, INDEX_LIMIT, Chip, End, Job, Kernel, Operands
 
 SHORTEST_RESHARD = 16
 

@@ -13,9 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from altkv.errors import AltKVError
+from altkv.pallas_kernels.addressing import Sheet, Tile, largest_tile
 from altkv.pallas_kernels.floats import convert
-from altkv.pallas_kernels.moves import INDEX_LIMIT, Chip, End, Job, Operands, Ref, split
-from altkv.pallas_kernels.sheets import Sheet, Tile, largest_tile
+from altkv.pallas_kernels.operands import INDEX_LIMIT, Chip, End, Job, Operands, Ref, split
 
 WARPGROUP = 128  # threads. Mosaic GPU gives each the same share of a tile, and has no masks.
 VECTOR_BYTES = 16

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from altkv.core.layout import Strides
 from altkv.errors import AltKVError
-from altkv.layout import Strides
 from altkv.pallas_kernels.floats import convert
-from altkv.pallas_kernels.moves import Chip, End, Job, Operands, Ref, split
+from altkv.pallas_kernels.operands import Chip, End, Job, Operands, Ref, split
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 
 import altkv
 import oracle
-from altkv.cache import torch_dtype
-from altkv.cli.pattern import paged_layers, state_layers
-from altkv.groups import groups_of, sections_of
-from altkv.mixed import Sectioned
+from altkv.cache.mixed import Sectioned
+from altkv.cache.paged import torch_dtype
+from altkv.core.groups import groups_of, sections_of
+from altkv.harness.ranks.pattern import paged_layers, state_layers
 from pairs import WAIT
 
 FLOATS = ["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]

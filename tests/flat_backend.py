@@ -3,7 +3,7 @@
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import faulty_kernels
-from altkv.vllm_plugin.torch_attention import TorchAttention, TorchBackend
+from altkv.vllm_cpu.attention import TorchAttention, TorchBackend
 
 
 def as_nhd(cache, block, token, head, channel):

@@ -2,7 +2,7 @@
 
 import torch
 
-from altkv.servers.model import save_seeded
+from altkv.harness.model import save_seeded
 
 
 def greedy_tokens(name, prompt, count):

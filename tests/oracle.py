@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 import altkv
-from altkv.cache import TORCH_DTYPES
+from altkv.cache.paged import TORCH_DTYPES
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 SENTINEL = 0xA5

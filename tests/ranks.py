@@ -25,10 +25,11 @@ import torch
 
 import altkv
 import oracle
-from altkv.processes import Child
-from altkv.transfer import connection, sending
-from altkv.transfer.agent import Agent
-from altkv.transfer.staging import Staging
+from altkv.harness.processes import Child
+from altkv.transfer.control import connection
+from altkv.transfer.data.nixl import Agent
+from altkv.transfer.data.staging import Staging
+from altkv.transfer.protocol import send_state as sending
 
 WAIT = 60
 TOKEN_BYTES = 4096  # of the default spec

@@ -13,8 +13,8 @@ import psutil
 import torch
 
 import ranks
-from altkv.servers.engine import Engine, Server, stop_all, wait_until_ready
-from altkv.servers.router import hand_over
+from altkv.harness.engine import Engine, Server, stop_all, wait_until_ready
+from altkv.harness.router import hand_over
 from models import save_model
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)

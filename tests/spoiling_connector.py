@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from altkv.transfer.staging import Staging
+from altkv.transfer.data.staging import Staging
 from altkv.vllm_plugin.connector import AltKVConnector
 from altkv.vllm_plugin.worker import Worker
 

@@ -83,7 +83,7 @@ def test_the_wheel(tmp_path):
     assert {name.split("/")[0] for name in names} == {"altkv", info}
     files = glob.glob("altkv/**/*.py", root_dir=source, recursive=True)  # through the links
     assert {name for name in names if name.startswith("altkv/")} == {*files, "altkv/py.typed"}
-    assert "altkv/triton_kernels/write.py" in names
+    assert "altkv/triton_kernels/write_kernel.py" in names
     targets = re.findall(r"^altkv = (.*):(.*)", entry_points, re.M)
     assert len(targets) == 3
     assert all(callable(getattr(importlib.import_module(module), name)) for module, name in targets)

@@ -1,4 +1,4 @@
-"""The checksum of the values that a reshard moves. `altkv.checksum` defines it."""
+"""The checksum of the values that a reshard moves. `altkv.backends.checksum` defines it."""
 
 import triton
 import triton.language as tl

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from altkv.core.layout import Layout
+from altkv.core.spec import CacheSpec
 from altkv.errors import TransferError
-from altkv.layout import Layout
-from altkv.spec import CacheSpec
 
 Runs: TypeAlias = npt.NDArray[np.int64]  # rows of source offset, destination offset and length
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from altkv.bench.report import OURS
 from altkv.bench.shapes import BLOCK, LLAMA
 from altkv.bench.traffic import OTHERS
-from altkv.servers.engine import CPU_ENVIRONMENT, ROLES, Engine, reserve_port
-from altkv.servers.model import save_seeded
-from altkv.spec import CacheSpec
+from altkv.core.spec import CacheSpec
+from altkv.harness.engine import CPU_ENVIRONMENT, ROLES, Engine, reserve_port
+from altkv.harness.model import save_seeded
 
 POOL_BLOCKS = 2048
 

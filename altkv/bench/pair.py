@@ -11,8 +11,8 @@ from altkv.bench.engines import ALTKV, Connector, Setup
 from altkv.bench.shapes import BLOCK
 from altkv.bench.traffic import Request, wait_for
 from altkv.errors import TransferError
-from altkv.servers.engine import Engine
-from altkv.servers.model import COMMON
+from altkv.harness.engine import Engine
+from altkv.harness.model import COMMON
 
 OUTPUT_TOKENS = 5
 TOLERANCE = 1e-3  # of a log-probability

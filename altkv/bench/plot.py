@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from altkv.bench.report import CEILING, OURS, Report
-from altkv.plots import save_figure
+from altkv.harness.plots import save_figure
 
 MARKERS = "sD^vPX"
 

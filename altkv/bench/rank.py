@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from altkv.bench.descriptors import Direct
-from altkv.cache import PagedCache
-from altkv.processes import answer_calls
-from altkv.spec import CacheSpec
+from altkv.cache.paged import PagedCache
+from altkv.core.spec import CacheSpec
+from altkv.harness.processes import answer_calls
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 

@@ -9,8 +9,8 @@ import torch
 from rich import box
 from rich.table import Table
 
-from altkv.cache import hardware_name
-from altkv.extras import installed
+from altkv.cache.paged import hardware_name
+from altkv.core.extras import installed
 
 OURS, CEILING = "altkv", "ceiling"
 UNITS = {"µs": 1, "ms": 1000}

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from altkv.backends.slots import expand
 from altkv.bench import sglang, timing
 from altkv.bench.report import OURS, Row
 from altkv.bench.shapes import LLAMA
 from altkv.bench.timing import Call
 from altkv.bridge.pages import page_index, page_view
-from altkv.cache import PagedCache
-from altkv.layout import Slots
-from altkv.ops import reshard
-from altkv.slots import expand
-from altkv.spec import CacheSpec
+from altkv.cache.paged import PagedCache
+from altkv.core.layout import Slots
+from altkv.core.spec import CacheSpec
+from altkv.ops.api import reshard
 
 TOKENS = {"cuda": 8192, "cpu": 256}
 BLOCKS, SCALES = (16, 64), (0.7, 1.3)  # of the source and the destination

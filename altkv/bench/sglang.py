@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from altkv.bench.timing import Call, load_peer
-from altkv.cache import PagedCache
+from altkv.cache.paged import PagedCache
 
 NAME, MODULE = "SGLang's staging", "sglang.srt.disaggregation.common.staging_buffer"
 PAGES, STAGING = "LKBNHD", "KLBNHD"  # the second with all of its blocks in use, in order

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from altkv.servers.engine import Server
+from altkv.harness.engine import Server
 
 PATIENCE_SECONDS = 120
 OTHERS, OTHERS_TOKENS = 32, 512

@@ -19,9 +19,9 @@ from altkv.bench.pools import free_blocks
 from altkv.bench.report import CEILING, OURS, Report, Row, Timing
 from altkv.bench.shapes import BLOCK, LLAMA
 from altkv.bench.timing import Progress
+from altkv.core.spec import CacheSpec
 from altkv.errors import TransferError
-from altkv.processes import Child
-from altkv.spec import CacheSpec
+from altkv.harness.processes import Child
 
 MAX_DESCRIPTORS = 1 << 18  # more take many seconds a round
 ROUNDS, FEWEST_ROUNDS, SECONDS = 21, 3, 0.5  # a slow contender stops early

@@ -12,9 +12,9 @@ from altkv.bench.report import OURS, Row
 from altkv.bench.shapes import BLOCK
 from altkv.bench.timing import Call
 from altkv.bridge.pages import BITS
-from altkv.cache import PagedCache
-from altkv.ops import write
-from altkv.spec import CacheSpec
+from altkv.cache.paged import PagedCache
+from altkv.core.spec import CacheSpec
+from altkv.ops.api import write
 
 LATENT, ROPE = 576, 64
 MAX_LAYERS = {"cuda": 256, "cpu": 32}
@@ -25,7 +25,7 @@ VLLM_WRITERS = {
     "vLLM CUDA": "vllm._custom_ops:reshape_and_cache_flash",
 }
 VLLM_MLA_WRITER = "vllm._custom_ops:concat_and_cache_mla"
-UPDATES = "altkv.vllm_plugin.cache_update"
+UPDATES = "altkv.vllm_plugin.attention.cache_update"
 
 
 class Case(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from altkv.bridge.pages import BITS
-from altkv.cache import torch_dtype
+from altkv.cache.paged import torch_dtype
 from altkv.check import packed
 from altkv.check.cases import Case, Pool, is_fp8
 from altkv.check.shares import first_live_token, held_heads, held_layers, held_tokens

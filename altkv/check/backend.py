@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from altkv.backends import kernels
-from altkv.cache import PagedCache
+from altkv.cache.mixed import MixedCache, StateCache
+from altkv.cache.paged import PagedCache
 from altkv.check.arena import Arena
 from altkv.check.cases import Case, Scope
 from altkv.check.scene import Scene
 from altkv.check.subjects import Inputs, flat_bytes
-from altkv.groups import StateSpec
-from altkv.mixed import MixedCache, StateCache
-from altkv.ops import reshard, write
+from altkv.core.groups import StateSpec
+from altkv.ops.api import reshard, write
 
 
 class Backend:
@@ -123,7 +123,7 @@ class _Rank:
 def _run_in_jax(operation: Any, arguments: tuple[Any, ...]) -> torch.Tensor:
     """Run on JAX's views of the same caches, and return the memory of the new one."""
     from altkv.bridge import dlpack
-    from altkv.jax_cache import JaxCache
+    from altkv.cache.jax import JaxCache
 
     def converted(argument: Any) -> Any:
         if isinstance(argument, PagedCache):

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from altkv.core.layout import PACKED, VLLM_LAYOUTS, Layout
+from altkv.core.spec import INLINE_BYTES, ITEMSIZES, CacheSpec
 from altkv.errors import AltKVError
-from altkv.layout import PACKED, VLLM_LAYOUTS, Layout
-from altkv.spec import INLINE_BYTES, ITEMSIZES, CacheSpec
 
 FLOATS = ("bfloat16", "float16", "float32")
 ENGINE_LAYOUTS = (*VLLM_LAYOUTS, "LKBNHD", "LKBHND", "LBKNHD", "LBKHND", "BLKNHD", "BKHLND")

@@ -2,7 +2,7 @@
 
 import torch
 
-from altkv.cache import TORCH_DTYPES
+from altkv.cache.paged import TORCH_DTYPES
 from altkv.check.cases import Case
 from altkv.check.numbers import nearest_codes
 from altkv.check.scene import Scene

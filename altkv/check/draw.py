@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from altkv.check.cases import ENGINE_LAYOUTS, FAR_BLOCKS, Case, Pool, Scope
 from altkv.check.features import SCALES, add_features
-from altkv.layout import PACKED
-from altkv.spec import INLINE_BYTES
+from altkv.core.layout import PACKED
+from altkv.core.spec import INLINE_BYTES
 
 SMALL_ROW = 1024  # values in a token's keys
 SMALL_LAYER = 1 << 15  # only such pools get several layers, which keeps cases quick

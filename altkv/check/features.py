@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from altkv.check.cases import FLOATS, Case, Group, Pool, Scope, State, is_valid
-from altkv.spec import ITEMSIZES
+from altkv.core.spec import ITEMSIZES
 
 SCALES = (1.0, 0.5, 2.0, 7.0, 0.013)
 SMALL_POOL = 1 << 17  # values in a layer's keys. Larger pools gain no layers

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from altkv.bridge.pages import BITS
-from altkv.cache import TORCH_DTYPES
+from altkv.cache.paged import TORCH_DTYPES
 
 
 def distinct_bits(

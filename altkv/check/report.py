@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass, field
 
-from altkv.spelling import counted
+from altkv.core.validate import counted
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import torch
 from msgspec.structs import replace
 
-from altkv.cache import check_device, hardware_name
+from altkv.cache.paged import check_device, hardware_name
 from altkv.check.cases import Case, Scope, parse_case
 from altkv.check.causes import last_resort, needed_feature
 from altkv.check.draw import draw_case
@@ -23,9 +23,9 @@ from altkv.check.shrink import shrink
 from altkv.check.subjects import Writer, name_of
 from altkv.check.trial import Outcome, Target, Trials
 from altkv.check.worker import Worker
+from altkv.core.layout import Layout
+from altkv.core.spec import dtype_name
 from altkv.errors import AltKVError, check_int
-from altkv.layout import Layout
-from altkv.spec import dtype_name
 
 BACKEND_CASES = 40
 KERNEL_CASES = 200

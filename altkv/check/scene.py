@@ -2,7 +2,7 @@
 
 import torch
 
-from altkv.cache import torch_dtype
+from altkv.cache.paged import torch_dtype
 from altkv.check.arena import Arena
 from altkv.check.cases import Case
 from altkv.check.numbers import converted, distinct_bits, nearest_codes, one_nan, quotients

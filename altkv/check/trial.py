@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from altkv.backends.watch import watch_pallas
 from altkv.check.arena import NotRun
 from altkv.check.backend import Backend
 from altkv.check.cases import Case, Scope
@@ -16,7 +17,6 @@ from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.judge import Verdict, judge
 from altkv.check.scene import Scene
 from altkv.check.subjects import Inputs, Subject, Writer, load_object
-from altkv.pallas_runs import watch_pallas
 
 TRIALS_BETWEEN_CLEARS = 200  # JAX keeps every kernel that it has compiled
 

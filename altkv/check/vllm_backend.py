@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from altkv.cache import TORCH_DTYPES
+from altkv.cache.paged import TORCH_DTYPES
 from altkv.check.arena import NotRun
 from altkv.check.cases import FLOATS, WRITER_SCOPE, Scope
 from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.scene import Scene
 from altkv.check.subjects import KV_CACHE_DTYPES, Inputs, engine_view, load_object
+from altkv.core.layout import VLLM_LAYOUTS
 from altkv.errors import AltKVError
-from altkv.layout import VLLM_LAYOUTS
 from altkv.vllm_plugin.version import check_version
 
 BLOCK_SIZES = (16, 32, 48, 64, 128)
@@ -105,5 +105,5 @@ def _find(name: str, device: torch.device) -> Any:
         if member.name != "CUSTOM":
             raise AltKVError(f"{member.name} needs a GPU: on the CPU, use CUSTOM or module:Class")
         if member.get_path().startswith("altkv."):
-            return load_object("altkv.vllm_plugin.torch_attention:TorchBackend")
+            return load_object("altkv.vllm_cpu.attention:TorchBackend")
     return load_object(":".join(member.get_path().rsplit(".", 1)))

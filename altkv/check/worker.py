@@ -10,7 +10,7 @@ from altkv.check.cases import Case, Scope
 from altkv.check.judge import Verdict
 from altkv.check.trial import Outcome, Target, Trials
 from altkv.errors import AltKVError
-from altkv.processes import Child, answer_calls
+from altkv.harness.processes import Child, answer_calls
 
 LOAD_SECONDS = 900.0  # a module may build its kernels as it is imported
 CASE_SECONDS = 120.0

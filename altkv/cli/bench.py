@@ -10,7 +10,7 @@ import typer
 
 from altkv.cli.options import AnyGpu, Device, Json, Plot, choose_device
 from altkv.cli.output import show_progress, show_table, stdout
-from altkv.spelling import choose
+from altkv.core.validate import choose
 
 
 class Benchmark(enum.StrEnum):

@@ -24,9 +24,9 @@ from altkv.cli.options import (
     read_sides,
 )
 from altkv.cli.output import FAILED, show_json, show_progress, show_result
-from altkv.cli.plan import run_plan
 from altkv.cli.plan_text import show_plan
-from altkv.spelling import counted
+from altkv.core.validate import counted
+from altkv.deploy.plan import run_plan
 
 DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
 
@@ -71,7 +71,7 @@ def transfer(
     Example: altkv transfer --model llama-3-8b --decode tp=2,layout=NHD,block=64
     """
     found, sides = read_sides(model, prefill, decode)
-    from altkv.cli.transfer import run_transfer
+    from altkv.harness.ranks.transfer import run_transfer
 
     with show_progress() as progress:
         result = run_transfer(*sides, tokens, choose_device(device, gpus_wanted=1), progress)
@@ -108,7 +108,7 @@ def generate(
     Example: altkv generate --prefill tp=2,layout=NHD,block=32 --decode tp=3
     """
     found, sides = read_sides(model, prefill, decode)
-    from altkv.cli.generate import run_generate
+    from altkv.harness.generate import run_generate
 
     chosen = choose_device(device, gpus_wanted=sum(side.spec.ranks for side in sides))
     with show_progress() as progress:

@@ -11,8 +11,8 @@ from rich.filesize import decimal
 from altkv.backends import MODULES
 from altkv.cli.options import Json, read_sides
 from altkv.cli.output import FAILED, show_json, show_progress, show_rows, stdout
+from altkv.core.extras import install_advice
 from altkv.doctor.finding import Finding, described
-from altkv.extras import install_advice
 
 TRIAL_TOKENS = {"cpu": 256, "cuda": 2048}  # 32 and 256 MiB
 SLOW_GPU = 2e9  # bytes a second. On an H100, TCP carries 0.5e9 and CUDA IPC over 20 times that
@@ -91,7 +91,7 @@ def examine(progress: Callable[[str], None]) -> Iterator[Finding]:
 
 def check_transfer(device: str) -> Finding:
     """Between two processes of this host, UCX should find a better way than TCP."""
-    from altkv.cli.transfer import run_transfer
+    from altkv.harness.ranks.transfer import run_transfer
 
     _, sides = read_sides("llama-3-8b", None, ["layout=NHD"])
     result = run_transfer(*sides, TRIAL_TOKENS[device], device, lambda message: None)

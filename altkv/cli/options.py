@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from altkv.cli.configs import Model
-from altkv.cli.models import PRESETS, find_model
-from altkv.cli.sides import KEYS, Side, parse_side
+from altkv.core.validate import choose, whole_number
+from altkv.deploy.configs import Model
+from altkv.deploy.models import PRESETS, find_model
+from altkv.deploy.sides import KEYS, Side, parse_side
 from altkv.errors import check_int
-from altkv.plots import plot_path
-from altkv.spelling import choose, whole_number
+from altkv.harness.plots import plot_path
 
 MAX_TOKENS = 1 << 24
 
@@ -71,7 +71,7 @@ def read_sides(name: str, prefill: Typed, decode: Typed) -> tuple[Model, tuple[S
 def choose_device(device: Device, *, gpus_wanted: int) -> str:
     import torch
 
-    from altkv.cache import check_device
+    from altkv.cache.paged import check_device
 
     if device is Device.AUTO:
         return "cuda" if torch.cuda.device_count() >= gpus_wanted else "cpu"

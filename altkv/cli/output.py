@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from altkv.cli.configs import Model
-from altkv.cli.sides import Side
+from altkv.deploy.configs import Model
+from altkv.deploy.sides import Side
 
 FAILED, REFUSED = 1, 2
 PLAIN_PROGRESS_SECONDS = 10

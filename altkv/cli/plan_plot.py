@@ -16,14 +16,14 @@ from matplotlib.patches import Polygon, Rectangle
 from rich.filesize import decimal
 
 from altkv.cli.output import plain
-from altkv.cli.plan import PieceRow
 from altkv.cli.plan_text import layer_spans
-from altkv.cli.sides import Side
+from altkv.core.groups import sections_of
+from altkv.core.layout import Layout
+from altkv.core.spec import CacheSpec
+from altkv.deploy.plan import PieceRow
+from altkv.deploy.sides import Side
 from altkv.errors import AltKVError
-from altkv.groups import sections_of
-from altkv.layout import Layout
-from altkv.plots import save_figure
-from altkv.spec import CacheSpec
+from altkv.harness.plots import save_figure
 
 MAX_CELLS = 1 << 21  # in the picture of a block
 MAX_DOTS = 1 << 12  # more cells are too small to mark

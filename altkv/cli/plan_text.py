@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from rich.filesize import decimal
 from rich.table import Table
 
-from altkv.cli.nixl_connector import VLLM_SERIES, Verdict
 from altkv.cli.output import heading, plain, show_rows, show_table, stdout
-from altkv.cli.plan import PieceRow, Result
-from altkv.cli.serve import ROUTER_COMMAND
-from altkv.cli.sides import Side
-from altkv.spelling import counted
+from altkv.core.validate import counted
+from altkv.deploy.nixl_connector import VLLM_SERIES, Verdict
+from altkv.deploy.plan import PieceRow, Result
+from altkv.deploy.serve import ROUTER_COMMAND
+from altkv.deploy.sides import Side
 
 MAX_PIECES = 40
 BAR_WIDTH = 16

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from altkv.cache import PagedCache
+from altkv.backends.watch import watch_pallas
+from altkv.cache.paged import PagedCache
+from altkv.core.spec import CacheSpec
 from altkv.doctor.finding import Finding
 from altkv.errors import AltKVError
-from altkv.ops import read, reshard, write
-from altkv.pallas_runs import watch_pallas
-from altkv.spec import CacheSpec
+from altkv.ops.api import read, reshard, write
 
 DEVICES = Path("/dev")
 

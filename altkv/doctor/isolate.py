@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 
 from altkv.doctor.finding import Finding, described
 from altkv.errors import AltKVError
-from altkv.processes import Child
+from altkv.harness.processes import Child
 
 PATIENCE_SECONDS = 300
 

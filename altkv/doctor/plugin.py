@@ -3,8 +3,8 @@
 import os
 from importlib import metadata
 
+from altkv.core.extras import install_advice
 from altkv.doctor.finding import Finding
-from altkv.extras import install_advice
 from altkv.vllm_plugin import version
 
 CHECK = "vLLM plugin"

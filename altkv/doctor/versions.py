@@ -4,9 +4,9 @@ import platform
 import re
 from collections.abc import Iterator
 
-from altkv import extras
+from altkv.core import extras
+from altkv.core.extras import install_advice
 from altkv.doctor.finding import Finding
-from altkv.extras import install_advice
 from altkv.vllm_plugin.version import SUPPORTED
 
 # The oldest release series that has been tested, and the newest.

@@ -7,28 +7,28 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from altkv.checksum import seed_of
+from altkv.backends.checksum import seed_of
+from altkv.cache.mixed import AnyCache
+from altkv.cache.tables import Blocks
+from altkv.core.spec import ITEMSIZES, MAX_RANKS
 from altkv.errors import AltKVError, check_type
-from altkv.mixed import AnyCache
-from altkv.spec import ITEMSIZES, MAX_RANKS
-from altkv.tables import Blocks
-from altkv.transfer.addresses import Address, is_loopback, resolve, split_address
-from altkv.transfer.agent import Agent, Agents
-from altkv.transfer.claims import Claim
-from altkv.transfer.endpoint import (
+from altkv.transfer.control.addresses import Address, is_loopback, resolve, split_address
+from altkv.transfer.control.sockets import Broken, Closed, Event, Network
+from altkv.transfer.data.nixl import Agent, Agents
+from altkv.transfer.data.staging import Pending
+from altkv.transfer.loop import (
     CLOSE_SECONDS,
     QUIET_SECONDS,
     TIMEOUT_SECONDS,
     Endpoint,
     check_seconds,
 )
-from altkv.transfer.handshake import describe
-from altkv.transfer.messages import Hello, RankInfo, Welcome, check_name
-from altkv.transfer.network import Broken, Closed, Event, Network
 from altkv.transfer.pace import BUSY_SECONDS
-from altkv.transfer.peers import WELCOME
-from altkv.transfer.receiving import Clearing, Grant, Receiving, Request
-from altkv.transfer.staging import Pending
+from altkv.transfer.protocol.claims import Claim
+from altkv.transfer.protocol.handshake import describe
+from altkv.transfer.protocol.messages import Hello, RankInfo, Welcome, check_name
+from altkv.transfer.protocol.peers import WELCOME
+from altkv.transfer.protocol.receive_state import Clearing, Grant, Receiving, Request
 
 logger = logging.getLogger(__name__)
 

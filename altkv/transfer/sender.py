@@ -9,25 +9,32 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from altkv.cache.mixed import AnyCache
+from altkv.cache.tables import Blocks
 from altkv.errors import MAX_TOKENS, AltKVError, TransferError, check_int
-from altkv.mixed import AnyCache
-from altkv.tables import Blocks
-from altkv.transfer.addresses import is_loopback
-from altkv.transfer.agent import Agent
-from altkv.transfer.endpoint import (
+from altkv.transfer.control.addresses import is_loopback
+from altkv.transfer.control.sockets import Broken, Closed, Event
+from altkv.transfer.data.nixl import Agent
+from altkv.transfer.data.staging import Pending
+from altkv.transfer.loop import (
     CLOSE_SECONDS,
     QUIET_SECONDS,
     TIMEOUT_SECONDS,
     Endpoint,
     check_seconds,
 )
-from altkv.transfer.handshake import negotiate
-from altkv.transfer.leases import Offer
-from altkv.transfer.messages import Hello, Refused, StagingInfo, Welcome, check_name, unexpected
-from altkv.transfer.network import Broken, Closed, Event
 from altkv.transfer.pace import BUSY_SECONDS
-from altkv.transfer.sending import Load, Sending
-from altkv.transfer.staging import Pending
+from altkv.transfer.protocol.handshake import negotiate
+from altkv.transfer.protocol.leases import Offer
+from altkv.transfer.protocol.messages import (
+    Hello,
+    Refused,
+    StagingInfo,
+    Welcome,
+    check_name,
+    unexpected,
+)
+from altkv.transfer.protocol.send_state import Load, Sending
 
 logger = logging.getLogger(__name__)
 

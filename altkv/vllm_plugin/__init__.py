@@ -5,6 +5,8 @@ Nothing else of the plugin is imported until an engine asks for it by one of tho
 
 import os
 
+_GPU_BACKEND = "vllm_plugin.attention.gpu.Backend"
+
 
 def register() -> None:
     """Offer `AltKVConnector`, and the `CUSTOM` attention backend unless another plugin has it."""
@@ -19,8 +21,8 @@ def register() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         if not AttentionBackendEnum.CUSTOM.is_overridden():
-            name = "torch_attention.TorchBackend" if _on_cpu() else "attention.Backend"
-            register_backend(AttentionBackendEnum.CUSTOM, f"altkv.vllm_plugin.{name}")
+            name = "vllm_cpu.attention.TorchBackend" if _on_cpu() else _GPU_BACKEND
+            register_backend(AttentionBackendEnum.CUSTOM, f"altkv.{name}")
     except (ImportError, AttributeError):
         # A vLLM too far from the supported one must still start for those who do not use altkv.
         from altkv.vllm_plugin.version import is_supported
@@ -36,7 +38,7 @@ def cpu_platform() -> str | None:
     # vLLM's model runner is written in Triton, which has to be told before it is imported.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", TORCH_COMPILE_DISABLE="1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    return "altkv.vllm_plugin.cpu_platform.AltKVCpuPlatform"
+    return "altkv.vllm_cpu.platform.AltKVCpuPlatform"
 
 
 def _on_cpu() -> bool:

@@ -13,12 +13,12 @@ from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initi
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.logger import init_logger
 
-from altkv.transfer.staging import reserve_staging
+from altkv.transfer.data.staging import reserve_staging
+from altkv.transfer.engine.settings import read_settings, staging_pools
 from altkv.vllm_plugin.engine_cache import EngineCache, adopt_cache
 from altkv.vllm_plugin.metadata import RankAddress, Report, Work
 from altkv.vllm_plugin.metrics import Figures, Metrics
 from altkv.vllm_plugin.scheduler import Scheduler
-from altkv.vllm_plugin.settings import read_settings, staging_pools
 from altkv.vllm_plugin.spans import Spans
 from altkv.vllm_plugin.support import check_supported
 from altkv.vllm_plugin.worker import Worker

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from altkv.cache import PagedCache
+from altkv.cache.mixed import MixedCache, StateCache
+from altkv.cache.paged import PagedCache
+from altkv.core.groups import StateSpec
+from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
-from altkv.groups import StateSpec
-from altkv.mixed import MixedCache, StateCache
-from altkv.spec import CacheSpec
 from altkv.vllm_plugin.layers import attention_fields, state_fields
 from altkv.vllm_plugin.pages import AXES
 from altkv.vllm_plugin.support import check_attention_backend

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from altkv.errors import AltKVError, Cause
-from altkv.vllm_plugin.tickets import Remote
+from altkv.transfer.engine.tickets import Remote
 
 
 @dataclass

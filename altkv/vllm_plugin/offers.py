@@ -12,9 +12,9 @@ from typing import Any
 
 from vllm.logger import init_logger
 
+from altkv.transfer.engine.tickets import first_child, prompt_digest
 from altkv.vllm_plugin.metadata import Send, Work
 from altkv.vllm_plugin.spans import Spans
-from altkv.vllm_plugin.tickets import first_child, prompt_digest
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from altkv.bridge.views import strides_of
+from altkv.core.layout import Region, Strides
+from altkv.core.spec import dtype_name
 from altkv.errors import AltKVError
-from altkv.layout import Region, Strides
-from altkv.spec import dtype_name
 
 AXES = "BHNC"
 

@@ -14,12 +14,18 @@ from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
 from altkv.errors import AltKVError
-from altkv.transfer.admission import Admission
+from altkv.transfer.control.auth import Admission
+from altkv.transfer.engine.tickets import (
+    Remote,
+    first_child,
+    prompt_digest,
+    read_params,
+    write_params,
+)
 from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Work
 from altkv.vllm_plugin.metrics import Figures
 from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.spans import Spans
-from altkv.vllm_plugin.tickets import Remote, first_child, prompt_digest, read_params, write_params
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -35,12 +35,12 @@ KNOWN_BACKENDS = {
             "mla.triton_mla.TritonMLABackend",
         )
     ),
-    "altkv.vllm_plugin.attention.FlashBackend",
-    "altkv.vllm_plugin.attention.TritonBackend",
-    "altkv.vllm_plugin.attention_mla.FlashMLABackend",
-    "altkv.vllm_plugin.attention_mla.TritonMLABackend",
-    "altkv.vllm_plugin.torch_attention.TorchBackend",
-    "altkv.vllm_plugin.torch_mla.TorchMLABackend",
+    "altkv.vllm_plugin.attention.gpu.FlashBackend",
+    "altkv.vllm_plugin.attention.gpu.TritonBackend",
+    "altkv.vllm_plugin.attention.mla.FlashMLABackend",
+    "altkv.vllm_plugin.attention.mla.TritonMLABackend",
+    "altkv.vllm_cpu.attention.TorchBackend",
+    "altkv.vllm_cpu.mla.TorchMLABackend",
 }
 
 

@@ -1,7 +1,7 @@
 """The plugin reaches into vLLM's internals, so it is tied to one release series."""
 
+from altkv.core.extras import install_advice, installed
 from altkv.errors import AltKVError
-from altkv.extras import install_advice, installed
 
 SUPPORTED = "0.35"
 

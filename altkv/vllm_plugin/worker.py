@@ -17,13 +17,13 @@ from vllm.logger import init_logger
 from vllm.utils.network_utils import get_ip
 
 from altkv.errors import AltKVError
-from altkv.transfer.addresses import is_loopback
+from altkv.transfer.control.addresses import is_loopback
+from altkv.transfer.engine.settings import read_settings, staging_pools
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
-from altkv.vllm_plugin.cache_update import kernel_backend
+from altkv.vllm_plugin.attention.cache_update import kernel_backend
 from altkv.vllm_plugin.engine_cache import EngineCache, model_identity
 from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
-from altkv.vllm_plugin.settings import read_settings, staging_pools
 
 logger = init_logger(f"vllm.{__name__}")
 

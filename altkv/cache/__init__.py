@@ -1,0 +1,1 @@
+"""Bind a spec to memory that torch or JAX holds."""

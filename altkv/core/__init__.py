@@ -1,0 +1,1 @@
+"""Describe caches and plan moves, in pure Python: no NumPy, torch or JAX."""

@@ -1,0 +1,250 @@
+"""What an engine's cache is, and which share of it each rank holds. Pure Python."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from altkv.core.layout import Layout, Shape
+from altkv.core.validate import choose, divisors, suggest_number
+from altkv.errors import MAX_TOKENS, AltKVError, check_int, plain_text
+
+ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
+UNQUANTISED = ("float32", "float16", "bfloat16")
+# Formats whose rows carry their own scales, and the bytes that a row has beyond one a channel.
+# altkv moves their bytes and never interprets them.
+INLINE_BYTES = {"int8_per_token_head": 4, "fp8_per_token_head": 4, "fp8_ds_mla": 80}
+DTYPE_ALIASES = {
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp8": "fp8_e4m3",
+    "float8": "fp8_e4m3",
+    "e4m3": "fp8_e4m3",
+    "fp8_e4m3fn": "fp8_e4m3",
+    "float8_e4m3fn": "fp8_e4m3",
+    "e5m2": "fp8_e5m2",
+    "float8_e5m2": "fp8_e5m2",
+}
+
+# Far above any real model. They bound the work that a spec from a peer can cause.
+MAX_RANKS = 1024
+LIMITS = {
+    "layers": 4096,
+    "kv_heads": 4096,
+    "head_dim": 65536,
+    "v_head_dim": 65536,
+    "block_size": 1 << 20,
+    "kernel_block": 1 << 20,
+    "window": MAX_TOKENS,
+    "interleave": 1 << 20,
+    "tp": MAX_RANKS,
+    "pp": MAX_RANKS,
+    "dcp": MAX_RANKS,
+}
+OPTIONAL = ("v_head_dim", "kernel_block", "window")
+
+Item = TypeVar("Item")
+
+
+def dtype_name(dtype: object) -> str:
+    """Return altkv's name for a dtype, given that name, a short form or a torch dtype."""
+    text = str(dtype).strip().lower().removeprefix("torch.")
+    return choose("dtype", text, ITEMSIZES | INLINE_BYTES, DTYPE_ALIASES)
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A share of a model's cache: layers by name, and heads by their number in the model."""
+
+    layers: tuple[str, ...]
+    heads: range
+
+    def __and__(self, other: "Holding") -> "Holding":
+        names = set(other.layers)
+        first = max(self.heads.start, other.heads.start)
+        return Holding(
+            tuple([name for name in self.layers if name in names]),
+            range(first, max(first, min(self.heads.stop, other.heads.stop))),
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.layers and self.heads)
+
+    def locate(self, share: "Holding") -> tuple[list[int], range]:
+        """Where the layers and heads of `share` lie within this holding, counting from 0."""
+        index = {name: position for position, name in enumerate(self.layers)}
+        first = share.heads.start - self.heads.start
+        return [index[name] for name in share.layers], range(first, first + len(share.heads))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    """One engine's KV cache, or in a `MixedSpec` one group of its layers that are all alike.
+
+    Attributes:
+        layers: Layers, over all pipeline stages.
+        kv_heads: KV heads in the model, over all ranks. An MLA latent is one head.
+        head_dim: Channels in a key, or in a latent.
+        dtype: `float32`, `float16`, `bfloat16`, `fp8_e4m3` or `fp8_e5m2`; or a format with inline
+            scales: `int8_per_token_head`, `fp8_per_token_head` or `fp8_ds_mla`.
+        layout: The axis order in memory, or a name for one. It has no default.
+        block_size: Tokens in a block of a block table.
+        tp: Tensor-parallel ranks. Heads are replicated when there are more ranks than heads.
+        v_head_dim: Channels in a value. Left out, it is `head_dim`. With 0 there is only a latent.
+        layer_names: What layers are matched by. Left out, they are "0", "1", and so on.
+        kernel_block: Tokens in a block of memory, if a table's block is several in a row.
+        window: The tokens that a sliding-window layer attends to, the new one included.
+        pp: Pipeline stages. Rank `stage * tp + r` is tensor-parallel rank `r` of that stage.
+        stages: The number of layers in each stage. Left out, they are as even as can be.
+        dcp: Decode context parallelism: this many neighbouring ranks hold the same heads and deal
+            the tokens among themselves, `interleave` at a time.
+        draft_layers: Names of layers that the other side need not have.
+    """
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    layout: str = ""
+    block_size: int = 16
+    tp: int = 1
+    v_head_dim: int | None = None
+    layer_names: Sequence[str] | None = None
+    kernel_block: int | None = None
+    window: int | None = None
+    pp: int = 1
+    stages: Sequence[int] | None = None
+    dcp: int = 1
+    interleave: int = 1
+    draft_layers: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for field, limit in LIMITS.items():
+            if (value := getattr(self, field)) is not None or field not in OPTIONAL:
+                settle(self, field, check_int(field, value, int(field != "v_head_dim"), limit))
+        settle(self, "dtype", dtype_name(self.dtype))
+        layout = Layout.parse(self.layout)
+        settle(self, "layout", layout.name)
+        if self.kernel_block and self.block_size % self.kernel_block:
+            raise AltKVError(
+                f"kernel_block={self.kernel_block} must divide the block size, {self.block_size}"
+                + suggest_number(self.kernel_block, divisors(self.block_size))
+            )
+        if self.dtype == "fp8_ds_mla" and (self.head_dim, self.v_head_dim) != (576, 0):
+            raise AltKVError("fp8_ds_mla is for MLA latents: give head_dim=576 and v_head_dim=0")
+        self._check_ranks()
+        self._settle_layers()
+        layout.dense(self.shape(1))  # refuses sizes that the layout cannot hold
+
+    def _check_ranks(self) -> None:
+        if self.ranks > MAX_RANKS:
+            raise AltKVError(f"tp={self.tp} and pp={self.pp} make more than {MAX_RANKS} ranks")
+        if self.tp % self.dcp:
+            raise AltKVError(
+                f"dcp={self.dcp} must divide tp={self.tp}, as it uses the same ranks"
+                + suggest_number(self.dcp, divisors(self.tp))
+            )
+        heads, shards = self.kv_heads, self.tp // self.dcp
+        if heads % shards and shards % heads:
+            fits, step = [n * self.dcp for n in divisors(heads)], heads * self.dcp
+            raise AltKVError(
+                f"tp={self.tp} does not fit {heads} KV heads: "
+                f"use one of {', '.join(map(str, fits))}, or a multiple of {step}"
+                + suggest_number(self.tp, [*fits, *range(step, MAX_RANKS + 1, step)])
+            )
+
+    def _settle_layers(self) -> None:
+        if self.layer_names is not None:
+            names = as_tuple("layer_names", self.layer_names)
+            all_text = all(isinstance(name, str) for name in names)
+            if not all_text or not len(names) == len(set(names)) == self.layers:
+                raise AltKVError(
+                    f"layer_names must be {self.layers} different strings, not {names!r:.200}"
+                )
+            settle(self, "layer_names", tuple([plain_text("a layer's name", n) for n in names]))
+        drafts = as_tuple("draft_layers", self.draft_layers)
+        settle(self, "draft_layers", tuple([plain_text("a draft layer", n) for n in drafts]))
+        known = set(self.names)
+        for name in self.draft_layers:
+            if name not in known:
+                raise AltKVError(f"draft layer {name!r:.80} is not among the layers' names")
+        if self.stages is not None:
+            stages = as_tuple("stages", self.stages)
+            stages = tuple(check_int("a stage's layers", n, 0, self.layers) for n in stages)
+            if (len(stages), sum(stages)) != (self.pp, self.layers):
+                raise AltKVError(
+                    f"stages must be pp={self.pp} numbers that add up to the {self.layers} layers, "
+                    f"not {stages!r:.200}"
+                )
+            settle(self, "stages", stages)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES.get(self.dtype, 1)
+
+    @property
+    def scaled(self) -> bool:
+        """Whether a stored value is to be multiplied by its layer's K or V scale."""
+        return ITEMSIZES.get(self.dtype) == 1
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Elements in a head's row of each part of a page: K and then V, or only a latent."""
+        value = self.head_dim if self.v_head_dim is None else self.v_head_dim
+        extra = INLINE_BYTES.get(self.dtype, 0)
+        return tuple([width + extra for width in (self.head_dim, value) if width])
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.layer_names or map(str, range(self.layers)))
+
+    def check_rank(self, rank: int) -> int:
+        sizes = f"tp={self.tp}" + (f" and pp={self.pp}" if self.pp > 1 else "")
+        return check_int(f"with {sizes}, rank", rank, 0, self.ranks - 1)
+
+    def heads(self, rank: int) -> range:
+        """The model's heads that `rank` holds."""
+        shard, shards = self.check_rank(rank) % self.tp // self.dcp, self.tp // self.dcp
+        first = shard * self.kv_heads // shards
+        return range(first, first + max(1, self.kv_heads // shards))
+
+    def stage_layers(self, rank: int) -> range:
+        """The layers that `rank` holds, by their place among `names`."""
+        stage = self.check_rank(rank) // self.tp
+        if self.stages is None:
+            return range(stage * self.layers // self.pp, (stage + 1) * self.layers // self.pp)
+        return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
+
+    def holding(self, rank: int) -> Holding:
+        layers = self.stage_layers(rank)
+        return Holding(self.names[layers.start : layers.stop], self.heads(rank))
+
+    def shape(self, num_blocks: int, rank: int = 0) -> Shape:
+        """The sizes in memory of one rank's cache of `num_blocks` blocks."""
+        size = self.kernel_block or self.block_size
+        layers, heads = len(self.stage_layers(rank)), len(self.heads(rank))
+        blocks = num_blocks * (self.block_size // size)
+        return Shape(layers, blocks, heads, size, self.widths, self.itemsize)
+
+    def token_bytes(self, holding: Holding) -> int:
+        """Bytes that one token takes in `holding`."""
+        return len(holding.layers) * len(holding.heads) * sum(self.widths) * self.itemsize
+
+
+def settle(spec: object, field: str, value: object) -> None:
+    """Replace a field of a frozen spec with its checked form."""
+    object.__setattr__(spec, field, value)
+
+
+def as_tuple(name: str, values: Sequence[Item]) -> tuple[Item, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise AltKVError(f"{name} must be a list, not {values!r:.80}")
+    return tuple(values)

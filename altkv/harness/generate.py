@@ -1,0 +1,80 @@
+"""`altkv generate`: complete a prompt on real vLLM prefill and decode engines joined by altkv."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from altkv.core.plan import check_compatible
+from altkv.deploy.configs import Model
+from altkv.deploy.serve import gpu_numbers, side_problems
+from altkv.deploy.sides import Side
+from altkv.errors import AltKVError
+from altkv.harness.engine import Engine, log_folder, stop_all, wait_until_ready
+from altkv.harness.router import hand_over
+from altkv.harness.small_engines import small_arguments, small_environment
+from altkv.vllm_plugin.version import check_version
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int
+    bytes_transferred: int
+
+
+def run_generate(
+    model: Model,
+    sides: tuple[Side, Side],
+    *,
+    prompt: str,
+    max_tokens: int,
+    device: str,
+    progress: Callable[[str], None],
+) -> Result:
+    check_version()
+    check_compatible(sides[0].spec, sides[1].spec)
+    for side in sides:
+        if problem := next(_problems(side, device), None):
+            raise AltKVError(f"--{side.role}: {problem}")
+    if not prompt:
+        raise AltKVError("--prompt is empty: give some text to complete")
+    # A token is at least a byte of the prompt, besides a few special ones.
+    capacity = len(prompt.encode(errors="replace")) + max_tokens + 16
+
+    engines: list[Engine] = []
+    with log_folder() as logs, contextlib.ExitStack() as stack:
+        stack.callback(stop_all, engines)
+        for side in sides:
+            arguments = small_arguments(side, capacity)
+            if device == "cuda":  # vLLM checks that this share is free, though it takes no more
+                arguments += ["--gpu-memory-utilization", "0.1"]
+            env = small_environment(side, _gpus(side, sides) if device == "cuda" else None)
+            engines.append(Engine(side.role, model.name, arguments, env, logs / f"{side.role}.log"))
+        wait_until_ready(engines, progress)
+        progress("Generating")
+        response = hand_over(*engines, prompt=prompt, max_tokens=max_tokens, ignore_eos=True)
+        progress("Stopping the engines")
+    return Result(
+        text=response["choices"][0]["text"],
+        token_ids=response["choices"][0]["token_ids"],
+        prompt_tokens=response["usage"]["prompt_tokens"],
+        bytes_transferred=response["kv_transfer_params"]["bytes_transferred"],
+    )
+
+
+def _gpus(side: Side, sides: tuple[Side, Side]) -> list[str]:
+    """With too few GPUs, the two sides share them."""
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = named.split(",") if named else [str(index) for index in range(count)]
+    return [visible[number % count] for number in gpu_numbers(side, sides)]
+
+
+def _problems(side: Side, device: str) -> Iterator[str]:
+    yield from side_problems(side, device)
+    if device == "cuda" and (ranks := side.spec.ranks) > torch.cuda.device_count():
+        yield f"vLLM needs a GPU for each of {ranks} ranks: use fewer, or pass --device cpu"

@@ -1,0 +1,1 @@
+"""A transfer between local processes, one for each rank."""

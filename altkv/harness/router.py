@@ -1,0 +1,20 @@
+"""One request through a prefill engine and a decode engine."""
+
+from typing import Any
+
+from altkv.errors import AltKVError, TransferError
+from altkv.harness.engine import Engine
+
+
+def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
+    """Do what a router does for one greedy request, and return decode's response."""
+    request = {"temperature": 0, "repetition_penalty": 1, "return_token_ids": True} | request
+    first = prefill.complete(
+        **request | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+    )
+    response = decode.complete(**request, kv_transfer_params=first["kv_transfer_params"])
+    if not (response.get("kv_transfer_params") or {}).get("bytes_transferred"):
+        if response["usage"]["prompt_tokens"] == 1:
+            raise AltKVError("decode runs this model's last token itself: give a longer prompt")
+        raise TransferError(f"decode answered without receiving the cache: see {decode.log}")
+    return response

@@ -1,0 +1,1 @@
+"""`write`, `read` and `reshard`: check the arguments once, then call a backend."""

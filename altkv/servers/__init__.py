@@ -1,1 +1,0 @@
-"""vLLM servers that altkv starts on loopback, for its commands and benchmarks."""

@@ -1,0 +1,1 @@
+"""Carry messages: sockets, and the admission of peers."""

@@ -1,0 +1,1 @@
+"""Carry bytes: staging, and NIXL writes between two ranks' staging."""

@@ -1,0 +1,206 @@
+"""A rank's staging memory: kernels between it and the cache, on a CUDA stream of their own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from altkv.backends import Regions, kernels
+from altkv.backends.checksum import MODULUS, checksum
+from altkv.backends.slots import HostSlots, dense_slots
+from altkv.cache.mixed import Sectioned
+from altkv.cache.paged import PlacedCache, allocate_bytes, dense_regions, torch_dtype
+from altkv.cache.tables import Place, Table
+from altkv.core.chunks import STAGING_BYTES
+from altkv.core.layout import Axis, Conversion, Region, Shape, Slots, Strides
+from altkv.core.spec import Holding
+from altkv.errors import AltKVError, check_int
+from altkv.transfer.protocol.allocator import Slot
+from altkv.transfer.protocol.handshake import Wire
+
+UNIT_BYTES = 1024
+
+
+class Pending(Protocol):
+    def passed(self) -> bool:
+        """Whether the work is done. It never waits."""
+
+    def checksum(self) -> int:
+        """Of the chunk, once the work is done. It is 0 on a wire that has none."""
+
+
+# From some slots to others, with the checksum's seed and the first token's ordinal.
+Mover: TypeAlias = Callable[[HostSlots, HostSlots, int, int], Pending]
+
+
+class Fence:
+    """A point in the current stream of a device. On the CPU, work is done when it returns."""
+
+    def __init__(self, device: torch.device, total: torch.Tensor | None = None) -> None:
+        self._event, self._total = None, total
+        if device.type == "cuda":
+            self._total = None if total is None else total.to("cpu", non_blocking=True)
+            stream = _stream(device, torch._C._cuda_getCurrentRawStream(device.index))
+            # Even on an idle stream, an event has to wait for this process's turn on the GPU.
+            self._event = None if stream.query() else stream.record_event()
+
+    def passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def checksum(self) -> int:
+        return 0 if self._total is None else int(self._total) % MODULUS
+
+
+@functools.lru_cache(maxsize=64)
+def _stream(device: torch.device, handle: int) -> torch.cuda.Stream:
+    """The current stream, which has that handle. torch is slow to make the object."""
+    return torch.cuda.current_stream(device)
+
+
+_reserved: list[torch.Tensor] = []
+
+
+def reserve_staging(device: torch.device, size: int) -> None:
+    """Set a pool aside for a later `Staging`, before an engine takes all the memory there is."""
+    _reserved.append(_allocate(device, _pool_bytes(device, size)))
+
+
+def _pool_bytes(device: torch.device, size: int | None) -> int:
+    size = STAGING_BYTES[device.type] if size is None else size
+    return check_int("staging_bytes", size, UNIT_BYTES, 1 << 40) // UNIT_BYTES * UNIT_BYTES
+
+
+def _allocate(device: torch.device, size: int) -> torch.Tensor:
+    remedy = "lower staging_bytes, or leave more memory outside the KV cache"
+    return allocate_bytes(size, device, remedy=remedy)
+
+
+def _take(device: torch.device, size: int) -> torch.Tensor:
+    for index, memory in enumerate(_reserved):
+        if memory.device == device and len(memory) == size:
+            return _reserved.pop(index)
+    return _allocate(device, size)
+
+
+class Staging:
+    def __init__(
+        self, cache: Sectioned, device: torch.device, size: int | None, backend: str | None
+    ) -> None:
+        self.cache, self.device = cache, device
+        self._kernels: Any = kernels(backend, device)
+        self.memory = memory = _take(device, _pool_bytes(device, size))
+        self.gpu: int | None = device.index if memory.is_cuda else None
+        # Triton sums what it moves, and tells the host when it is done.
+        self._courier = self._kernels.Courier(device) if hasattr(self._kernels, "Courier") else None
+        self._movers: WeakKeyDictionary[Wire, Mover] = WeakKeyDictionary()
+        self._clearers: dict[tuple[int, Holding], Mover] = {}
+        if memory.is_cuda:
+            torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
+
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """Give the calling thread a stream for these kernels, and drain it on the way out."""
+        if self.gpu is None:
+            yield
+            return
+        torch.cuda.set_device(self.gpu)
+        stream = torch.cuda.Stream(priority=-1)
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            stream.synchronize()
+
+    def pack(self, wire: Wire, slot: Slot, slots: HostSlots, *, seed: int, first: int) -> Pending:
+        """`seed` and `first`, the first token's ordinal on the wire, enter into the checksum."""
+        return self._move(wire, slot, slots, seed, first, packing=True)
+
+    def unpack(self, wire: Wire, slot: Slot, slots: HostSlots, *, seed: int, first: int) -> Pending:
+        return self._move(wire, slot, slots, seed, first, packing=False)
+
+    def clear(self, places: Sequence[Place]) -> Pending:
+        """Zero some places, of which there is at least one."""
+        for section, slots, share in places:
+            if (clear := self._clearers.get((section, share))) is None:
+                cache = self.cache.caches[section]
+                clear = self._mover(_zeros(cache, share), cache.select(share), None, None)
+                self._clearers[section, share] = clear
+            pending = clear(
+                Slots(np.zeros(len(slots), np.int64), 1, range(len(slots))), slots, 0, 0
+            )
+        return pending
+
+    def warm(self, wires: Sequence[Wire], *, packing: bool) -> None:
+        """Compile the Triton kernels that chunks on these wires will need, by moving no tokens."""
+        if self.gpu is None or not self._courier:
+            return
+        for wire in wires:
+            lane, number = wire.lane, wire.lane.match.source if packing else wire.lane.match.target
+            table = Table.empty(self.cache.sections[number])
+            slots = table.slots(lane.stripes, range(0))
+            self._move(wire, Slot(0, 0, wire.token_bytes, 0), slots, 0, 0, packing)
+            if not packing and not table.section.state:
+                self.clear([Place(number, table.tail, self.cache.caches[number].holding)])
+            if not packing and lane.match.src.spec.window:
+                self.clear([Place(number, slots, lane.share)])
+
+    def serve(self, cache: Any, until: Future[Any] | None) -> Any:
+        raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
+
+    def close(self) -> None:
+        """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
+
+    def _move(
+        self, wire: Wire, slot: Slot, slots: HostSlots, seed: int, first: int, packing: bool
+    ) -> Pending:
+        if (move := self._movers.get(wire)) is None:
+            move = self._movers[wire] = self._prepare(wire, packing)
+        staged = dense_slots(slot.tokens)
+        return move(slots, staged, seed, first) if packing else move(staged, slots, seed, first)
+
+    def _prepare(self, wire: Wire, packing: bool) -> Mover:
+        """The kernels between the cache and the whole pool, seen as one long chunk."""
+        match, share = wire.lane.match, wire.lane.share
+        sizes = len(share.layers), len(self.memory) // wire.token_bytes, len(share.heads), 1
+        shape = Shape(*sizes, match.wire.widths, match.wire.itemsize)
+        chunk = dense_regions(self.memory.view(torch_dtype(match.wire.dtype)), wire.layout, shape)
+        cache = self.cache.caches[match.source if packing else match.target].select(share)
+        conversion = wire.conversion if packing == wire.narrowed else None
+        if packing:
+            return self._mover(cache, chunk, conversion, "dst" if wire.checksum else None)
+        return self._mover(chunk, cache, conversion, "src" if wire.checksum else None)
+
+    def _mover(
+        self, src: Regions, dst: Regions, conversion: Conversion | None, summed: str | None
+    ) -> Mover:
+        if self._courier:
+            tracked: Mover = self._kernels.tracked_reshard(
+                src, dst, conversion, self._courier, summed=summed
+            )
+            return tracked
+        reshard, device = self._kernels.reshard(src, dst, conversion), self.device
+
+        def move(src_slots: HostSlots, dst_slots: HostSlots, seed: int, first: int) -> Pending:
+            reshard(src_slots, dst_slots)
+            if not summed:
+                return Fence(device)
+            # After the move, so that bytes which change in an unpack cannot pass.
+            chunk, staged = (src, src_slots) if summed == "src" else (dst, dst_slots)
+            return Fence(device, checksum(chunk, staged.tokens, seed=seed, first_token=first))
+
+        return move
+
+
+def _zeros(cache: PlacedCache[Any], share: Holding) -> Regions:
+    """One row of zeros, seen as every slot of `share`."""
+    zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
+    layers, heads = len(share.layers), Axis(len(share.heads), 0)
+    return [
+        Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
+        for width in cache.spec.widths
+    ]

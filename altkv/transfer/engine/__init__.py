@@ -1,0 +1,1 @@
+"""What any engine's plugin needs: tickets, settings, identity and a rank's set-up."""

@@ -1,0 +1,110 @@
+"""Settle what passes between two ranks, and in which form. Both ends compute the same answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from altkv.cache.mixed import Sectioned
+from altkv.cache.scales import Scales, conversion_between, select_scales
+from altkv.core.chunks import WireFormat, wire_formats
+from altkv.core.groups import fills_every_stage
+from altkv.core.layout import Conversion
+from altkv.core.plan import check_covered, check_layers, match_sections
+from altkv.core.spec import Holding
+from altkv.errors import AltKVError
+from altkv.transfer.protocol.messages import RankInfo, broken
+
+SCALE_DTYPE = "<f4"
+
+
+@dataclass(frozen=True, eq=False)
+class Wire(WireFormat):
+    """A format, with what only the two running ranks know."""
+
+    conversion: Conversion | None  # made by the end whose dtype is not on the wire, or else last
+    checksum: bool
+
+
+def rank_info(cache: Sectioned, model: str, staging_bytes: int, checksum: bool) -> RankInfo:
+    scales = [
+        cache.caches[number].scales.astype(SCALE_DTYPE).tobytes()
+        if section.spec.scaled and number in cache.caches
+        else b""
+        for number, section in enumerate(cache.sections)
+    ]
+    return RankInfo(model, cache.sections, cache.rank, scales, staging_bytes, checksum)
+
+
+def negotiate(sender: RankInfo, receiver: RankInfo) -> tuple[Wire, ...]:
+    """A wire for each lane: none, if this receiver needs nothing from this sender."""
+    if sender.model != receiver.model:
+        raise AltKVError(
+            f"the sender serves model {sender.model!r} and the receiver {receiver.model!r}: serve "
+            "the same model, or if these are the same weights, give both the same `model` setting"
+        )
+    matches = match_sections(sender.sections, receiver.sections)
+    for ours, theirs in ((sender, receiver), (receiver, sender)):
+        if fills_every_stage(theirs.sections):  # one stage may have told only of its own layers
+            check_layers(ours.sections, theirs.sections)
+    pools = sender.staging_bytes, receiver.staging_bytes
+    formats = wire_formats(matches, sender.rank, receiver.rank, pools)
+    return tuple(_wire(form, sender, receiver) for form in formats)
+
+
+def check_senders(senders: Sequence[tuple[RankInfo, Sequence[Wire]]], receiver: RankInfo) -> None:
+    """Refuse senders that are not every rank of one engine, or that leave the receiver short."""
+    sides = [side for side, _ in senders]
+    ranks, spec = sorted(side.rank for side in sides), sides[0].spec
+    stages = {side.rank // spec.tp: side.sections for side in sides}
+    if ranks != list(range(spec.ranks)) or any(
+        (side.spec.tp, side.spec.pp, side.sections)
+        != (spec.tp, spec.pp, stages[side.rank // spec.tp])
+        for side in sides
+    ):
+        raise AltKVError(
+            f"the senders are ranks {ranks} with tp {[side.spec.tp for side in sides]} and pp "
+            f"{spec.pp}: give the address of every rank of one engine, once each"
+        )
+    arriving = (wire.lane for _, wires in senders for wire in wires)
+    check_covered(receiver.sections, receiver.rank, arriving)
+
+
+def describe(sender: RankInfo, receiver: RankInfo, wires: Sequence[Wire]) -> str:
+    """What was negotiated, for a log."""
+    wire = max(wires, key=lambda wire: wire.token_bytes)
+    match, share = wire.lane.match, wire.lane.share
+    src, dst = (
+        f"rank {side.rank} of {spec.ranks} ({spec.layout}, block {spec.block_size})"
+        for side, spec in ((sender, match.src.spec), (receiver, match.dst.spec))
+    )
+    return (
+        f"heads {share.heads[0]} to {share.heads[-1]} of {len(share.layers)} layers go from {src} "
+        f"to {dst} as {match.wire.dtype} in {wire.layout}, in chunks of up to "
+        f"{wire.chunk_tokens} tokens, {'with' if wire.checksum else 'without'} a checksum"
+        + (f", beside {len(wires) - 1} other kinds of chunk" if len(wires) > 1 else "")
+    )
+
+
+def _wire(form: WireFormat, sender: RankInfo, receiver: RankInfo) -> Wire:
+    match, share = form.lane.match, form.lane.share
+    scales = _scales(sender, match.source, share), _scales(receiver, match.target, share)
+    return Wire(
+        **vars(form),
+        conversion=conversion_between(match.src.spec, scales[0], match.dst.spec, scales[1]),
+        checksum=sender.checksum or receiver.checksum,
+    )
+
+
+def _scales(side: RankInfo, section: int, share: Holding) -> Scales:
+    spec, data = side.sections[section].spec, side.scales[section]
+    if not spec.scaled:
+        return np.ones((len(spec.widths), len(share.layers), len(share.heads)), np.float32)
+    held = spec.holding(side.rank)
+    shape = (len(spec.widths), len(held.layers), len(held.heads))
+    if len(data) != 4 * np.prod(shape):
+        raise broken(f"sent {len(data)} bytes for scales of shape {shape}")
+    scales = np.frombuffer(data, SCALE_DTYPE).reshape(shape)
+    if not (np.isfinite(scales) & (scales > 0)).all():
+        raise broken("sent a scale that is not positive and finite")
+    return select_scales(scales, held, share)

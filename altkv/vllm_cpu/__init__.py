@@ -1,0 +1,1 @@
+"""Run vLLM's CUDA wheel with no GPU, for trying and testing."""

@@ -1,0 +1,74 @@
+"""MLA on the CPU platform. Every token takes vLLM's decode path, which attends to the latents."""
+
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
+
+from altkv.vllm_cpu.attention import TorchBackend, TorchMetadataBuilder
+from altkv.vllm_cpu.pages import PageReader, attend
+from altkv.vllm_plugin.attention.cache_update import LatentUpdate
+from altkv.vllm_plugin.attention.kernel_blocks import KernelBlocks
+
+
+class TorchMLA(MLAAttentionImpl):
+    dcp_world_size: int
+    supports_dcp = True
+    can_return_lse_for_decode = True  # vLLM demands this under DCP, where `PageReader` needs none
+
+    def __init__(
+        self, *, scale: float, kv_lora_rank: int, kv_cache_dtype: str, **others: Any
+    ) -> None:
+        self.scale, self.kv_lora_rank, self.kv_cache_dtype = scale, kv_lora_rank, kv_cache_dtype
+        self._reader = PageReader(self.dcp_world_size)
+        self.dcp_world_size = 1  # or the layer would merge results that are already whole
+
+    def forward_mqa(
+        self, query: tuple[torch.Tensor, ...], kv_cache: torch.Tensor, metadata: Any, layer: Any
+    ) -> tuple[torch.Tensor, None]:
+        queries = torch.cat(query, dim=-1)
+        output = queries.new_zeros(*queries.shape[:2], self.kv_lora_rank)
+        for rows, pages, mask in self._reader.requests(kv_cache[:, None], metadata.decode):
+            latents = pages[..., : self.kv_lora_rank]
+            output[rows] = attend(queries[rows], pages, latents, mask, self.scale)
+        return output, None
+
+
+class TorchMLAImpl(LatentUpdate, TorchMLA):
+    pass
+
+
+class TorchMLAMetadataBuilder(TorchMetadataBuilder):
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        batch = common_attn_metadata
+        return SimpleNamespace(
+            num_actual_tokens=batch.num_actual_tokens,
+            num_decode_tokens=batch.num_actual_tokens,
+            num_decodes=batch.num_reqs,
+            num_prefills=0,
+            decode=batch,
+        )
+
+
+class TorchMLABackend(KernelBlocks, AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = TorchBackend.supported_dtypes
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[TorchMLAImpl]:
+        return TorchMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[TorchMLAMetadataBuilder]:
+        return TorchMLAMetadataBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True

@@ -1,0 +1,116 @@
+"""Runs the official CUDA wheel of vLLM on the CPU, for trying and testing with no GPU.
+
+That wheel has none of vLLM's CPU kernels. So the model runs in plain torch, and the model runner's
+Triton kernels run in Triton's interpreter.
+"""
+
+import os
+import sys
+from typing import Any
+
+import torch
+
+from altkv.errors import AltKVError
+from altkv.vllm_plugin.version import check_version
+
+check_version()
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.cpu_resource_utils import get_memory_affinity
+
+DEFAULT_CACHE_BYTES = 1 << 28  # vLLM would otherwise take most of the machine's memory
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+
+class AltKVCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Define the two native operators that start-up looks for."""
+        if not hasattr(torch.ops._C, "init_cpu_memory_env"):
+            # It binds the process to a NUMA node, which only affects speed.
+            torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
+            torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
+            # GPT-2's activation looks this one up, and then runs its torch form instead.
+            torch.library.define("_C::gelu_new", "(Tensor(a!) out, Tensor input) -> ()")
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from altkv.vllm_cpu.attention import TorchBackend
+        from altkv.vllm_cpu.mla import TorchMLABackend
+
+        if selected_backend is not None and selected_backend.name != "CUSTOM":
+            raise AltKVError(
+                f"attention backend {selected_backend.name} cannot run with ALTKV_CPU=1: use CUSTOM"
+            )
+        config = attn_selector_config._asdict()
+        backend = TorchMLABackend if attn_selector_config.use_mla else TorchBackend
+        if reasons := backend.validate_configuration(device_capability=None, **config):
+            raise AltKVError(f"this model needs a GPU; with ALTKV_CPU=1, {', '.join(reasons)}")
+        return ".".join(backend.full_cls_name())
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        return []
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        """Data-parallel engines share a NUMA node. vLLM would want one for each."""
+        return int(get_memory_affinity()[0])
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        if not isinstance(sys.modules["triton.language"].sum, InterpretedFunction):
+            raise AltKVError(
+                "ALTKV_CPU=1 needs Triton's interpreter, but Triton was imported before vLLM could "
+                "ask for it: set TRITON_INTERPRET=1 before starting Python"
+            )
+        if vllm_config.model_config and not vllm_config.model_config.enforce_eager:
+            raise AltKVError("ALTKV_CPU=1 cannot compile a model: pass --enforce-eager")
+        if vllm_config.cache_config.kv_cache_memory_bytes is None:
+            vllm_config.cache_config.kv_cache_memory_bytes = DEFAULT_CACHE_BYTES
+        vllm_config.compilation_config.custom_ops = ["none"]
+
+        # vLLM spawns so that each worker can bind its OpenMP threads. None does here, and forking
+        # saves every worker from importing vLLM again.
+        method = os.environ.get(START_METHOD, "fork")
+        cache, scheduler = vllm_config.cache_config, vllm_config.scheduler_config
+        asked = cache.block_size, cache.enable_prefix_caching, scheduler.enable_chunked_prefill
+        super().check_and_update_config(vllm_config)
+        os.environ[START_METHOD] = method
+        # vLLM's own MLA kernel for the CPU has limits here that attention in torch does not.
+        cache.block_size, cache.enable_prefix_caching, scheduler.enable_chunked_prefill = asked
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Sample in torch. Interpreted, the sampler takes seconds, and its top-k kernel fails."""
+        from vllm.model_executor.layers import utils
+        from vllm.v1.sample.ops import topk_topp_sampler
+        from vllm.v1.worker.gpu.sample import sampler
+
+        from altkv.vllm_cpu import recurrent as torch_recurrent
+
+        topk_topp_sampler.HAS_TRITON = False
+        sampler.gumbel_sample = _sample
+        # These kernels are in the CPU wheel only. vLLM picks the second on processors with AMX.
+        torch_recurrent.install()
+        utils.check_cpu_sgl_kernel = lambda *shape: False
+
+
+def _sample(
+    logits: torch.Tensor,  # already divided by the temperature
+    requests: torch.Tensor,
+    temperature: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    **options: Any,
+) -> torch.Tensor:
+    tokens = logits.argmax(dim=-1)
+    for row in temperature[requests].nonzero().flatten().tolist():
+        seed = hash((int(seeds[requests[row]]), int(positions[row])))
+        generator = torch.Generator().manual_seed(seed)
+        tokens[row] = torch.multinomial(logits[row].softmax(-1), 1, generator=generator)[0]
+    return tokens

@@ -1,0 +1,1 @@
+"""`--attention-backend CUSTOM`: altkv writes the cache, and vLLM attends to it."""

@@ -1,0 +1,124 @@
+"""Addresses inside a kernel, with no 64-bit arithmetic.
+
+A flat memory is folded into a sheet of cells, each a run of channels, so that one row further down
+is one head further on. An address is then a row and a column, both of which fit int32, and a tile
+is some rows of one column.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+
+from altkv.core.layout import Axis, Strides
+from altkv.errors import AltKVError
+from altkv.pallas_kernels.operands import INDEX_LIMIT, End, split
+
+# The largest tile, tuned on an H100. Both sides are powers of two, as the Triton lowering needs.
+MAX_HEADS = 16
+MAX_VALUES = 1024
+MAX_COLUMNS = 4096  # tried for a memory with too many cells for one column
+
+
+class Tile(NamedTuple):
+    heads: int
+    channels: int
+
+    @property
+    def size(self) -> int:
+        return self.heads * self.channels
+
+
+def largest_tile(src: End, dst: End) -> Tile:
+    """The largest tile that divides a token's heads and channels, and that both ends can fold."""
+    channels = math.gcd(MAX_VALUES, _longest_cell(src), _longest_cell(dst))
+    if not all(_folds_by_head(end, channels) for end in (src, dst)):
+        return Tile(1, channels)
+    return Tile(math.gcd(dst.strides.head.size, MAX_HEADS, MAX_VALUES // channels), channels)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    rows: int
+    columns: int
+    tile: Tile
+    strides: Strides
+
+    @staticmethod
+    def fold(end: End, tile: Tile) -> "Sheet":
+        cells = end.size // tile.channels
+        if tile.heads > 1:
+            columns = end.strides.head.stride // tile.channels
+        else:
+            columns = _fewest_columns(end, tile.channels)
+        return Sheet(cells // columns, columns, tile, end.strides)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.rows, self.columns, self.tile.channels
+
+    def place(self, offset: int) -> tuple[int, int]:
+        """The rows and columns that an offset, or a stride, of whole cells amounts to."""
+        return divmod(offset // self.tile.channels, self.columns)
+
+    def index(
+        self, start: tuple[Any, Any], slot: jax.Array, head: jax.Array, cell: jax.Array
+    ) -> tuple[Any, ...]:
+        """The tile of `slot` that begins at `head` and holds the `cell`th run of channels."""
+        strides, width = self.strides, self.tile.channels
+        block, token = split(slot, strides.token.size)
+        channel = strides.channel
+        by_cell = Axis(0, channel.stride * width, channel.run // width, channel.run_stride)
+        steps = [(block, strides.block), (head, strides.head.stride)]
+        steps += _steps(token, strides.token) + _steps(cell, by_cell)
+
+        row, column = start
+        for count, stride in steps:
+            down, across = self.place(stride)
+            row = row + count * down if down else row
+            column = column + count * across if across else column
+        carry, column = split(column, self.columns)
+        if self.tile.size == 1:
+            return row + carry, column, 0
+        return pl.ds(row + carry, self.tile.heads), column, slice(None)
+
+
+def _steps(index: jax.Array, axis: Axis) -> list[tuple[jax.Array, int]]:
+    if not axis.run:
+        return [(index, axis.stride)]
+    return list(zip(split(index, axis.run), (axis.run_stride, axis.stride), strict=True))
+
+
+def _longest_cell(end: End) -> int:
+    """The longest run of adjacent channels that every address and stride is a multiple of."""
+    strides, channel = end.strides, end.strides.channel
+    if channel.stride != 1:
+        return 1
+    return math.gcd(
+        channel.run or channel.size,
+        end.size,
+        *(strides.block, strides.head.stride, strides.token.stride),
+        *(strides.token.run_stride, channel.run_stride),
+        *(start for part in end.starts for start in part),
+    )
+
+
+def _folds_by_head(end: End, width: int) -> bool:
+    stride = end.strides.head.stride
+    return stride > 0 and end.size % stride == 0 and end.size // width < INDEX_LIMIT
+
+
+def _fewest_columns(end: End, width: int) -> int:
+    cells, strides = end.size // width, end.strides
+    for columns in range(cells // INDEX_LIMIT + 1, MAX_COLUMNS):
+        # Each axis adds less than a row's length to the column, for each step along it.
+        blocks = end.size // strides.block if strides.block // width % columns else 0
+        steps = blocks + strides.token.size + strides.head.size + strides.channel.size
+        if cells % columns == 0 and (columns - 1) * steps < INDEX_LIMIT:
+            return columns
+    raise AltKVError(
+        f"Pallas cannot address an allocation of {end.size:,} elements in runs of {width}: "
+        "round its size up to a multiple of 4096, or use the triton backend"
+    )

@@ -1,0 +1,198 @@
+"""The kernels compile for real chips. Triton needs no GPU for that, only a named target."""
+
+import itertools
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import altkv
+import oracle
+from altkv.backends.slots import first_slots
+from altkv.cache.paged import TORCH_DTYPES, dense_regions
+from altkv.check.cases import Scope, parse_case
+from altkv.check.draw import draw_case
+from altkv.check.trial import Target, Trials
+from altkv.core.layout import Conversion, Shape
+from altkv.triton_kernels import Courier, tiles, tracked_reshard
+from altkv.triton_kernels import reshard_kernel as reshard
+
+CPU, GPU, AMD = torch.device("cpu"), torch.device("cuda"), "gfx942"
+
+
+class OfflineDriver:
+    def __init__(self, arch):
+        self.target = GPUTarget("hip", arch, 64) if arch == AMD else GPUTarget("cuda", arch, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return f"offline-{self.target.arch}"
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Make every launch compile as it would on that chip, and collect the PTX or the binary."""
+
+    def start(arch, stage="ptx"):
+        listings = []
+
+        def compile_only(kernel, grid, device, **arguments):
+            listings.append(kernel.warmup(grid=grid, **arguments).asm[stage])
+
+        write, reshard = (
+            sys.modules[f"altkv.triton_kernels.{m}"] for m in ("write_kernel", "reshard_launch")
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(arch))
+        monkeypatch.setattr(write, "launch", compile_only)
+        monkeypatch.setattr(write, "casts_fp8", lambda device: arch == 90)
+        monkeypatch.setattr(write, "write_tile", lambda *a: tiles.write_tile(*a[:-1], GPU))
+        monkeypatch.setattr(reshard, "casts_fp8", lambda device: arch == 90)
+        monkeypatch.setattr(reshard, "launch", compile_only)
+        monkeypatch.setattr(reshard, "reshard_tile", lambda *a: tiles.reshard_tile(*a[:-1], GPU))
+        return listings
+
+    return start
+
+
+def write_and_reshard(dtype, backend="triton", layout="HND"):
+    geometry = {"kv_heads": 8, "head_dim": 128, "dtype": dtype, "block_size": 16}
+    src = oracle.blank(oracle.spec(**geometry, layout=layout))
+    dst = oracle.blank(oracle.spec(**geometry, layout="LKBNHD", tp=2), rank=1)
+    key, value = torch.arange(2 * 5 * 1024.0).view(2, 5, 8, 128).bfloat16()
+    altkv.write(src, 1, key, value, torch.arange(5), backend=backend)
+    altkv.reshard(src, [0], dst, [3], range(5), backend=backend)
+    return dst.buffer
+
+
+def convert(source, target, *, width=128, layouts=("HND", "NHD"), summing=False):
+    """With a scale on each fp8 side."""
+    shape, sides = Shape(1, 1, 2, 16, (width, width), 0), []
+    for dtype, layout in zip((source, target), layouts, strict=True):
+        memory = torch.empty(shape.elements, dtype=TORCH_DTYPES[dtype])
+        sides.append(dense_regions(memory, layout, shape._replace(itemsize=memory.itemsize)))
+    scales = [(7.0 if "fp8" in dtype else 1.0,) * 4 for dtype in (source, target)]
+    conversion, slots = Conversion(source, target, *scales), first_slots(5)
+    if summing:
+        tracked_reshard(*sides, conversion, Courier(CPU), summed="dst")(slots, slots, 0, 0)
+    else:
+        reshard(*sides, conversion)(slots, slots)
+
+
+def test_plain_moves_use_128_bit_loads_and_stores(compile_for):
+    listings = compile_for(90)
+    write_and_reshard("bfloat16")
+    assert len(listings) == 2
+    for ptx in listings:
+        assert "ld.global.v4.b32" in ptx
+        stores = {word for word in ptx.split() if word.startswith("st.global")}
+        assert stores == {"st.global.v4.b32"}
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("arch", [80, 90])
+def test_fp8_divides_exactly_and_casts_in_hardware_where_it_can(compile_for, arch, dtype):
+    listings = compile_for(arch)
+    write_and_reshard(dtype)
+    divisions = set(re.findall(r"\bdiv\.\S*f32", listings[0]))
+    assert divisions == (set() if arch == 90 else {"div.rn.f32"})
+    assert ("fma.rn.f32" in listings[0]) == (arch == 90)  # `divide`: test_fp8.py proves it exact
+    assert (f"cvt.rn.satfinite.{dtype[-4:]}x2.f32" in listings[0]) == (arch == 90)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "fp8_e4m3"])
+def test_one_compile_serves_writes_of_any_length_from_any_slots(compile_for, dtype):
+    listings, cache = compile_for(90), oracle.blank(oracle.spec(dtype=dtype, head_dim=128))
+    rows, slots = torch.zeros(4096, 4, 128), torch.arange(4100)
+    for start, tokens in [(0, 256), (1, 1), (2, 17), (3, 4096)]:
+        altkv.write(cache, start % 2, rows, rows, slots[start : start + tokens], backend="triton")
+    assert listings == listings[:1] * 4
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16", "fp8_e4m3"), ("fp8_e4m3", "bfloat16")])
+def test_converting_moves_are_vectorised_and_stay_in_registers(compile_for, dtypes):
+    listings = compile_for(90)
+    convert(*dtypes)
+    (ptx,) = listings
+    assert set(re.findall(r"(?:ld|st)\.global\.v\d\.b32", ptx)) == (
+        {"ld.global.v4.b32", "st.global.v2.b32"}
+        if dtypes[0] == "bfloat16"
+        else {"ld.global.v2.b32", "st.global.v4.b32"}
+    )
+    assert not re.search(r"global\.b(8|16)|\.shared", ptx)
+
+
+def test_fp8_converts_to_fp8_with_128_bit_loads_and_stores(compile_for):
+    listings = compile_for(90)
+    convert("fp8_e4m3", "fp8_e5m2")
+    vectors = set(re.findall(r"(?:ld|st)\.global\.v\d\.b32", listings[0]))
+    assert vectors == {"ld.global.v4.b32", "st.global.v4.b32"}
+
+
+def test_packing_to_fp8_with_a_checksum_avoids_the_cast_that_ptxas_miscompiles(compile_for):
+    listings = compile_for(90)
+    convert("bfloat16", "fp8_e4m3", summing=True)
+    assert ["e4m3x2" in ptx for ptx in listings] == [False]
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_for_amd(compile_for):
+    listings = compile_for(AMD, "amdgcn")
+    write_and_reshard("bfloat16", layout="rocm")
+    write_and_reshard("fp8_e4m3", layout="rocm-shuffle")
+    convert("bfloat16", "fp8_e5m2", layouts=("rocm", "NHD"), summing=True)
+    convert("fp8_e4m3", "bfloat16")
+    assert len(listings) == 9
+    for listing in listings:
+        assert f"amdgcn-amd-amdhsa--{AMD}" in listing
+        assert re.findall(r"\.vgpr_spill_count: +(\d+)", listing) == ["0"]
+        assert not re.search(r"v_cvt\w*_(fp8|bf8)", listing)  # this chip's fp8 has another bias
+
+
+# Compiled with spills by the ptxas of CUDA 12.8, this read token 4 for token 5 on an H100.
+UNALIGNED = """{"cache": {"block_size": 3, "blocks": 3, "padding": 5}, "dtype": "fp8_e4m3",
+    "heads": 8, "head_size": 128, "source": {"block_size": 16, "blocks": 3, "tp": 2},
+    "tokens": [0, 6]}"""
+
+
+@pytest.mark.slow
+def test_no_kernel_spills_its_registers(compile_for, tmp_path):
+    binaries, trials = compile_for(90, "cubin"), Trials("cpu")
+    for case in [parse_case(UNALIGNED, Scope()), *(draw_case(0, n, Scope()) for n in range(19))]:
+        trials.run(Target("backend", "triton"), case)
+    for dtype, width in itertools.product(["bf16", "fp8"], [128, 45]):
+        src, dst = (oracle.blank(oracle.spec(dtype=dtype, head_dim=width)) for _ in range(2))
+        move = tracked_reshard(src.regions, dst.regions, None, Courier(CPU), summed="dst")
+        move(first_slots(5), first_slots(5), 0, 0)
+    convert("bfloat16", "fp8_e4m3", summing=True)
+    convert("fp8_e4m3", "fp8_e5m2", summing=True)
+    convert("float32", "fp8_e5m2", width=45, summing=True)
+    convert("bfloat16", "fp8_e4m3", layouts=("rocm", "rocm-shuffle"), summing=True)
+    convert("fp8_e4m3", "float32", layouts=("NHD", "rocm"), summing=True)
+    assert len(binaries) >= 24
+    for binary in binaries:
+        (file := tmp_path / "kernel.cubin").write_bytes(binary)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file]
+        assert re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True)) == ["0"]
+
+
+def test_compiling_and_interpreting_mix_in_one_process(compile_for, monkeypatch, tmp_path):
+    expected = write_and_reshard("fp8_e4m3", backend="torch")
+    assert torch.equal(write_and_reshard("fp8_e4m3"), expected)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    listings = compile_for(86)
+    write_and_reshard("fp8_e4m3")
+    assert all(".target sm_86" in ptx for ptx in listings)
+    assert len(listings) == 2
+
+    monkeypatch.undo()
+    assert torch.equal(write_and_reshard("fp8_e4m3"), expected)

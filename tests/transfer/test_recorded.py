@@ -1,0 +1,112 @@
+"""Version 1 of the protocol, pinned by a recording. Two releases that pass understand each other.
+
+A difference needs a new `PROTOCOL_VERSION`. Running this file records the current one.
+"""
+
+import json
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+
+import altkv
+from altkv.backends.checksum import MODULUS, checksum, seed_of
+from altkv.cache.paged import dense_regions
+from altkv.core.groups import sections_of
+from altkv.core.layout import Shape
+from altkv.errors import Cause
+from altkv.transfer.control.auth import Admission
+from altkv.transfer.protocol import messages as m
+from altkv.transfer.protocol.handshake import negotiate
+
+RECORDING = Path(__file__).with_name(f"protocol_v{m.PROTOCOL_VERSION}.json")
+
+
+def side(rank, scales, *, tp, conv_order, **attention):
+    paged = altkv.CacheSpec(
+        layers=2, layer_names=["a", "b"], kv_heads=4, head_dim=8, window=64, tp=tp, **attention
+    )
+    state = altkv.StateSpec(
+        layers=1,
+        layer_names=["c"],
+        conv_sections=[(2, 4)],
+        conv_rows=3,
+        conv_dtype="bfloat16",
+        conv_order=conv_order,
+        ssm_heads=2,
+        ssm_width=8,
+        ssm_dtype="float32",
+        tp=tp,
+    )
+    sections = sections_of(altkv.MixedSpec([paged, state]))
+    return m.RankInfo("model@revision", sections, rank, [scales, b"", b""], 1 << 20, True)
+
+
+SENDER = side(0, b"", tp=1, conv_order="ND", dtype="bfloat16", layout="HND", kernel_block=8)
+SCALES = np.arange(1, 9, dtype="<f4").tobytes()
+RECEIVER = side(1, SCALES, tp=2, conv_order="DN", dtype="fp8_e4m3", layout="LKBNHD", block_size=32)
+MESSAGES = [
+    m.Knock(nonce=b"knock"),
+    m.Challenge(nonce=b"challenge", proof=b"sender's proof"),
+    m.Answer(proof=b"receiver's proof"),
+    m.Hello(side=RECEIVER, staging=m.StagingInfo(nixl_metadata=b"agent", address=1 << 46, gpu=3)),
+    m.Welcome(side=SENDER, lease_seconds=1.5, instance="instance"),
+    m.Refused(cause="denied", reason="why"),
+    m.Open(number=1, ticket="ticket", digest="digest", start=16, stop=100),
+    m.Ready(number=1, num_tokens=100),
+    m.Pull(number=2, request=1, position=7, start=32, stop=64, wire=3),
+    m.Pushed(number=2, checksum=MODULUS - 2),
+    m.Failed(number=3, cause="expired", reason="why"),
+    m.Close(request=1),
+    m.Release(ticket="ticket"),
+    m.Renew(tickets=["one", "two"]),
+    m.Busy(numbers=[2, 3]),
+]
+
+
+def frames():
+    return {type(message).__name__: m.frame(message).hex() for message in MESSAGES}
+
+
+def agreements():
+    """What is never sent, because both ends work it out."""
+    chunk = dense_regions(
+        torch.arange(48, dtype=torch.int32), "BNLHC", Shape(2, 3, 2, 1, (2, 2), 4)
+    )
+    total = checksum(chunk, range(3), seed=seed_of("ticket", 3), first_token=32)
+    return {
+        "wires": [
+            [w.number, *w.lane.share.layers, w.lane.match.wire.dtype, w.layout, w.chunk_tokens]
+            for w in negotiate(SENDER, RECEIVER)
+        ],
+        "checksum": int(total) % MODULUS,
+        "proof": Admission("sixteen  letters", None).prove("sender", b"one", b"two").hex(),
+        "causes": list(get_args(Cause)),
+    }
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return json.loads(RECORDING.read_text())
+
+
+def test_every_message_is_written_as_recorded(recorded):
+    assert set(map(type, MESSAGES)) == set(get_args(m.Message))
+    assert frames() == recorded["frames"]
+
+
+def test_every_recorded_message_is_read_as_it_was_meant(recorded):
+    stream = bytearray.fromhex("".join(recorded["frames"].values()))
+    assert list(iter(lambda: m.take_message(stream), None)) == MESSAGES
+    assert not stream
+
+
+def test_both_ends_work_out_what_they_did(recorded):
+    assert agreements() == recorded["agreements"]
+
+
+if __name__ == "__main__":
+    text = json.dumps({"frames": frames(), "agreements": agreements()}, indent=1)
+    RECORDING.write_text(text + "\n")

@@ -1,0 +1,207 @@
+"""Every kind of cache, between real vLLM engines of different shapes on the CPU platform.
+
+Each pair has both roles, so it is tried in both directions. A pair takes about a minute on two
+cores, so these run only when asked for.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from altkv.harness.router import hand_over
+from models import greedy_tokens, logprobs_of, save_model
+from serving import (
+    alone,
+    answer,
+    assert_blocks_are_freed,
+    assert_fp8_is_close,
+    assert_same_answer,
+    at_once,
+    received,
+    run_pair,
+    scored,
+)
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"),
+]
+
+PROMPT = random.Random(0).choices(range(3, 512), k=310)
+TOLERANCE = 1e-4
+FP8_TOLERANCE = 0.5  # rounding transformers' own cache to e4m3 moves this model by 0.32
+COMMON = (
+    "--enforce-eager --attention-backend CUSTOM --dtype float32 --max-model-len 512 "
+    "--max-num-batched-tokens 256 --kv-cache-memory-bytes 33554432 "
+    "ALTKV_CPU=1 VLLM_WORKER_MULTIPROC_METHOD=fork"
+)
+TP2, TP4, PP2 = "--tensor-parallel-size 2", "--tensor-parallel-size 4", "--pipeline-parallel-size 2"
+DCP2, NHD = "--decode-context-parallel-size 2", "VLLM_KV_CACHE_LAYOUT=NHD"
+FP8_SIDES = "--dtype bfloat16", f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
+
+
+class Pair(NamedTuple):
+    """A side is its flags and variables. `floats` is what each side receives of `PROMPT`."""
+
+    model: str
+    sides: tuple[str, str]
+    floats: tuple[int, int]
+
+
+def mamba_floats(groups, kv_heads=2):
+    """Three layers of three conv rows and an SSM state, and two of attention."""
+    return 3 * (3 * (256 + 2 * groups * 32) + 8 * 32 * 32) + 2 * 309 * kv_heads * 128
+
+
+# Of the 309 tokens that move with a window of 32, the live ones begin at 278.
+PAIRS = {
+    "gemma3-tp": Pair(
+        "gemma3",
+        ("--block-size 8", f"{TP2} --block-size 32 {NHD}"),
+        ((2 * 309 + 3 * (309 - 272)) * 4 * 128,) * 2,
+    ),
+    "gemma4-tp": Pair(
+        "gemma4",
+        ("--block-size 16", f"{TP2} --block-size 8 {NHD}"),
+        tuple(2 * 309 * copies * 192 + 2 * (309 - 272) * 4 * 64 for copies in (1, 2)),
+    ),
+    "mimo-tp": Pair(
+        "mimo",
+        ("--block-size 16", f"{TP2} --block-size 8 {NHD}"),
+        tuple((309 * copies + 2 * (309 - 272) * 2) * 80 for copies in (1, 2)),
+    ),
+    "replicated-heads": Pair(
+        "two-heads",
+        ("--block-size 16", f"{TP4} --block-size 8 {NHD}"),
+        (5 * 310 * 2 * 64, 5 * 310 * 4 * 64),
+    ),
+    "pp": Pair(
+        "two-heads",
+        ("--block-size 16", f"{PP2} --block-size 8 VLLM_KV_CACHE_LAYOUT=BLNHC"),
+        (5 * 310 * 2 * 64,) * 2,
+    ),
+    "dcp": Pair(
+        "two-heads",
+        ("--block-size 16", f"{TP4} {DCP2} --cp-kv-cache-interleave-size 4 --block-size 8"),
+        (5 * 310 * 2 * 64,) * 2,
+    ),
+    "mla-tp": Pair(
+        "mla", ("--block-size 16", f"{TP2} --block-size 32"), (3 * 310 * 576, 2 * 3 * 310 * 576)
+    ),
+    "mla-pp-dcp": Pair(
+        "mla", (f"{PP2} --block-size 16", f"{TP2} {DCP2} --block-size 8"), (3 * 310 * 576,) * 2
+    ),
+    "mamba-tp-kernel-blocks": Pair(
+        "mamba",
+        (
+            "--block-size 64 ALTKV_KERNEL_BLOCK=16",
+            f"{TP2} --block-size 96 ALTKV_KERNEL_BLOCK=32 VLLM_SSM_CONV_STATE_LAYOUT=DS",
+        ),
+        (mamba_floats(2),) * 2,
+    ),
+    "mamba-one-group-pp-tp": Pair(
+        "mamba-one-group",
+        (f"{PP2} --block-size 64", f"{TP2} --block-size 96 {NHD}"),
+        (mamba_floats(1), mamba_floats(2)),
+    ),
+    "delta-net-tp": Pair(
+        "delta-net",
+        ("--block-size 48", f"{TP2} --block-size 80 VLLM_SSM_CONV_STATE_LAYOUT=DS"),
+        (3 * (3 * 384 + 4 * 64 * 32) + 309 * 2 * 128,) * 2,
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=PAIRS)
+def site(request, tmp_path_factory):
+    pair = PAIRS[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    with run_pair(folder, pair.model, COMMON, pair.sides) as (path, engines):
+        yield pair, path, engines
+
+
+@pytest.fixture(params=[1, 0], ids=["forth", "back"])
+def way(site, request):
+    """Prefill, decode, the bytes that decode needs, and a check against the first engine alone."""
+    pair, _, engines = site
+
+    def check(response, prompt):
+        expected = answer(engines[0].complete(**short(prompt)))
+        assert_same_answer(response, expected, TOLERANCE, request.node.name)
+
+    yield engines[1 - request.param], engines[request.param], 4 * pair.floats[request.param], check
+    assert_blocks_are_freed(*engines)
+
+
+def short(prompt, **changes):
+    return scored(prompt, max_tokens=4) | changes
+
+
+def test_engine_alone_is_right_and_one_wrong_token_would_show(site):
+    pair, path, (engine, _) = site
+    tokens, logprobs = answer(engine.complete(**short(PROMPT)))
+    if pair.model != "mimo":  # transformers always gives it attention sinks
+        expected = logprobs_of(path, PROMPT, tokens)
+        torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
+    _, changed = answer(engine.complete(**short([*PROMPT[:300], PROMPT[300] ^ 1, *PROMPT[301:]])))
+    assert (logprobs - changed).abs().max() > 20 * TOLERANCE
+
+
+def test_pair_matches_one_engine(way):
+    """At 127 tokens the last one's window begins just before a block. 193 is just past one."""
+    prefill, decode, nbytes, check = way
+    prompts = [PROMPT, PROMPT[:127], PROMPT[:193], PROMPT[:2]]
+    responses = at_once(lambda prompt: hand_over(prefill, decode, **short(prompt)), prompts)
+    assert received(responses[0]) == nbytes
+    for response, prompt in zip(responses, prompts, strict=True):
+        check(response, prompt)
+
+
+def test_prefix_hits_before_and_after_a_transfer(way):
+    """Afterwards, a window's first block must not serve a hit if the sender had freed its head."""
+    prefill, decode, nbytes, check = way
+    body = short(PROMPT)
+    for engine in (prefill, decode):
+        engine.complete(**body | {"prompt": PROMPT[:200], "max_tokens": 1})
+    response = hand_over(prefill, decode, **body)
+    assert received(response) < nbytes
+    check(response, PROMPT)
+    check(decode.complete(**body), PROMPT)
+
+
+def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
+    with run_pair(tmp_path, "two-heads", COMMON, FP8_SIDES) as (_, (wide, narrow)):
+        for prefill, decode in [(wide, narrow), (narrow, wide)]:
+            assert_fp8_is_close(prefill, decode, prefill, PROMPT, 5 * 310 * 2 * 64, FP8_TOLERANCE)
+        assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
+
+
+def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
+    """With one layer, no key or value depends on what was rounded before it."""
+    with run_pair(tmp_path, "one-layer", COMMON, FP8_SIDES) as (_, (wide, narrow)):
+        response = hand_over(wide, narrow, **scored(PROMPT[:193]))
+        assert_same_answer(response, alone(narrow, PROMPT[:193]), TOLERANCE, "one layer to fp8")
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        ("mamba", "pp=2,block=64,kernel_block=16,conv=DN", "tp=2,layout=NHD"),
+        ("mla", "block=8", "dcp=2,interleave=4"),
+        ("gemma4", "block=8", "layout=NHD"),
+    ],
+)
+def test_generate_tells_vllm_the_whole_side(tmp_path, model, prefill, decode):
+    path = save_model(model, tmp_path)
+    prompt = " ".join(f"w{token}" for token in PROMPT)
+    command = [sys.executable, "-m", "altkv", "generate", path, "--prompt", prompt, "--json"]
+    command += ["--prefill", f"{prefill},dtype=fp32", "--decode", f"{decode},dtype=fp32"]
+    result = json.loads(subprocess.check_output([*command, "--device", "cpu", "--max-tokens", "4"]))
+    assert result["token_ids"] == greedy_tokens(path, prompt, 4)[1]
+    assert result["bytes_transferred"] > 0

@@ -1,0 +1,214 @@
+"""The plugin against vLLM's real classes and tensors, with no engine."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import KVTransferConfig
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheTensor,
+    compute_layout_strides,
+    create_kv_cache_views,
+)
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+import altkv
+import oracle
+from altkv.core.layout import VLLM_LAYOUTS
+from altkv.transfer.control.auth import Admission
+from altkv.transfer.engine.settings import staging_pools
+from altkv.transfer.engine.tickets import Remote, prompt_digest, read_params, write_params
+from altkv.vllm_cpu.attention import TorchBackend, TorchImpl
+from altkv.vllm_cpu.mla import TorchMLAImpl
+from altkv.vllm_plugin import version
+from altkv.vllm_plugin.pages import AXES
+from altkv.vllm_plugin.support import check_attention_backend
+
+PAGE = {"block_size": 4, "num_kv_heads": 3, "head_size": 8}
+
+
+def vllm_tensors(layout, dtype, device):
+    """Two layers of five blocks, as vLLM lays them over one allocation."""
+    page = AttentionSpec(**PAGE, dtype=dtype)
+    layer_stride, block_stride, *_ = compute_layout_strides(page, 5, 2, layout)
+    raw = torch.zeros(2 * 5 * page.page_size_bytes, dtype=torch.int8, device=device)
+    placement = KVCacheTensor(len(raw), ["a", "b"], layer_stride, block_stride)
+    return create_kv_cache_views(raw, page, 5, layout, placement)
+
+
+def test_our_list_of_layouts_is_vllms():
+    assert set(VLLM_LAYOUTS) == {layout.name for layout in KVCacheLayout}
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("layout", KVCacheLayout, ids=lambda layout: layout.name)
+def test_cache_update_honours_every_layout(target, monkeypatch, layout, kv_cache_dtype):
+    monkeypatch.setenv("ALTKV_BACKEND", target.backend)
+    fp8, device = kv_cache_dtype == "fp8", target.device
+    tensors = vllm_tensors(layout, torch.uint8 if fp8 else torch.bfloat16, device)
+    key, value = torch.randn(2, 3, 3, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    k_scale, v_scale = torch.tensor(0.5), torch.tensor([1.0, 2.0, 4.0])
+    layer = SimpleNamespace(_k_scale=k_scale.to(device), _v_scale=v_scale.to(device))
+    TorchImpl(6, 8, 1.0, 3, None, None, kv_cache_dtype).do_kv_cache_update(
+        layer, key.to(device), value.to(device), tensors[1], torch.tensor([13, -1, 2]).to(device)
+    )
+
+    rows = torch.cat([key, value], dim=-1)
+    if fp8:
+        rows = torch.cat([key / k_scale, value / v_scale[:, None]], dim=-1).to(torch.float8_e4m3fn)
+    expected = torch.zeros_like(oracle.bits(torch.stack(tensors)))
+    expected[1, [3, 0], :, [1, 2]] = oracle.bits(rows)[[0, 2]]
+    assert torch.equal(oracle.bits(torch.stack(tensors)), expected)
+
+    # vLLM's name for the layout means to altkv what it means to vLLM.
+    spec = oracle.spec(kv_heads=3, layout=layout.name, dtype="fp8" if fp8 else "bf16")
+    dense = altkv.PagedCache.allocate(spec, num_blocks=5, device=device)
+    adopted = altkv.PagedCache.adopt(spec, tensors, axes=AXES)
+    altkv.reshard(adopted, range(5), dense, range(5), range(20), backend=target.backend)
+    assert torch.equal(dense.buffer, adopted.buffer)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_latent_update_joins_its_two_pieces(target, monkeypatch, kv_cache_dtype):
+    monkeypatch.setenv("ALTKV_BACKEND", target.backend)
+    fp8, device = kv_cache_dtype == "fp8", target.device
+    cache = torch.zeros(5, 4, 24, dtype=torch.uint8 if fp8 else torch.bfloat16, device=device)
+    slots, scale = torch.tensor([13, -1, 2], device=device), torch.tensor(0.5, device=device)
+    attention = TorchMLAImpl(scale=1.0, kv_lora_rank=16, kv_cache_dtype=kv_cache_dtype)
+    # On a GPU the second write is launched without checks, as those in a CUDA graph are.
+    for latents in torch.randn(2, 3, 24, generator=torch.Generator().manual_seed(0)).bfloat16():
+        compressed, rope = latents.to(device).split([16, 8], dim=-1)
+        attention.do_kv_cache_update(compressed, rope[:, None], cache, slots, kv_cache_dtype, scale)
+        rows = (latents / 0.5).to(torch.float8_e4m3fn) if fp8 else latents
+        expected = torch.zeros_like(oracle.bits(cache))
+        expected[[3, 0], [1, 2]] = oracle.bits(rows)[[0, 2]]
+        assert torch.equal(oracle.bits(cache), expected)
+
+
+def test_kernel_block_setting(monkeypatch):
+    from altkv.vllm_plugin.attention.gpu import TritonBackend
+
+    monkeypatch.setenv("ALTKV_KERNEL_BLOCK", "32")
+    assert TritonBackend.get_supported_kernel_block_sizes() == [32]
+    for text in ("24", "0", "-16", "big"):
+        monkeypatch.setenv("ALTKV_KERNEL_BLOCK", text)
+        with pytest.raises(altkv.AltKVError, match=f"is '{text}': use a multiple of 16"):
+            TritonBackend.get_supported_kernel_block_sizes()
+
+
+def test_settings():
+    def pools(role, **extra):
+        config = KVTransferConfig("AltKVConnector", kv_role=role, kv_connector_extra_config=extra)
+        return staging_pools(config, "cuda")
+
+    assert pools("kv_consumer") == [512 << 20]
+    assert pools("kv_both", staging_bytes=1 << 20) == [1 << 19] * 2
+    with pytest.raises(altkv.AltKVError, match=r"unknown field `stage`.*staging_bytes"):
+        pools("kv_producer", stage=1)
+    with pytest.raises(altkv.AltKVError, match="lease_seconds"):
+        pools("kv_producer", lease_seconds="long")
+    with pytest.raises(altkv.AltKVError, match="at least 16 characters") as refusal:
+        pools("kv_producer", secret="hunter2")
+    assert "hunter2" not in str(refusal.value)
+    with pytest.raises(altkv.AltKVError, match="allowed_peers must list"):
+        pools("kv_producer", allowed_peers=["prefill.invalid"])
+
+
+def test_backend_with_unknown_pages_is_refused_by_name():
+    class Theirs(TorchBackend):
+        pass
+
+    check_attention_backend(
+        "a", SimpleNamespace(get_attn_backend=lambda: TorchBackend, kv_cache_dtype="auto")
+    )
+    with pytest.raises(
+        altkv.AltKVError, match=r"page format of attention backend test_plugin.*Theirs"
+    ):
+        check_attention_backend(
+            "a", SimpleNamespace(get_attn_backend=lambda: Theirs, kv_cache_dtype="auto")
+        )
+
+
+def test_digest_covers_all_that_a_cache_depends_on():
+    def image(name, offset):
+        return [
+            SimpleNamespace(identifier=name, mm_position=SimpleNamespace(offset=offset, length=1))
+        ]
+
+    plain = {"prompt_token_ids": [1, 2], "mm_features": []}
+    plain |= dict.fromkeys(["lora_request", "cache_salt", "prompt_embeds"])
+    changes = [
+        {},
+        {"prompt_token_ids": [2, 1]},
+        {"cache_salt": "salt"},
+        *({"lora_request": SimpleNamespace(lora_name=name)} for name in ("salt", "other")),
+        *({"mm_features": image(*where)} for where in [("a", 0), ("b", 0), ("a", 1)]),
+        *({"prompt_embeds": torch.full((2, 4), value)} for value in (1.0, 2.0)),
+    ]
+    digests = [prompt_digest(SimpleNamespace(**plain | change)) for change in changes]
+    assert len(set(digests)) == len(changes)
+    assert digests[0] == prompt_digest(SimpleNamespace(**plain))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"ticket": None},
+        {"ticket": "line\nbreak"},
+        {"ticket": "\ud800"},
+        {"ticket": "x" * 257},
+        {"senders": []},
+        {"senders": "127.0.0.1:1"},
+        {"senders": ["127.0.0.1:1"] * 1025},
+        {"senders": ["prefill.invalid:1"]},
+        {"senders": ["127.0.0.1:65536"]},
+        {"senders": ["[::1%\ud800]:1"]},
+        {"tokens": -1},
+        {"kept_from": "all"},
+        {"signature": "not hex"},
+        {"signature": "00"},
+    ],
+    ids=lambda change: ascii(change)[:40],
+)
+def test_kv_transfer_params_are_validated(change):
+    nobody = Admission(None, None)
+    params = write_params(Remote("t", ["127.0.0.1:1", "[::1]:2"], 5), nobody)
+    assert read_params(params, nobody).ticket == "t"
+    with pytest.raises(altkv.AltKVError, match="no usable 'altkv' entry"):
+        read_params({"altkv": params["altkv"] | change}, nobody)
+
+
+@pytest.mark.parametrize(
+    "module", ["vllm_plugin.attention.gpu", "vllm_plugin.connector", "vllm_cpu.platform"]
+)
+def test_another_vllm_gets_a_clear_message(monkeypatch, module):
+    monkeypatch.setattr(version, "installed", lambda package: "0.36.1")
+    monkeypatch.delitem(sys.modules, f"altkv.{module}", raising=False)
+    with pytest.raises(altkv.AltKVError, match=r"needs vLLM 0\.35, but vLLM 0\.36\.1 is installed"):
+        __import__(f"altkv.{module}")
+
+
+@pytest.mark.slow
+def test_installing_changes_nothing_for_a_vllm_that_does_not_ask():
+    script = """
+import os, sys
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+register_backend(AttentionBackendEnum.CUSTOM, "their.Backend")
+load_general_plugins()
+assert AttentionBackendEnum.CUSTOM.get_path() == "their.Backend"
+assert "altkv" not in type(current_platform).__module__
+assert "TRITON_INTERPRET" not in os.environ
+assert not {"altkv.ops.api", "altkv.transfer", "altkv.vllm_plugin.connector"} & set(sys.modules)
+print(KVConnectorFactory.get_connector_class_by_name("AltKVConnector").__module__)
+"""
+    env = {key: value for key, value in os.environ.items() if key != "ALTKV_CPU"}
+    output = subprocess.check_output([sys.executable, "-P", "-c", script], env=env, text=True)
+    assert output.splitlines()[-1] == "altkv.vllm_plugin.connector"
