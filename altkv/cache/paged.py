@@ -7,7 +7,7 @@ import torch
 from altkv.bridge import EngineTensors, view_regions
 from altkv.cache.scales import Scale, Scales, scale_table
 from altkv.core.layout import Layout, Region, Shape
-from altkv.core.spec import CacheSpec, Holding
+from altkv.core.spec import CacheSpec, Shard
 from altkv.errors import AltKVError, check_int, check_type
 
 TORCH_DTYPES = {
@@ -49,7 +49,7 @@ class Cache(Generic[Memory]):
     def num_slots(self) -> int:
         return self.num_blocks * self.spec.block_size
 
-    def select(self, share: Holding) -> list[Region[Memory]]:
+    def select(self, share: Shard) -> list[Region[Memory]]:
         """The regions of some of the layers and heads that this cache holds."""
         layers, heads = self.holding.locate(share)
         return [region.select(layers, heads) for region in self.regions]

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from altkv.core.layout import Conversion
-from altkv.core.spec import CacheSpec, Holding
+from altkv.core.spec import CacheSpec, Shard
 from altkv.errors import AltKVError
 
 Scale: TypeAlias = float | Sequence[float] | Sequence[Sequence[float]] | torch.Tensor
@@ -56,9 +56,9 @@ def _spread(name: str, scale: Scale, spec: CacheSpec, rank: int) -> Scales:
     return np.broadcast_to(table, (layers, len(heads)))
 
 
-def select_scales(scales: Scales, held: Holding, share: Holding) -> Scales:
+def select_scales(scales: Scales, held: Shard, shard: Shard) -> Scales:
     """Narrow the scales of `held` to `share`."""
-    layers, heads = held.locate(share)
+    layers, heads = held.locate(shard)
     return scales[:, layers, heads.start : heads.stop]
 
 

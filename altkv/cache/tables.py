@@ -8,7 +8,7 @@ import numpy as np
 from altkv.backends.slots import HostSlots, Indices, host_indices, token_slots
 from altkv.core.groups import Section
 from altkv.core.layout import Slots
-from altkv.core.spec import Holding
+from altkv.core.spec import Shard
 from altkv.core.tokens import Stripes, live_tokens, local_range
 from altkv.errors import AltKVError, check_tokens
 
@@ -42,7 +42,7 @@ Tables: TypeAlias = Mapping[int, Table]  # by section
 class Place(NamedTuple):
     section: int
     slots: HostSlots
-    share: Holding
+    shard: Shard
 
 
 def local_positions(section: Section, stripes: Stripes, ordinals: range) -> Any:

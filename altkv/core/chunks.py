@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from altkv.core.layout import Layout
-from altkv.core.plan import Lane, Match, lanes, sends
+from altkv.core.plan import Match, Overlap, overlaps, sends
 from altkv.errors import AltKVError
 
 STAGING_BYTES = {"cuda": 512 << 20, "cpu": 32 << 20}  # a rank's pool, by default
@@ -12,14 +12,14 @@ CHUNKS = 4  # of full size in a pool. Each has a fixed cost, so they are few
 
 
 @dataclass(frozen=True, eq=False)
-class WireFormat:
+class ChunkFormat:
     """The format of a lane's chunks: a dense cache whose blocks are single tokens.
 
     Tokens are outermost, so chunks of every length have the same strides, and they can be split.
     """
 
     number: int  # among the wires of one pair of ranks
-    lane: Lane
+    overlap: Overlap
     layout: str
     token_bytes: int
     chunk_tokens: int  # at most
@@ -29,18 +29,20 @@ class WireFormat:
     @property
     def narrowed(self) -> bool:
         """Whether the sender converts."""
-        return self.lane.match.wire.dtype != self.lane.match.src.spec.dtype
+        return self.overlap.match.wire_spec.dtype != self.overlap.match.src.spec.dtype
 
 
-def wire_formats(
+def chunk_formats(
     matches: Sequence[Match], sender: int, receiver: int, staging_bytes: tuple[int, int]
-) -> list[WireFormat]:
+) -> list[ChunkFormat]:
     """A format for each lane: none, if this receiver rank needs nothing from this sender rank.
 
     Args:
         staging_bytes: The sender's pool and the receiver's.
     """
-    found = lanes([match for match in matches if sends(match, sender, receiver)], sender, receiver)
+    found = overlaps(
+        [match for match in matches if sends(match, sender, receiver)], sender, receiver
+    )
     if not found:
         return []
     match = found[0].match
@@ -50,8 +52,8 @@ def wire_formats(
     receivers *= -(-dst.pp // src.pp)
     room = min(staging_bytes[0] // receivers, staging_bytes[1] // senders)
     formats = []
-    for number, lane in enumerate(found):
-        token_bytes = lane.match.wire.token_bytes(lane.share)
+    for number, overlap in enumerate(found):
+        token_bytes = overlap.match.wire_spec.token_bytes(overlap.shard)
         if token_bytes * CHUNKS > min(staging_bytes):
             raise AltKVError(
                 f"one token takes {token_bytes} bytes and staging must hold {CHUNKS}, but it has "
@@ -60,16 +62,16 @@ def wire_formats(
             )
         longest = max(1, room // CHUNKS // token_bytes)
         formats.append(
-            WireFormat(number, lane, _layout(lane), token_bytes, longest, senders, receivers)
+            ChunkFormat(number, overlap, _layout(overlap), token_bytes, longest, senders, receivers)
         )
     return formats
 
 
-def _layout(lane: Lane) -> str:
+def _layout(overlap: Overlap) -> str:
     """Channels go innermost, which keeps whole rows together for both kernels.
 
     Layers, heads and K/V follow the receiver's order, so its writes are as sequential as can be.
     """
-    order = Layout.parse(lane.match.dst.spec.layout).orders[0]
+    order = Layout.parse(overlap.match.dst.spec.layout).orders[0]
     outer = "".join(dict.fromkeys(axis for axis in order if axis in "LHK"))
     return Layout.parse(f"BN{outer}D").name

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from altkv.core.groups import AnySpec, Section, Sections, sections_of
-from altkv.core.spec import INLINE_BYTES, CacheSpec, Holding
+from altkv.core.spec import INLINE_BYTES, CacheSpec, Shard
 from altkv.core.tokens import Stripes, common_stripes, live_tokens
 from altkv.errors import AltKVError, check_tokens
 
@@ -52,18 +52,18 @@ class Match(NamedTuple):
     target: int
 
     @property
-    def wire(self) -> CacheSpec:
+    def wire_spec(self) -> CacheSpec:
         """The spec whose dtype goes on the wire."""
         src, dst = self.src.spec, self.dst.spec
         return dst if dst.itemsize < src.itemsize else src
 
 
 @dataclass(frozen=True)
-class Lane:
+class Overlap:
     """What a section of one rank has in common with a section of another, in any request."""
 
     match: Match
-    share: Holding
+    shard: Shard
     stripes: Stripes
 
     def span(self, tokens: range) -> range:
@@ -84,14 +84,16 @@ def plan_transfer(src: AnySpec, dst: AnySpec, tokens: range) -> Plan:
             Piece(
                 sender,
                 receiver,
-                lane.share.layers,
-                lane.share.heads,
-                lane.stripes.positions(span),
-                lane.match.wire.token_bytes(lane.share) * len(span),
+                overlap.shard.layers,
+                overlap.shard.heads,
+                overlap.stripes.positions(span),
+                overlap.match.wire_spec.token_bytes(overlap.shard) * len(span),
             )
             for receiver, sender in itertools.product(range(dst.ranks), range(src.ranks))
-            for lane in lanes([m for m in matches if sends(m, sender, receiver)], sender, receiver)
-            if (span := lane.span(tokens))
+            for overlap in overlaps(
+                [m for m in matches if sends(m, sender, receiver)], sender, receiver
+            )
+            if (span := overlap.span(tokens))
         )
     )
 
@@ -113,13 +115,13 @@ def match_sections(src: Sections, dst: Sections) -> list[Match]:
     return matches
 
 
-def lanes(matches: Iterable[Match], sender: int, receiver: int) -> list[Lane]:
+def overlaps(matches: Iterable[Match], sender: int, receiver: int) -> list[Overlap]:
     """Everything of `matches` that both ranks hold."""
     return [
-        Lane(match, share, stripes)
+        Overlap(match, shard, stripes)
         for match in matches
         if (stripes := common_stripes(match.src.spec, sender, match.dst.spec, receiver))
-        and (share := match.dst.spec.holding(receiver) & match.src.spec.holding(sender))
+        and (shard := match.dst.spec.holding(receiver) & match.src.spec.holding(sender))
     ]
 
 
@@ -152,12 +154,14 @@ def check_layers(ours: Sections, theirs: Sections) -> None:
             raise AltKVError(f"layer {unmatched[0]!r} is on one side only: {SAME_MODEL}")
 
 
-def check_covered(dst: Sections, receiver: int, arriving: Iterable[Lane]) -> None:
+def check_covered(dst: Sections, receiver: int, arriving: Iterable[Overlap]) -> None:
     """Hold a receiver to the law. Its senders' stages may each have told of their layers only."""
     covered: Counter[str] = Counter()  # in heads of every token
-    for lane in arriving:
-        part = Fraction(len(lane.stripes.offsets), lane.stripes.period) * len(lane.share.heads)
-        covered.update(dict.fromkeys(lane.share.layers, part))
+    for overlap in arriving:
+        part = Fraction(len(overlap.stripes.offsets), overlap.stripes.period) * len(
+            overlap.shard.heads
+        )
+        covered.update(dict.fromkeys(overlap.shard.layers, part))
     for spec in (section.spec for section in dst):
         needed = spec.holding(receiver)
         for name in needed.layers:

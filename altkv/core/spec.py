@@ -57,16 +57,16 @@ def dtype_name(dtype: object) -> str:
 
 
 @dataclass(frozen=True)
-class Holding:
+class Shard:
     """A share of a model's cache: layers by name, and heads by their number in the model."""
 
     layers: tuple[str, ...]
     heads: range
 
-    def __and__(self, other: "Holding") -> "Holding":
+    def __and__(self, other: "Shard") -> "Shard":
         names = set(other.layers)
         first = max(self.heads.start, other.heads.start)
-        return Holding(
+        return Shard(
             tuple([name for name in self.layers if name in names]),
             range(first, max(first, min(self.heads.stop, other.heads.stop))),
         )
@@ -74,11 +74,11 @@ class Holding:
     def __bool__(self) -> bool:
         return bool(self.layers and self.heads)
 
-    def locate(self, share: "Holding") -> tuple[list[int], range]:
+    def locate(self, shard: "Shard") -> tuple[list[int], range]:
         """Where the layers and heads of `share` lie within this holding, counting from 0."""
         index = {name: position for position, name in enumerate(self.layers)}
-        first = share.heads.start - self.heads.start
-        return [index[name] for name in share.layers], range(first, first + len(share.heads))
+        first = shard.heads.start - self.heads.start
+        return [index[name] for name in shard.layers], range(first, first + len(shard.heads))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,9 +223,9 @@ class CacheSpec:
             return range(stage * self.layers // self.pp, (stage + 1) * self.layers // self.pp)
         return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
-    def holding(self, rank: int) -> Holding:
+    def holding(self, rank: int) -> Shard:
         layers = self.stage_layers(rank)
-        return Holding(self.names[layers.start : layers.stop], self.heads(rank))
+        return Shard(self.names[layers.start : layers.stop], self.heads(rank))
 
     def shape(self, num_blocks: int, rank: int = 0) -> Shape:
         """The sizes in memory of one rank's cache of `num_blocks` blocks."""
@@ -234,7 +234,7 @@ class CacheSpec:
         blocks = num_blocks * (self.block_size // size)
         return Shape(layers, blocks, heads, size, self.widths, self.itemsize)
 
-    def token_bytes(self, holding: Holding) -> int:
+    def token_bytes(self, holding: Shard) -> int:
         """Bytes that one token takes in `holding`."""
         return len(holding.layers) * len(holding.heads) * sum(self.widths) * self.itemsize
 

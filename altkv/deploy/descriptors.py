@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from altkv.core.layout import Axis, Layout, Part
-from altkv.core.plan import Lane
+from altkv.core.plan import Overlap
 from altkv.core.spec import CacheSpec
 from altkv.core.tokens import Stripes, local_range
 
@@ -29,9 +29,9 @@ class _Dimension(NamedTuple):
     size: int
 
 
-def count_descriptors(lane: Lane, sender: int, receiver: int, tokens: range) -> int | None:
+def count_descriptors(overlap: Overlap, sender: int, receiver: int, tokens: range) -> int | None:
     """For one lane of a request. None if the dtypes differ, as a descriptor cannot convert."""
-    src, dst = lane.match.src.spec, lane.match.dst.spec
+    src, dst = overlap.match.src.spec, overlap.match.dst.spec
     if src.dtype != dst.dtype:
         return None
     total, holders = 0, ((src, sender % src.dcp), (dst, receiver % dst.dcp))
@@ -40,14 +40,16 @@ def count_descriptors(lane: Lane, sender: int, receiver: int, tokens: range) -> 
         steps = [p.offsets[1] - p.offsets[0] if p.offsets[1:] else 0 for p in (ours, theirs)]
         fixed = [
             *kv,
-            _Dimension(steps[0], steps[1], len(lane.share.layers)),
-            *_dimensions(a.head, b.head, len(lane.share.heads)),
+            _Dimension(steps[0], steps[1], len(overlap.shard.layers)),
+            *_dimensions(a.head, b.head, len(overlap.shard.heads)),
             *_dimensions(a.channel, b.channel, a.channel.size),
         ]
         # Where only one side splits its tokens into runs, no stretch is longer than one of those.
         alike = a.token.run == b.token.run
         units = tuple(t.size if alike else t.run or t.size for t in (a.token, b.token))
-        for length, count in _stretches(holders, units, lane.stripes, lane.span(tokens)).items():
+        for length, count in _stretches(
+            holders, units, overlap.stripes, overlap.span(tokens)
+        ).items():
             total += count * _runs([*fixed, *_dimensions(a.token, b.token, length)])
     return total
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from altkv.core.chunks import wire_formats
+from altkv.core.chunks import chunk_formats
 from altkv.core.groups import sections_of
 from altkv.core.plan import match_sections, plan_transfer
 from altkv.deploy.descriptors import count_descriptors
@@ -91,10 +91,10 @@ def _pieces(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[P
     plan = plan_transfer(src, dst, tokens)
     matches = match_sections(sections_of(src), sections_of(dst))
     for ranks, pieces in itertools.groupby(plan.pieces, lambda p: (p.sender, p.receiver)):
-        formats = wire_formats(matches, *ranks, (staging, staging))
-        used = [wire for wire in formats if wire.lane.span(tokens)]
+        formats = chunk_formats(matches, *ranks, (staging, staging))
+        used = [wire for wire in formats if wire.overlap.span(tokens)]
         for piece, wire in zip(pieces, used, strict=True):
-            match = wire.lane.match
+            match = wire.overlap.match
             yield PieceRow(
                 *ranks,
                 layers=piece.layers,
@@ -103,11 +103,11 @@ def _pieces(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[P
                 state=match.src.state,
                 tokens=Tokens(piece.tokens[0], piece.tokens[-1], len(piece.tokens)),
                 bytes=piece.nbytes,
-                wire_dtype=match.wire.dtype,
+                wire_dtype=match.wire_spec.dtype,
                 wire_layout=wire.layout,
                 chunk_tokens=wire.chunk_tokens,
                 chunks=-(-len(piece.tokens) // wire.chunk_tokens),
-                descriptors=count_descriptors(wire.lane, *ranks, tokens),
+                descriptors=count_descriptors(wire.overlap, *ranks, tokens),
             )
 
 

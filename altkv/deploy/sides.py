@@ -10,7 +10,7 @@ from altkv.backends import check_backend
 from altkv.core.chunks import CHUNKS, STAGING_BYTES
 from altkv.core.groups import AnySpec, MixedSpec, StateSpec, sections_of
 from altkv.core.layout import Layout
-from altkv.core.spec import UNQUANTISED, CacheSpec, Holding, dtype_name
+from altkv.core.spec import UNQUANTISED, CacheSpec, Shard, dtype_name
 from altkv.core.validate import choose, folded, suggest, whole_number
 from altkv.deploy.configs import Attention, Model, Recurrent
 from altkv.errors import AltKVError, check_int
@@ -108,7 +108,7 @@ def parse_side(role: str, text: str, model: Model) -> Side:
 def staging_bytes(sides: tuple[Side, Side], device: str) -> int:
     """A rank's pool: the default, unless the model's tokens are too large for that."""
     specs = [section.spec for side in sides for section in sections_of(side.spec)]
-    widest = max(spec.token_bytes(Holding(spec.names, spec.heads(0))) for spec in specs)
+    widest = max(spec.token_bytes(Shard(spec.names, spec.heads(0))) for spec in specs)
     return max(STAGING_BYTES[device], 2 * CHUNKS * widest)
 
 

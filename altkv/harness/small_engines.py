@@ -4,7 +4,7 @@ import math
 import os
 
 from altkv.core.groups import sections_of
-from altkv.core.spec import Holding
+from altkv.core.spec import Shard
 from altkv.deploy.serve import side_arguments, side_environment
 from altkv.deploy.sides import Side
 from altkv.harness.engine import CPU_ENVIRONMENT
@@ -29,7 +29,7 @@ def _cache_bytes(side: Side, capacity: int) -> int:
     row, state = 0, 0
     for section in sections_of(side.spec):
         spec = section.spec
-        size = spec.token_bytes(Holding(("one layer",), spec.heads(0)))
+        size = spec.token_bytes(Shard(("one layer",), spec.heads(0)))
         if section.state:
             state += size * spec.block_size
         else:

@@ -15,7 +15,7 @@ from altkv.cache.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
 from altkv.cache.paged import PagedCache, dense_regions
 from altkv.cache.tables import Blocks
 from altkv.core.layout import Slots
-from altkv.core.plan import Lane
+from altkv.core.plan import Overlap
 from altkv.core.spec import INLINE_BYTES
 from altkv.errors import AltKVError, check_type
 from altkv.ops.checks import (
@@ -36,7 +36,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class _Prepared(NamedTuple):
-    lane: Lane
+    overlap: Overlap
     move: Move
     same_memory: bool
 
@@ -262,10 +262,10 @@ def reshard(
     sources = sides[0].tables("src_blocks", src_blocks, tokens, written=False)
     targets = sides[1].tables("dst_blocks", dst_blocks, tokens, written=True)
     moves = []
-    for lane, move, same_memory in prepared[run]:
-        if span := lane.span(tokens):
-            ours = sources[lane.match.source].slots(lane.stripes, span)
-            theirs = targets[lane.match.target].slots(lane.stripes, span)
+    for overlap, move, same_memory in prepared[run]:
+        if span := overlap.span(tokens):
+            ours = sources[overlap.match.source].slots(overlap.stripes, span)
+            theirs = targets[overlap.match.target].slots(overlap.stripes, span)
             if same_memory and torch.isin(expand(ours, CPU), expand(theirs, CPU)).any():
                 raise AltKVError(
                     "src and dst are the same memory and their block tables overlap: "
@@ -279,11 +279,11 @@ def reshard(
 
 def _prepare(src: Sectioned, dst: Sectioned, run: Kernels) -> list[_Prepared]:
     prepared = []
-    for lane, conversion in common_lanes(src, dst):
-        source = src.caches[lane.match.source].select(lane.share)
-        target = dst.caches[lane.match.target].select(lane.share)
+    for overlap, conversion in common_lanes(src, dst):
+        source = src.caches[overlap.match.source].select(overlap.shard)
+        target = dst.caches[overlap.match.target].select(overlap.shard)
         move = run.reshard(source, target, conversion)
-        prepared.append(_Prepared(lane, move, _origin(source) == _origin(target)))
+        prepared.append(_Prepared(overlap, move, _origin(source) == _origin(target)))
     return prepared
 
 

@@ -8,7 +8,7 @@ from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import Cache
 from altkv.cache.scales import conversion_between, select_scales
 from altkv.core.layout import Conversion, Region
-from altkv.core.plan import Lane, lanes, match_sections
+from altkv.core.plan import Overlap, match_sections, overlaps
 from altkv.errors import AltKVError, check_int, check_type
 
 
@@ -62,11 +62,11 @@ def check_not_past_end(cache: Cache[Any], slots: Indices) -> None:
         raise AltKVError(f"slot {last} is past the cache's last, {cache.num_slots - 1}")
 
 
-def common_lanes(src: Sectioned, dst: Sectioned) -> list[tuple[Lane, Conversion | None]]:
+def common_lanes(src: Sectioned, dst: Sectioned) -> list[tuple[Overlap, Conversion | None]]:
     """All that both hold, and how its values change on the way."""
     found = []
-    for lane in lanes(match_sections(src.sections, dst.sections), src.rank, dst.rank):
-        source, target = src.caches[lane.match.source], dst.caches[lane.match.target]
-        ours, theirs = (select_scales(c.scales, c.holding, lane.share) for c in (source, target))
-        found.append((lane, conversion_between(source.spec, ours, target.spec, theirs)))
+    for overlap in overlaps(match_sections(src.sections, dst.sections), src.rank, dst.rank):
+        source, target = src.caches[overlap.match.source], dst.caches[overlap.match.target]
+        ours, theirs = (select_scales(c.scales, c.holding, overlap.shard) for c in (source, target))
+        found.append((overlap, conversion_between(source.spec, ours, target.spec, theirs)))
     return found

@@ -78,18 +78,22 @@ def reshard(
     src: JaxCache, src_blocks: Any, dst: JaxCache, dst_blocks: Any, tokens: range
 ) -> JaxCache:
     sides = Sectioned(src), Sectioned(dst)
-    lanes = common_lanes(*sides)
+    overlaps = common_lanes(*sides)
     device_of(src.leaves + dst.leaves)
     sources = _table("src_blocks", sides[0], src_blocks, tokens, written=False)
     targets = _table("dst_blocks", sides[1], dst_blocks, tokens, written=True)
     src_buffers, buffers = src.buffers(), dst.buffers()
-    for lane, conversion in lanes:
-        if span := lane.span(tokens):
-            source = [region.bound_to(src_buffers) for region in src.select(lane.share)]
-            target = [region.bound_to(buffers) for region in dst.select(lane.share)]
+    for overlap, conversion in overlaps:
+        if span := overlap.span(tokens):
+            source = [region.bound_to(src_buffers) for region in src.select(overlap.shard)]
+            target = [region.bound_to(buffers) for region in dst.select(overlap.shard)]
             copied = _copied_bytes(target)
             lowerings = pallas_kernels.reshard(
-                source, sources(lane.stripes, span), target, targets(lane.stripes, span), conversion
+                source,
+                sources(overlap.stripes, span),
+                target,
+                targets(overlap.stripes, span),
+                conversion,
             )
             record("reshard", lowerings, copied)
     return dst.holding_buffers(buffers)

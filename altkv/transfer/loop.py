@@ -21,7 +21,7 @@ from altkv.transfer.control.sockets import Event, Network
 from altkv.transfer.data.nixl import Agents
 from altkv.transfer.data.staging import Fence, Staging
 from altkv.transfer.pace import TICK_SECONDS, Pace
-from altkv.transfer.protocol.allocator import Pool
+from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.handshake import negotiate, rank_info
 from altkv.transfer.protocol.limits import MAX_BLOCKS, MAX_REQUESTS
 
@@ -82,7 +82,11 @@ class Endpoint(ABC):
             self._cache, plain_text("model", model), self.staging_bytes, checksum
         )
         self._network = Network(self._admission)
-        self._pool, self._clock, self._bytes_moved = Pool(self.staging_bytes), Clock(), 0
+        self._pool, self._clock, self._bytes_moved = (
+            StagingAllocator(self.staging_bytes),
+            Clock(),
+            0,
+        )
         self._lock, self._pace = threading.Lock(), Pace(spins=self._staging.gpu is not None)
         self._submitted: deque[tuple[Fence, Callable[[float], None]]] = deque()
         self._futures: set[Future[Any]] = set()

@@ -28,7 +28,7 @@ from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.handshake import describe
 from altkv.transfer.protocol.messages import Hello, RankInfo, Welcome, check_name
 from altkv.transfer.protocol.peers import WELCOME
-from altkv.transfer.protocol.receive_state import Clearing, Grant, Receiving, Request
+from altkv.transfer.protocol.receive_state import Clearing, Grant, ReceiveState, Request
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Receiver(Endpoint):
         )
         self._allow_remote = allow_remote
         self._links = _Links(self._network, self._side)
-        self._state = Receiving(self._side, self._links, self._pool, timeout_seconds)
+        self._state = ReceiveState(self._side, self._links, self._pool, timeout_seconds)
         self._unpacking: deque[tuple[Pending, Grant | Clearing]] = deque()
         self._rounded: set[tuple[str, str]] = set()  # the conversions that have been logged
         self._start(loopback_only=not allow_remote)

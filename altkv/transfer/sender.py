@@ -34,7 +34,7 @@ from altkv.transfer.protocol.messages import (
     check_name,
     unexpected,
 )
-from altkv.transfer.protocol.send_state import Load, Sending
+from altkv.transfer.protocol.send_state import Load, SendState
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class Sender(Endpoint):
             secret=secret,
             allowed_peers=allowed_peers,
         )
-        self._state = Sending(self._network.send, self._pool, lease_seconds)
+        self._state = SendState(self._network.send, self._pool, lease_seconds)
         self._instance = secrets.token_hex(8)
         self._remotes: dict[int, StagingInfo] = {}
         self._leaving: set[int] = set()  # peers that are kept only until their writes are over

@@ -29,7 +29,7 @@ from altkv.check.shrink import shrink
 from altkv.check.trial import Target, Trials
 from altkv.core import plan
 from altkv.core.layout import PACKED, VLLM_LAYOUTS, Slots
-from altkv.core.spec import Holding
+from altkv.core.spec import Shard
 
 TESTS = Path(__file__).parents[1]
 
@@ -229,9 +229,9 @@ def with_spec(**fields):
         ("DCP", tables, "local_positions", with_spec(interleave=5)),
         (
             "pipeline stages",
-            Holding,
+            Shard,
             "locate",
-            lambda real: lambda held, share: real(Holding(share.layers, held.heads), share),
+            lambda real: lambda held, share: real(Shard(share.layers, held.heads), share),
         ),
         (
             "kernel blocks",

@@ -67,7 +67,7 @@ def test_chunks_and_wires_are_those_that_a_receiver_unpacks(monkeypatch, prefill
     seen, unpack = defaultdict(list), Staging.unpack
 
     def counting(staging, wire, slot, *arguments, **options):
-        form = tuple(wire.lane.share.heads), wire.layout, wire.lane.match.wire.dtype
+        form = tuple(wire.overlap.shard.heads), wire.layout, wire.overlap.match.wire_spec.dtype
         seen[form].append(len(slot.tokens))
         return unpack(staging, wire, slot, *arguments, **options)
 

@@ -11,7 +11,7 @@ import oracle
 from altkv.bench.descriptors import contiguous_runs
 from altkv.core.groups import sections_of
 from altkv.core.layout import PACKED, VLLM_LAYOUTS, Layout
-from altkv.core.plan import lanes, match_sections
+from altkv.core.plan import match_sections, overlaps
 from altkv.core.tokens import local_range
 from altkv.deploy.descriptors import count_descriptors
 
@@ -21,13 +21,13 @@ SPREAD = 3  # between a request's blocks
 
 def last_lane(src, dst):
     ranks = src.ranks - 1, dst.ranks - 1
-    (lane,) = lanes(match_sections(sections_of(src), sections_of(dst)), *ranks)
-    return lane, *ranks
+    (overlap,) = overlaps(match_sections(sections_of(src), sections_of(dst)), *ranks)
+    return overlap, *ranks
 
 
-def addresses(spec, rank, lane):
-    layers, heads = spec.holding(rank).locate(lane.share)
-    tokens = lane.stripes.positions(lane.span(range(TOKENS)))
+def addresses(spec, rank, overlap):
+    layers, heads = spec.holding(rank).locate(overlap.shard)
+    tokens = overlap.stripes.positions(overlap.span(range(TOKENS)))
     local = np.array([len(local_range(spec, rank, range(token))) for token in tokens])
     slots = local // spec.block_size * SPREAD * spec.block_size + local % spec.block_size
     parts = Layout.parse(spec.layout).dense(spec.shape(SPREAD * TOKENS + 1, rank))
@@ -41,8 +41,8 @@ def addresses(spec, rank, lane):
 
 
 def listed_runs(src, dst):
-    lane, sender, receiver = last_lane(src, dst)
-    ours, theirs = addresses(src, sender, lane), addresses(dst, receiver, lane)
+    overlap, sender, receiver = last_lane(src, dst)
+    ours, theirs = addresses(src, sender, overlap), addresses(dst, receiver, overlap)
     order = ours.argsort()
     return 1 + int(((np.diff(ours[order]) != 1) | (np.diff(theirs[order]) != 1)).sum())
 

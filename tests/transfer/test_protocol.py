@@ -23,13 +23,13 @@ from altkv.transfer.control.addresses import Address
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.connection import Connection
 from altkv.transfer.protocol import messages as m
-from altkv.transfer.protocol.allocator import Pool
+from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.handshake import negotiate
 from altkv.transfer.protocol.leases import Offer
 from altkv.transfer.protocol.limits import MAX_CHUNKS
-from altkv.transfer.protocol.receive_state import Grant, Receiving, Request
-from altkv.transfer.protocol.send_state import Sending
+from altkv.transfer.protocol.receive_state import Grant, ReceiveState, Request
+from altkv.transfer.protocol.send_state import SendState
 
 STAGING, SECONDS, END = 8 * 512, 4, object()
 ENGINES = [(Address("a", 1),), (Address("b", 1), Address("b", 2))]
@@ -59,17 +59,17 @@ class Host:
     """A sender rank, doing for `Sending` what `Sender` does."""
 
     def __init__(self, world, side):
-        self.side, self.pool, self.offers, self.loads = side, Pool(STAGING), {}, []
-        self.state = Sending(lambda n, sent: world.links[n].back.append(sent), self.pool, SECONDS)
+        self.side, self.pool, self.offers, self.loads = side, StagingAllocator(STAGING), {}, []
+        self.state = SendState(lambda n, sent: world.links[n].back.append(sent), self.pool, SECONDS)
 
 
 class World:
     """The receiver's links, and everything at the far end of them."""
 
     def __init__(self):
-        self.now, self.links, self.pool = 0.0, [], Pool(STAGING)
+        self.now, self.links, self.pool = 0.0, [], StagingAllocator(STAGING)
         self.hosts = {a: Host(self, side(len(e), r)) for e in ENGINES for r, a in enumerate(e)}
-        self.state = Receiving(side(), self, self.pool, SECONDS)
+        self.state = ReceiveState(side(), self, self.pool, SECONDS)
         self.staging, self.requests, self.caches = {}, [], {}
 
     def connect(self, address):
@@ -303,7 +303,7 @@ def test_lone_sender_is_asked_at_once_and_late_offers_hold_one_slot():
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 99), st.booleans()), max_size=60))
 def test_slots_never_overlap_and_every_peer_finds_room(steps):
-    pool, taken = Pool(1 << 20), []
+    pool, taken = StagingAllocator(1 << 20), []
 
     def take(peer, wanted):
         size = (24, 100, 512)[peer % 3]

@@ -78,7 +78,13 @@ def agreements():
     total = checksum(chunk, range(3), seed=seed_of("ticket", 3), first_token=32)
     return {
         "wires": [
-            [w.number, *w.lane.share.layers, w.lane.match.wire.dtype, w.layout, w.chunk_tokens]
+            [
+                w.number,
+                *w.overlap.shard.layers,
+                w.overlap.match.wire_spec.dtype,
+                w.layout,
+                w.chunk_tokens,
+            ]
             for w in negotiate(SENDER, RECEIVER)
         ],
         "checksum": int(total) % MODULUS,

@@ -11,7 +11,7 @@ import nixl
 
 from altkv.errors import AltKVError, Cause, TransferError
 from altkv.transfer.data.staging import Staging
-from altkv.transfer.protocol.allocator import Slot
+from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.messages import StagingInfo
 
 if "NIXL_LOG_LEVEL" not in os.environ:
@@ -73,7 +73,7 @@ class Agent:
             with contextlib.suppress(*_ERRORS):  # NIXL forgets a dead peer by itself
                 self._nixl.remove_remote_agent(name)
 
-    def write(self, slot: Slot, peer: int, staging: StagingInfo, offset: int) -> Any:
+    def write(self, slot: Extent, peer: int, staging: StagingInfo, offset: int) -> Any:
         """Start one WRITE of a slot, and return a handle for `finished`."""
         self.meet(peer, staging)
         own, size = self._staging, slot.stop - slot.start

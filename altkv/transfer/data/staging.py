@@ -18,10 +18,10 @@ from altkv.cache.paged import PlacedCache, allocate_bytes, dense_regions, torch_
 from altkv.cache.tables import Place, Table
 from altkv.core.chunks import STAGING_BYTES
 from altkv.core.layout import Axis, Conversion, Region, Shape, Slots, Strides
-from altkv.core.spec import Holding
+from altkv.core.spec import Shard
 from altkv.errors import AltKVError, check_int
-from altkv.transfer.protocol.allocator import Slot
-from altkv.transfer.protocol.handshake import Wire
+from altkv.transfer.protocol.allocator import Extent
+from altkv.transfer.protocol.handshake import NegotiatedFormat
 
 UNIT_BYTES = 1024
 
@@ -97,8 +97,8 @@ class Staging:
         self.gpu: int | None = device.index if memory.is_cuda else None
         # Triton sums what it moves, and tells the host when it is done.
         self._courier = self._kernels.Courier(device) if hasattr(self._kernels, "Courier") else None
-        self._movers: WeakKeyDictionary[Wire, Mover] = WeakKeyDictionary()
-        self._clearers: dict[tuple[int, Holding], Mover] = {}
+        self._movers: WeakKeyDictionary[NegotiatedFormat, Mover] = WeakKeyDictionary()
+        self._clearers: dict[tuple[int, Shard], Mover] = {}
         if memory.is_cuda:
             torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
 
@@ -116,38 +116,59 @@ class Staging:
         finally:
             stream.synchronize()
 
-    def pack(self, wire: Wire, slot: Slot, slots: HostSlots, *, seed: int, first: int) -> Pending:
+    def pack(
+        self,
+        chunk_format: NegotiatedFormat,
+        extent: Extent,
+        slots: HostSlots,
+        *,
+        seed: int,
+        first: int,
+    ) -> Pending:
         """`seed` and `first`, the first token's ordinal on the wire, enter into the checksum."""
-        return self._move(wire, slot, slots, seed, first, packing=True)
+        return self._move(chunk_format, extent, slots, seed, first, packing=True)
 
-    def unpack(self, wire: Wire, slot: Slot, slots: HostSlots, *, seed: int, first: int) -> Pending:
-        return self._move(wire, slot, slots, seed, first, packing=False)
+    def unpack(
+        self,
+        chunk_format: NegotiatedFormat,
+        extent: Extent,
+        slots: HostSlots,
+        *,
+        seed: int,
+        first: int,
+    ) -> Pending:
+        return self._move(chunk_format, extent, slots, seed, first, packing=False)
 
     def clear(self, places: Sequence[Place]) -> Pending:
         """Zero some places, of which there is at least one."""
-        for section, slots, share in places:
-            if (clear := self._clearers.get((section, share))) is None:
+        for section, slots, shard in places:
+            if (clear := self._clearers.get((section, shard))) is None:
                 cache = self.cache.caches[section]
-                clear = self._mover(_zeros(cache, share), cache.select(share), None, None)
-                self._clearers[section, share] = clear
+                clear = self._mover(_zeros(cache, shard), cache.select(shard), None, None)
+                self._clearers[section, shard] = clear
             pending = clear(
                 Slots(np.zeros(len(slots), np.int64), 1, range(len(slots))), slots, 0, 0
             )
         return pending
 
-    def warm(self, wires: Sequence[Wire], *, packing: bool) -> None:
+    def warm(self, chunk_formats: Sequence[NegotiatedFormat], *, packing: bool) -> None:
         """Compile the Triton kernels that chunks on these wires will need, by moving no tokens."""
         if self.gpu is None or not self._courier:
             return
-        for wire in wires:
-            lane, number = wire.lane, wire.lane.match.source if packing else wire.lane.match.target
+        for chunk_format in chunk_formats:
+            overlap, number = (
+                chunk_format.overlap,
+                chunk_format.overlap.match.source if packing else chunk_format.overlap.match.target,
+            )
             table = Table.empty(self.cache.sections[number])
-            slots = table.slots(lane.stripes, range(0))
-            self._move(wire, Slot(0, 0, wire.token_bytes, 0), slots, 0, 0, packing)
+            slots = table.slots(overlap.stripes, range(0))
+            self._move(
+                chunk_format, Extent(0, 0, chunk_format.token_bytes, 0), slots, 0, 0, packing
+            )
             if not packing and not table.section.state:
                 self.clear([Place(number, table.tail, self.cache.caches[number].holding)])
-            if not packing and lane.match.src.spec.window:
-                self.clear([Place(number, slots, lane.share)])
+            if not packing and overlap.match.src.spec.window:
+                self.clear([Place(number, slots, overlap.shard)])
 
     def serve(self, cache: Any, until: Future[Any] | None) -> Any:
         raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
@@ -156,24 +177,32 @@ class Staging:
         """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
 
     def _move(
-        self, wire: Wire, slot: Slot, slots: HostSlots, seed: int, first: int, packing: bool
+        self,
+        chunk_format: NegotiatedFormat,
+        extent: Extent,
+        slots: HostSlots,
+        seed: int,
+        first: int,
+        packing: bool,
     ) -> Pending:
-        if (move := self._movers.get(wire)) is None:
-            move = self._movers[wire] = self._prepare(wire, packing)
-        staged = dense_slots(slot.tokens)
+        if (move := self._movers.get(chunk_format)) is None:
+            move = self._movers[chunk_format] = self._prepare(chunk_format, packing)
+        staged = dense_slots(extent.tokens)
         return move(slots, staged, seed, first) if packing else move(staged, slots, seed, first)
 
-    def _prepare(self, wire: Wire, packing: bool) -> Mover:
+    def _prepare(self, chunk_format: NegotiatedFormat, packing: bool) -> Mover:
         """The kernels between the cache and the whole pool, seen as one long chunk."""
-        match, share = wire.lane.match, wire.lane.share
-        sizes = len(share.layers), len(self.memory) // wire.token_bytes, len(share.heads), 1
-        shape = Shape(*sizes, match.wire.widths, match.wire.itemsize)
-        chunk = dense_regions(self.memory.view(torch_dtype(match.wire.dtype)), wire.layout, shape)
-        cache = self.cache.caches[match.source if packing else match.target].select(share)
-        conversion = wire.conversion if packing == wire.narrowed else None
+        match, shard = chunk_format.overlap.match, chunk_format.overlap.shard
+        sizes = len(shard.layers), len(self.memory) // chunk_format.token_bytes, len(shard.heads), 1
+        shape = Shape(*sizes, match.wire_spec.widths, match.wire_spec.itemsize)
+        chunk = dense_regions(
+            self.memory.view(torch_dtype(match.wire_spec.dtype)), chunk_format.layout, shape
+        )
+        cache = self.cache.caches[match.source if packing else match.target].select(shard)
+        conversion = chunk_format.conversion if packing == chunk_format.narrowed else None
         if packing:
-            return self._mover(cache, chunk, conversion, "dst" if wire.checksum else None)
-        return self._mover(chunk, cache, conversion, "src" if wire.checksum else None)
+            return self._mover(cache, chunk, conversion, "dst" if chunk_format.checksum else None)
+        return self._mover(chunk, cache, conversion, "src" if chunk_format.checksum else None)
 
     def _mover(
         self, src: Regions, dst: Regions, conversion: Conversion | None, summed: str | None
@@ -196,10 +225,10 @@ class Staging:
         return move
 
 
-def _zeros(cache: PlacedCache[Any], share: Holding) -> Regions:
+def _zeros(cache: PlacedCache[Any], shard: Shard) -> Regions:
     """One row of zeros, seen as every slot of `share`."""
     zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
-    layers, heads = len(share.layers), Axis(len(share.heads), 0)
+    layers, heads = len(shard.layers), Axis(len(shard.heads), 0)
     return [
         Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
         for width in cache.spec.widths

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from altkv.core.chunks import CHUNKS
 
 
-class Slot(NamedTuple):
+class Extent(NamedTuple):
     """A place for some tokens of one wire format."""
 
     start: int  # in bytes, a multiple of `token_bytes`
@@ -26,15 +26,15 @@ class Slot(NamedTuple):
         return range(self.start // self.token_bytes, self.stop // self.token_bytes)
 
 
-class Pool:
+class StagingAllocator:
     def __init__(self, size: int) -> None:
         self.size, self.used, self.peak = size, 0, 0
-        self._slots: list[Slot] = []  # in order
+        self._slots: list[Extent] = []  # in order
         self._held: Counter[int] = Counter()  # bytes, by peer
 
     def take(
         self, peer: int, wanted: int, *, token_bytes: int, chunk_tokens: int, ranks: int
-    ) -> Slot | None:
+    ) -> Extent | None:
         """A slot for up to `wanted` tokens, or None if the peer must wait.
 
         Args:
@@ -49,7 +49,7 @@ class Pool:
             size = min(wanted, longest) * token_bytes
             allowed = size <= room or (size == token_bytes and not held)
             if allowed and (start := self._gap(size, token_bytes)) is not None:
-                bisect.insort(self._slots, slot := Slot(start, start + size, token_bytes, peer))
+                bisect.insort(self._slots, slot := Extent(start, start + size, token_bytes, peer))
                 self._held[peer] += size
                 self.used += size
                 self.peak = max(self.peak, self.used)
@@ -57,7 +57,7 @@ class Pool:
             longest //= 2
         return None
 
-    def give_back(self, slot: Slot) -> None:
+    def give_back(self, slot: Extent) -> None:
         self._slots.remove(slot)
         self.used -= slot.stop - slot.start
         self._held -= {slot.peer: slot.stop - slot.start}

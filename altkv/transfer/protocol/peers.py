@@ -10,8 +10,8 @@ from typing import Protocol
 
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.control.addresses import Address
-from altkv.transfer.protocol.allocator import Pool, Slot
-from altkv.transfer.protocol.handshake import Wire
+from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.messages import Message, RankInfo
 
 WELCOME = -1  # the question that a Hello is
@@ -32,11 +32,11 @@ class Peer:
     address: Address
     heard: float
     side: RankInfo | None = None  # once it has welcomed this rank
-    wires: Sequence[Wire] = ()
+    wires: Sequence[NegotiatedFormat] = ()
     engine: Sequence[int] = ()  # the peers with which it has been found to be one whole engine
     lease_seconds: float = float("inf")
     owed: dict[int, float] = field(default_factory=dict)  # unanswered questions: their deadlines
-    slots: dict[int, Slot] = field(default_factory=dict)  # that it may write, by question
+    slots: dict[int, Extent] = field(default_factory=dict)  # that it may write, by question
     error: AltKVError | None = None  # with no `given_up`, a refusal: it still takes releases
     logged: bool = False
     given_up: bool = False
@@ -45,7 +45,11 @@ class Peer:
 
 class Peers:
     def __init__(
-        self, links: Links, pool: Pool, timeout: float, on_failure: Callable[[Peer], None]
+        self,
+        links: Links,
+        pool: StagingAllocator,
+        timeout: float,
+        on_failure: Callable[[Peer], None],
     ) -> None:
         self._links, self._pool, self._timeout = links, pool, timeout
         self._on_failure = on_failure

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from altkv.backends.slots import HostSlots
 from altkv.cache.tables import Place, Tables
-from altkv.core.spec import Holding
+from altkv.core.spec import Shard
 from altkv.core.tokens import live_tokens
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.protocol.allocator import Pool, Slot
+from altkv.transfer.protocol.allocator import Extent, StagingAllocator
 from altkv.transfer.protocol.claims import Claim, Claims
-from altkv.transfer.protocol.handshake import Wire, check_senders, negotiate
+from altkv.transfer.protocol.handshake import NegotiatedFormat, check_senders, negotiate
 from altkv.transfer.protocol.limits import MAX_CHUNKS
 from altkv.transfer.protocol.messages import (
     Busy,
@@ -43,7 +43,7 @@ class Request:
     peers: Sequence[Peer] = ()
     number: int | None = None  # once every peer has welcomed this rank
     unready: set[Peer] = field(default_factory=set)
-    unasked: dict[Peer, deque[tuple[Wire, range]]] = field(default_factory=dict)
+    unasked: dict[Peer, deque[tuple[NegotiatedFormat, range]]] = field(default_factory=dict)
     unfilled: Sequence[Place] = ()  # to be cleared
     granted: int = 0  # slots, until they are unpacked
     unpacking: int = 0  # kernels that write its blocks
@@ -55,17 +55,17 @@ class Request:
 class Grant:
     """A staging slot that a sender may write, or has written."""
 
-    slot: Slot
+    slot: Extent
     request: Request
     peer: Peer
-    wire: Wire
+    wire: NegotiatedFormat
     tokens: range  # as the wire counts them
     checksum: int = 0  # the sender's
 
     @property
     def slots(self) -> HostSlots:
-        lane = self.wire.lane
-        return self.request.tables[lane.match.target].slots(lane.stripes, self.tokens)
+        overlap = self.wire.overlap
+        return self.request.tables[overlap.match.target].slots(overlap.stripes, self.tokens)
 
 
 class Clearing(NamedTuple):
@@ -75,10 +75,12 @@ class Clearing(NamedTuple):
     places: Sequence[Place]
 
 
-class Receiving:
+class ReceiveState:
     """The caller runs the kernels for each of `written`, and then calls `unpacked`."""
 
-    def __init__(self, side: RankInfo, links: Links, pool: Pool, timeout: float) -> None:
+    def __init__(
+        self, side: RankInfo, links: Links, pool: StagingAllocator, timeout: float
+    ) -> None:
         self._side, self._send, self._pool, self._timeout = side, links.send, pool, timeout
         self.peers = Peers(links, pool, timeout, self._fail_requests_to)
         self.claims = Claims(self.peers, links.send, timeout)
@@ -222,7 +224,7 @@ class Receiving:
         request.unready = set(sources)
         opening = Open(number, request.claim.ticket, request.digest, tokens.start, tokens.stop)
         for peer in sources:
-            spans = ((wire, wire.lane.span(tokens)) for wire in peer.wires)
+            spans = ((wire, wire.overlap.span(tokens)) for wire in peer.wires)
             if wanted := deque((wire, span) for wire, span in spans if span):
                 request.unasked[peer] = wanted
             self._ask(peer, opening, now)
@@ -339,18 +341,20 @@ class Receiving:
 
 def _unfilled(request: Request, rank: int, *, tails: bool) -> list[Place]:
     """The ends of the last blocks, and a window's first tokens if the sender has dropped them."""
-    lanes = [wire.lane for peer in request.peers for wire in peer.wires]
+    overlaps = [wire.overlap for peer in request.peers for wire in peer.wires]
     places = []
     for number, table in request.tables.items():
         if tails and table.tail:  # a draft layer that no sender has is left alone
-            shares = [lane.share for lane in lanes if lane.match.target == number]
-            layers = tuple(dict.fromkeys(name for share in shares for name in share.layers))
-            if share := Holding(layers, table.section.spec.heads(rank)):
-                places.append(Place(number, table.tail, share))
-    for lane in lanes:
-        if lane.match.src.spec.window:
-            table = request.tables[lane.match.target]
-            live = lane.stripes.ordinals(live_tokens(table.section, request.tokens))
-            dropped = range(live.start, lane.span(request.tokens).start)
-            places.append(Place(lane.match.target, table.slots(lane.stripes, dropped), lane.share))
+            shards = [overlap.shard for overlap in overlaps if overlap.match.target == number]
+            layers = tuple(dict.fromkeys(name for shard in shards for name in shard.layers))
+            if shard := Shard(layers, table.section.spec.heads(rank)):
+                places.append(Place(number, table.tail, shard))
+    for overlap in overlaps:
+        if overlap.match.src.spec.window:
+            table = request.tables[overlap.match.target]
+            live = overlap.stripes.ordinals(live_tokens(table.section, request.tokens))
+            dropped = range(live.start, overlap.span(request.tokens).start)
+            places.append(
+                Place(overlap.match.target, table.slots(overlap.stripes, dropped), overlap.shard)
+            )
     return [place for place in places if place.slots]

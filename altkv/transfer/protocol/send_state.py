@@ -9,8 +9,8 @@ from typing import NamedTuple
 from altkv.backends.checksum import MODULUS, seed_of
 from altkv.backends.slots import HostSlots
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.protocol.allocator import Pool, Slot
-from altkv.transfer.protocol.handshake import Wire
+from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.leases import Lease, Leases, Offer
 from altkv.transfer.protocol.limits import MAX_CHUNKS, MAX_REQUESTS
 from altkv.transfer.protocol.messages import (
@@ -60,7 +60,7 @@ class Chunk:
 class Peer:
     number: int
     side: RankInfo
-    wires: Sequence[Wire]
+    wires: Sequence[NegotiatedFormat]
     heard: float
     last_question: int = -1
     readers: dict[int, Reader] = field(default_factory=dict)
@@ -73,21 +73,21 @@ class Load(NamedTuple):
     """Tokens to pack into `slot`, and then to write `offset` bytes into the peer's staging."""
 
     peer: Peer
-    wire: Wire
+    wire: NegotiatedFormat
     chunk: Chunk
     lease: Lease
     tokens: range  # as the wire counts them
     slots: HostSlots
     seed: int
-    slot: Slot
+    slot: Extent
     offset: int
 
 
-class Sending:
+class SendState:
     """The caller takes each `next_load` through `packed` and then `ended`."""
 
     def __init__(
-        self, send: Callable[[int, Message], None], pool: Pool, lease_seconds: float
+        self, send: Callable[[int, Message], None], pool: StagingAllocator, lease_seconds: float
     ) -> None:
         self._send, self._pool = send, pool
         self.leases = Leases(lease_seconds, self._tell_readers)
@@ -100,7 +100,9 @@ class Sending:
                 self._answer(self._peers[number], self._peers[number].readers[request], offer)
             self.leases.end_if_released(lease)
 
-    def add_peer(self, number: int, side: RankInfo, wires: Sequence[Wire], now: float) -> None:
+    def add_peer(
+        self, number: int, side: RankInfo, wires: Sequence[NegotiatedFormat], now: float
+    ) -> None:
         """A peer with no wire, because it needs nothing or was refused, can still release."""
         self._peers[number] = Peer(number, side, wires, now)
 
@@ -179,7 +181,7 @@ class Sending:
         except TransferError as error:
             self._refuse(peer, opening.number, error)
             return
-        spans = [wire.lane.span(range(opening.start, opening.stop)) for wire in peer.wires]
+        spans = [wire.overlap.span(range(opening.start, opening.stop)) for wire in peer.wires]
         reader = peer.readers[opening.number] = Reader(lease, opening, now + EARLY_SECONDS, spans)
         lease.readers.add((peer.number, opening.number))
         self.leases.renew(lease.ticket, now)
@@ -259,7 +261,7 @@ class Sending:
         lease.packing += 1
         self.leases.renew(lease.ticket, now)
         offset = (pull.position + tokens.start - pull.start) * wire.token_bytes
-        slots = lease.offer.tables[wire.lane.match.source].slots(wire.lane.stripes, tokens)
+        slots = lease.offer.tables[wire.overlap.match.source].slots(wire.overlap.stripes, tokens)
         seed = seed_of(lease.ticket, wire.number)
         return Load(peer, wire, chunk, lease, tokens, slots, seed, slot, offset)
 
