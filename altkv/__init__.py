@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from altkv.backends.watch import PallasRun, watch_pallas
 from altkv.check.report import CheckFailed
 from altkv.core.groups import MixedSpec, StateSpec
+from altkv.core.identity import Identity
 from altkv.core.layout import layout_from_stride_order, stride_order_of
 from altkv.core.plan import Piece, Plan, plan_transfer
 from altkv.core.spec import CacheSpec
@@ -41,6 +42,7 @@ __all__ = [
     "AltKVError",
     "CacheSpec",
     "CheckFailed",
+    "Identity",
     "MixedCache",
     "MixedSpec",
     "PagedCache",

@@ -10,7 +10,6 @@ are logical, so no layout enters into it, and the sums of any two sets of tokens
 It catches accidents, not forgery.
 """
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -20,14 +19,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from altkv.core.checksum import MODULUS
 from altkv.core.layout import Axis, Region
-
-MODULUS = 1 << 64
-
-
-def seed_of(ticket: str, wire: int = 0) -> int:
-    digest = hashlib.blake2b(ticket.encode(), digest_size=8, salt=wire.to_bytes(8)).digest()
-    return int.from_bytes(digest, "little")
 
 
 def checksum(

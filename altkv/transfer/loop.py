@@ -18,6 +18,7 @@ from altkv.cache.tables import Blocks, Tables
 from altkv.errors import AltKVError, TransferError, check_tokens, check_type, plain_text
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.sockets import Event, Network
+from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.nixl import Agents
 from altkv.transfer.data.staging import Fence, Staging
 from altkv.transfer.pace import TICK_SECONDS, Pace
@@ -66,7 +67,7 @@ class Endpoint(ABC):
         cache: AnyCache,
         *,
         model: str,
-        staging_bytes: int | None,
+        staging_bytes: int | StagingMemory | None,
         backend: str | None,
         patience: float,
         checksum: bool,
@@ -254,7 +255,9 @@ class Endpoint(ABC):
             self._network.flush()
 
 
-def _staging_for(cache: Any, size: int | None, backend: str | None, patience: float) -> Staging:
+def _staging_for(
+    cache: Any, size: int | StagingMemory | None, backend: str | None, patience: float
+) -> Staging:
     sectioned = Sectioned(cache)
     if isinstance(cache, TORCH_HELD):
         return Staging(sectioned, cache.device, size, backend)

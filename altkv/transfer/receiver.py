@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from altkv.backends.checksum import seed_of
 from altkv.cache.mixed import AnyCache
 from altkv.cache.tables import Blocks
+from altkv.core.checksum import seed_of
 from altkv.core.spec import ITEMSIZES, MAX_RANKS
 from altkv.errors import AltKVError, check_type
 from altkv.transfer.control.addresses import Address, is_loopback, resolve, split_address
 from altkv.transfer.control.sockets import Broken, Closed, Event, Network
+from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.nixl import Agent, Agents
 from altkv.transfer.data.staging import Pending
 from altkv.transfer.loop import (
@@ -83,7 +84,7 @@ class Receiver(Endpoint):
         *,
         model: str,
         allow_remote: bool = False,
-        staging_bytes: int | None = None,
+        staging_bytes: int | StagingMemory | None = None,
         timeout_seconds: float = TIMEOUT_SECONDS,
         backend: str | None = None,
         checksum: bool = True,

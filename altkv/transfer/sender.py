@@ -14,6 +14,7 @@ from altkv.cache.tables import Blocks
 from altkv.errors import MAX_TOKENS, AltKVError, TransferError, check_int
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.control.sockets import Broken, Closed, Event
+from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.nixl import Agent
 from altkv.transfer.data.staging import Pending
 from altkv.transfer.loop import (
@@ -81,7 +82,7 @@ class Sender(Endpoint):
         model: str,
         host: str = "127.0.0.1",
         port: int = 0,
-        staging_bytes: int | None = None,
+        staging_bytes: int | StagingMemory | None = None,
         lease_seconds: float = LEASE_SECONDS,
         timeout_seconds: float = TIMEOUT_SECONDS,
         backend: str | None = None,

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import oracle
-from altkv.backends.checksum import seed_of
 from altkv.backends.slots import token_slots
 from altkv.cache.mixed import Sectioned
+from altkv.core.checksum import seed_of
 from altkv.transfer.data.staging import Staging
-from altkv.transfer.protocol.allocator import Slot
+from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.handshake import negotiate, rank_info
 
 SEED = seed_of("ticket")
@@ -50,7 +50,7 @@ class Rank:
     def run(self, kernel, tokens, position=3, seed=SEED):
         wire = self.wires[kernel]
         size, block = wire.token_bytes, self.cache.spec.block_size
-        slot = Slot(position * size, (position + len(tokens)) * size, size, 0)
+        slot = Extent(position * size, (position + len(tokens)) * size, size, 0)
         slots = token_slots("", [5, 2, 7], tokens, block_size=block, num_blocks=8, distinct=True)
         pending = getattr(self.staging, kernel)(wire, slot, slots, seed=seed, first=tokens.start)
         while not pending.passed():

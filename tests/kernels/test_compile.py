@@ -18,8 +18,7 @@ from altkv.check.cases import Scope, parse_case
 from altkv.check.draw import draw_case
 from altkv.check.trial import Target, Trials
 from altkv.core.layout import Conversion, Shape
-from altkv.triton_kernels import Courier, tiles, tracked_reshard
-from altkv.triton_kernels import reshard_kernel as reshard
+from altkv.triton_kernels import Courier, reshard, tiles, tracked_reshard
 
 CPU, GPU, AMD = torch.device("cpu"), torch.device("cuda"), "gfx942"
 

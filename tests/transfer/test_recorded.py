@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import altkv
-from altkv.backends.checksum import MODULUS, checksum, seed_of
+from altkv.backends.checksum import checksum
 from altkv.cache.paged import dense_regions
+from altkv.core.checksum import MODULUS, seed_of
 from altkv.core.groups import sections_of
 from altkv.core.layout import Shape
 from altkv.errors import Cause

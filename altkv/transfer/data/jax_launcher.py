@@ -20,6 +20,7 @@ from altkv.cache.jax import JaxCache
 from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import PlacedCache
 from altkv.errors import AltKVError, check_type
+from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.staging import Pending, Staging
 
 
@@ -46,7 +47,11 @@ class _Task:
 
 class JaxStaging(Staging):
     def __init__(
-        self, cache: JaxCache, size: int | None, backend: str | None, patience: float
+        self,
+        cache: JaxCache,
+        size: int | StagingMemory | None,
+        backend: str | None,
+        patience: float,
     ) -> None:
         check_jax_backend(backend)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in cache.leaves):

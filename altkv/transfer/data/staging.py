@@ -11,19 +11,18 @@ import numpy as np
 import torch
 
 from altkv.backends import Regions, kernels
-from altkv.backends.checksum import MODULUS, checksum
+from altkv.backends.checksum import checksum
 from altkv.backends.slots import HostSlots, dense_slots
 from altkv.cache.mixed import Sectioned
-from altkv.cache.paged import PlacedCache, allocate_bytes, dense_regions, torch_dtype
+from altkv.cache.paged import PlacedCache, dense_regions, torch_dtype
 from altkv.cache.tables import Place, Table
-from altkv.core.chunks import STAGING_BYTES
+from altkv.core.checksum import MODULUS
 from altkv.core.layout import Axis, Conversion, Region, Shape, Slots, Strides
 from altkv.core.spec import Shard
-from altkv.errors import AltKVError, check_int
+from altkv.errors import AltKVError
+from altkv.transfer.data.memory import StagingMemory, staging_tensor
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.handshake import NegotiatedFormat
-
-UNIT_BYTES = 1024
 
 
 class Pending(Protocol):
@@ -67,33 +66,27 @@ _reserved: list[torch.Tensor] = []
 
 def reserve_staging(device: torch.device, size: int) -> None:
     """Set a pool aside for a later `Staging`, before an engine takes all the memory there is."""
-    _reserved.append(_allocate(device, _pool_bytes(device, size)))
+    _reserved.append(StagingMemory(device, size).tensor)
 
 
-def _pool_bytes(device: torch.device, size: int | None) -> int:
-    size = STAGING_BYTES[device.type] if size is None else size
-    return check_int("staging_bytes", size, UNIT_BYTES, 1 << 40) // UNIT_BYTES * UNIT_BYTES
-
-
-def _allocate(device: torch.device, size: int) -> torch.Tensor:
-    remedy = "lower staging_bytes, or leave more memory outside the KV cache"
-    return allocate_bytes(size, device, remedy=remedy)
-
-
-def _take(device: torch.device, size: int) -> torch.Tensor:
+def _take(device: torch.device, size: int | StagingMemory | None) -> torch.Tensor:
     for index, memory in enumerate(_reserved):
         if memory.device == device and len(memory) == size:
             return _reserved.pop(index)
-    return _allocate(device, size)
+    return staging_tensor(device, size)
 
 
 class Staging:
     def __init__(
-        self, cache: Sectioned, device: torch.device, size: int | None, backend: str | None
+        self,
+        cache: Sectioned,
+        device: torch.device,
+        size: int | StagingMemory | None,
+        backend: str | None,
     ) -> None:
         self.cache, self.device = cache, device
         self._kernels: Any = kernels(backend, device)
-        self.memory = memory = _take(device, _pool_bytes(device, size))
+        self.memory = memory = _take(device, size)
         self.gpu: int | None = device.index if memory.is_cuda else None
         # Triton sums what it moves, and tells the host when it is done.
         self._courier = self._kernels.Courier(device) if hasattr(self._kernels, "Courier") else None
