@@ -31,7 +31,7 @@ from altkv.bench.timing import Progress
 from altkv.bench.traffic import OTHERS, Others
 from altkv.errors import AltKVError
 from altkv.harness.engine import ROLES, Engine, log_folder, stop_all, wait_until_ready
-from altkv.vllm_plugin.version import check_version
+from altkv.vllm_plugin.compat.version import check_version
 
 ALONE, DECODE_BUSY, PREFILL_BUSY = "alone", f"beside {OTHERS} others", "prefill busy"
 TURNS, ROUNDS = 3, 5  # each contender's turns in a case, and the most rounds in one

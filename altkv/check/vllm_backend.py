@@ -14,7 +14,7 @@ from altkv.check.scene import Scene
 from altkv.check.subjects import KV_CACHE_DTYPES, Inputs, engine_view, load_object
 from altkv.core.layout import VLLM_LAYOUTS
 from altkv.errors import AltKVError
-from altkv.vllm_plugin.version import check_version
+from altkv.vllm_plugin.compat.version import check_version
 
 BLOCK_SIZES = (16, 32, 48, 64, 128)
 

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from altkv.core.extras import install_advice
 from altkv.doctor.finding import Finding
-from altkv.vllm_plugin import version
+from altkv.vllm_plugin.compat import version
 
 CHECK = "vLLM plugin"
 REINSTALL = "install altkv with pip into the environment that vLLM runs in"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from altkv.core import extras
 from altkv.core.extras import install_advice
 from altkv.doctor.finding import Finding
-from altkv.vllm_plugin.version import SUPPORTED
+from altkv.vllm_plugin.compat.version import SUPPORTED
 
 # The oldest release series that has been tested, and the newest.
 TESTED = {

@@ -15,7 +15,7 @@ from altkv.errors import AltKVError
 from altkv.harness.engine import Engine, log_folder, stop_all, wait_until_ready
 from altkv.harness.router import hand_over
 from altkv.harness.small_engines import small_arguments, small_environment
-from altkv.vllm_plugin.version import check_version
+from altkv.vllm_plugin.compat.version import check_version
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from altkv.errors import AltKVError
-from altkv.vllm_plugin.version import check_version
+from altkv.vllm_plugin.compat.version import check_version
 
 check_version()
 

@@ -25,7 +25,7 @@ def register() -> None:
             register_backend(AttentionBackendEnum.CUSTOM, f"altkv.{name}")
     except (ImportError, AttributeError):
         # A vLLM too far from the supported one must still start for those who do not use altkv.
-        from altkv.vllm_plugin.version import is_supported
+        from altkv.vllm_plugin.compat.version import is_supported
 
         if is_supported():
             raise

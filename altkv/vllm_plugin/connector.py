@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from altkv.vllm_plugin.version import check_version
+from altkv.vllm_plugin.compat.version import check_version
 
 check_version()
 

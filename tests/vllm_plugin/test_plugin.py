@@ -24,7 +24,7 @@ from altkv.transfer.engine.settings import staging_pools
 from altkv.transfer.engine.tickets import Remote, prompt_digest, read_params, write_params
 from altkv.vllm_cpu.attention import TorchBackend, TorchImpl
 from altkv.vllm_cpu.mla import TorchMLAImpl
-from altkv.vllm_plugin import version
+from altkv.vllm_plugin.compat import version
 from altkv.vllm_plugin.pages import AXES
 from altkv.vllm_plugin.support import check_attention_backend
 

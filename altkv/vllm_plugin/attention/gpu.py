@@ -4,7 +4,7 @@ import os
 from typing import Any, ClassVar
 
 from altkv.core import validate as spelling
-from altkv.vllm_plugin.version import check_version
+from altkv.vllm_plugin.compat.version import check_version
 
 check_version()
 
