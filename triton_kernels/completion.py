@@ -55,7 +55,7 @@ class Receipt:
         self.parcel, self._asked = parcel, time.monotonic()
         self._total: int | None = None
 
-    def passed(self) -> bool:
+    def done(self) -> bool:
         if self._total is None:
             low, high = self.parcel.host[ANSWER:TOTAL].tolist()
             if low & high & MARK:
@@ -109,7 +109,7 @@ class Courier:
         return receipt
 
     def _take(self, count: int) -> Parcel:
-        while self._under_way and self._under_way[0].passed():
+        while self._under_way and self._under_way[0].done():
             self._free.append(self._under_way.popleft().parcel)
         if self._free and len((parcel := self._free.pop()).host) >= count:
             return parcel

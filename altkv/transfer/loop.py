@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypeVar
 
 from altkv.backends.slots import CPU
-from altkv.cache.mixed import TORCH_HELD, AnyCache, Sectioned
+from altkv.cache.mixed import AnyCache
 from altkv.cache.paged import Cache
 from altkv.cache.tables import Blocks, Tables
 from altkv.errors import AltKVError, TransferError, check_tokens, check_type, plain_text
@@ -20,7 +20,7 @@ from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.sockets import Event, Network
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.nixl import Agents
-from altkv.transfer.data.staging import Fence, Staging
+from altkv.transfer.data.staging import Fence, make_staging
 from altkv.transfer.pace import TICK_SECONDS, Pace
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.handshake import negotiate, rank_info
@@ -77,7 +77,7 @@ class Endpoint(ABC):
         check_type("model", model, str, "a string that names the weights")
         check_type("checksum", checksum, bool, "True or False")
         self._admission = Admission(secret, allowed_peers)
-        self._staging = _staging_for(cache, staging_bytes, backend, patience)
+        self._staging = make_staging(cache, staging_bytes, backend, patience)
         self._cache = self._staging.cache
         self._side = rank_info(
             self._cache, plain_text("model", model), self.staging_bytes, checksum
@@ -244,7 +244,7 @@ class Endpoint(ABC):
         while not self._stopped:
             self._listen(self._pace.rest(moving=moving, fenced=bool(self._submitted)))
             now = self._clock.read()
-            while self._submitted and self._submitted[0][0].passed():
+            while self._submitted and self._submitted[0][0].done():
                 self._submitted.popleft()[1](now)
                 self._pace.stir()
             if now >= next_tick:
@@ -253,17 +253,6 @@ class Endpoint(ABC):
                 next_tick = now + TICK_SECONDS
             moving = self._advance(now)
             self._network.flush()
-
-
-def _staging_for(
-    cache: Any, size: int | StagingMemory | None, backend: str | None, patience: float
-) -> Staging:
-    sectioned = Sectioned(cache)
-    if isinstance(cache, TORCH_HELD):
-        return Staging(sectioned, cache.device, size, backend)
-    from altkv.transfer.data.jax_launcher import JaxStaging
-
-    return JaxStaging(cache, size, backend, patience)
 
 
 def check_seconds(name: str, value: float) -> float:

@@ -230,7 +230,7 @@ class Receiver(Endpoint):
                 )
             self._unpacking.append((unpacking, grant))
             self._pace.stir()
-        while self._unpacking and self._unpacking[0][0].passed():
+        while self._unpacking and self._unpacking[0][0].done():
             unpacking, grant = self._unpacking.popleft()
             if isinstance(grant, Grant):
                 self._bytes_moved += grant.slot.stop - grant.slot.start

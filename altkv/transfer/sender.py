@@ -212,7 +212,7 @@ class Sender(Endpoint):
     def _advance_job(self, job: Job, now: float) -> None:
         load, peer = job.load, job.load.peer.number
         if job.agent is None:
-            if not job.packing.passed():
+            if not job.packing.done():
                 if now >= job.deadline:
                     raise TransferError("a kernel has not finished packing", cause="timeout")
                 return

@@ -53,7 +53,7 @@ class Rank:
         slot = Extent(position * size, (position + len(tokens)) * size, size, 0)
         slots = token_slots("", [5, 2, 7], tokens, block_size=block, num_blocks=8, distinct=True)
         pending = getattr(self.staging, kernel)(wire, slot, slots, seed=seed, first=tokens.start)
-        while not pending.passed():
+        while not pending.done():
             pass
         self.staged = self.staging.memory[slot.start : slot.stop].view(len(tokens), 2, 4, -1)
         return pending.checksum()

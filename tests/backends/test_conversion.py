@@ -126,7 +126,7 @@ def test_tritons_checksum_is_of_the_bits_on_the_wire(device, source, to, parts, 
         (src, dst, conversion), memory = prepare(bits, source, to, scales, device)
         courier, summed = Courier(memory.device), "dst" if packing else "src"
         receipt = tracked_reshard(src, dst, conversion, courier, summed=summed)(slots, slots, 99, 7)
-        while not receipt.passed():
+        while not receipt.done():
             pass
         sums.append(receipt.checksum())
         expected = checksum(dst if packing else src, range(5), seed=99, first_token=7)

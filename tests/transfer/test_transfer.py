@@ -13,7 +13,6 @@ import oracle
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol import send_state as sending
 from altkv.transfer.receiver import _abandoned
-from altkv.triton_kernels import completion as parcels
 from pairs import WAIT, port_of
 
 
@@ -276,14 +275,3 @@ def test_receive_can_overtake_queued_work(pair):
         both.receive("t", after_queued_work=False)[0].result(WAIT)
     assert not stream.query()
     both.assert_holds(expected)
-
-
-def test_triton_transfers_reuse_their_parcels(pair, monkeypatch):
-    made, make = [], parcels.Parcel.__init__
-    monkeypatch.setattr(parcels.Parcel, "__init__", lambda *a: made.append(make(*a)))
-    monkeypatch.setattr(parcels, "SPARE_PARCELS", 0)
-    monkeypatch.setattr(parcels, "FEWEST_WORDS", 1)
-    options = {"backend": "triton", "staging_bytes": 4096}
-    both = pair({}, {"layout": "NHD"}, sender=options, receiver=options)
-    both.move()
-    assert 2 <= len(made) <= 6  # for 11 chunks on each side

@@ -32,11 +32,11 @@ class _Task:
     fence: Pending | None = None
     error: BaseException | None = None
 
-    def passed(self) -> bool:
+    def done(self) -> bool:
         if self.error:
             raise AltKVError(f"a kernel failed in serve(): {self.error!r}")
         if self.fence:
-            return self.fence.passed()
+            return self.fence.done()
         self.staging.check_attended(self.queued_at)
         return False
 

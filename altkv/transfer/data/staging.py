@@ -13,7 +13,7 @@ import torch
 from altkv.backends import Regions, kernels
 from altkv.backends.checksum import checksum
 from altkv.backends.slots import HostSlots, dense_slots
-from altkv.cache.mixed import Sectioned
+from altkv.cache.mixed import TORCH_HELD, Sectioned
 from altkv.cache.paged import PlacedCache, dense_regions, torch_dtype
 from altkv.cache.tables import Place, Table
 from altkv.core.checksum import MODULUS
@@ -26,7 +26,7 @@ from altkv.transfer.protocol.handshake import NegotiatedFormat
 
 
 class Pending(Protocol):
-    def passed(self) -> bool:
+    def done(self) -> bool:
         """Whether the work is done. It never waits."""
 
     def checksum(self) -> int:
@@ -48,7 +48,7 @@ class Fence:
             # Even on an idle stream, an event has to wait for this process's turn on the GPU.
             self._event = None if stream.query() else stream.record_event()
 
-    def passed(self) -> bool:
+    def done(self) -> bool:
         return self._event is None or bool(self._event.query())
 
     def checksum(self) -> int:
@@ -216,6 +216,17 @@ class Staging:
             return Fence(device, checksum(chunk, staged.tokens, seed=seed, first_token=first))
 
         return move
+
+
+def make_staging(
+    cache: Any, size: int | StagingMemory | None, backend: str | None, patience: float
+) -> Staging:
+    sectioned = Sectioned(cache)
+    if isinstance(cache, TORCH_HELD):
+        return Staging(sectioned, cache.device, size, backend)
+    from altkv.transfer.data.jax_launcher import JaxStaging
+
+    return JaxStaging(cache, size, backend, patience)
 
 
 def _zeros(cache: PlacedCache[Any], shard: Shard) -> Regions:
