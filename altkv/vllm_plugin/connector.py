@@ -16,10 +16,10 @@ from vllm.logger import init_logger
 from altkv.transfer.data.staging import reserve_staging
 from altkv.transfer.engine.settings import read_settings, staging_pools
 from altkv.vllm_plugin.engine_cache import EngineCache, adopt_cache
-from altkv.vllm_plugin.metadata import RankAddress, Report, Work
-from altkv.vllm_plugin.metrics import Figures, Metrics
+from altkv.vllm_plugin.metadata import RankAddress, WorkerReport, StepCommands
+from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.scheduler import Scheduler
-from altkv.vllm_plugin.spans import Spans
+from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.support import check_supported
 from altkv.vllm_plugin.worker import Worker
 
@@ -35,7 +35,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config, kv_cache_config)
         admission = read_settings(self._kv_transfer_config).admission()
-        self._scheduler = Scheduler(admission, Spans(vllm_config, kv_cache_config))
+        self._scheduler = Scheduler(admission, PromptRules(vllm_config, kv_cache_config))
         self._cache: EngineCache | None = None
         self._worker: Worker | None = None
 
@@ -65,14 +65,14 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Figures:
-        return Figures(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
-    ) -> Metrics:
-        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    ) -> PrometheusMetrics:
+        return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # In the scheduler.
 
@@ -100,15 +100,15 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Work:
-        return self._scheduler.take_work(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> StepCommands:
+        return self._scheduler.take_commands(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.update(connector_output)
 
-    def get_kv_connector_stats(self) -> Figures | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         """Workers have none: they report to the scheduler, which counts each request once."""
-        return self._scheduler.take_figures()
+        return self._scheduler.take_stats()
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
@@ -135,7 +135,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         sender = self._worker.sender if self._worker else None
         return RankAddress(sender.address) if sender else None
 
-    def bind_connector_metadata(self, connector_metadata: Work) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepCommands) -> None:
         """This comes before the step's forward pass, so transfers do not queue behind that."""
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
@@ -150,7 +150,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             return self._worker.results()
         return super().get_transfer_results(finished_req_ids)
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> WorkerReport | None:
         return self._worker.take_report() if self._worker else None
 
     def shutdown(self) -> None:

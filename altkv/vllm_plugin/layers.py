@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.pages import cache_dtype
-from altkv.vllm_plugin.spans import window_of
+from altkv.vllm_plugin.prompt_rules import window_of
 
 
 def attention_fields(

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from altkv.errors import AltKVError, Cause
-from altkv.transfer.engine.tickets import Remote
+from altkv.transfer.engine.tickets import SignedTicket
 
 
 @dataclass
@@ -30,23 +30,23 @@ class Send:
 @dataclass
 class Receive:
     request_id: str
-    remote: Remote | AltKVError  # only a worker can tell vLLM that a load has failed
+    remote: SignedTicket | AltKVError  # only a worker can tell vLLM that a load has failed
     digest: str
     blocks: list[list[int]]  # a table for each of vLLM's cache groups
     tokens: range
 
 
 @dataclass
-class Work(KVConnectorMetadata):
+class StepCommands(KVConnectorMetadata):
     """From the scheduler to every worker, once a step. A receive or a release ends each hold."""
 
     previews: list[Send] = field(default_factory=list)  # to offer after this step's forward pass
     withdrawals: list[str] = field(default_factory=list)  # the tickets of previews
     sends: list[Send] = field(default_factory=list)  # to report on, and offer unless previewed
-    aborts: list[Remote] = field(default_factory=list)
-    holds: list[Remote] = field(default_factory=list)
+    aborts: list[SignedTicket] = field(default_factory=list)
+    holds: list[SignedTicket] = field(default_factory=list)
     receives: list[Receive] = field(default_factory=list)
-    releases: list[Remote] = field(default_factory=list)
+    releases: list[SignedTicket] = field(default_factory=list)
     edits_blocks: bool = True  # whether work that is queued on the GPU may touch a receive's blocks
     idle: bool = False  # whether the engine has nothing to compute
 
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
+class WorkerReport(KVConnectorWorkerMetadata):
     """From the workers to the scheduler: what has happened since the last one."""
 
     sends: list[tuple[str, Outcome]] = field(default_factory=list)
@@ -72,8 +72,8 @@ class Report(KVConnectorWorkerMetadata):
     sent_bytes: int = 0
     staging: list[tuple[int, int, int]] = field(default_factory=list)  # rank, in use, peak
 
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(
+    def aggregate(self, other: "WorkerReport") -> "WorkerReport":
+        return WorkerReport(
             self.sends + other.sends,
             self.receives + other.receives,
             self.sent_bytes + other.sent_bytes,

@@ -17,7 +17,7 @@ SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 2) for step in (1, 
 
 
 @dataclass
-class Figures(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """Lists of observations by name, which is a form that vLLM can pass between processes."""
 
     def observe(self, name: str, value: Any) -> None:
@@ -35,9 +35,9 @@ class Figures(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: "Figures") -> "Figures":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         names = self.data.keys() | other.data.keys()
-        return Figures({n: [*self.data.get(n, ()), *other.data.get(n, ())] for n in names})
+        return ConnectorStats({n: [*self.data.get(n, ()), *other.data.get(n, ())] for n in names})
 
     def reduce(self) -> dict[str, int | float]:
         line: dict[str, int | float] = {}
@@ -55,7 +55,7 @@ class Figures(KVConnectorStats):
         return line | failures
 
 
-class Metrics(KVConnectorPromMetrics):
+class PrometheusMetrics(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
 

@@ -13,14 +13,14 @@ from typing import Any
 from vllm.logger import init_logger
 
 from altkv.transfer.engine.tickets import first_child, prompt_digest
-from altkv.vllm_plugin.metadata import Send, Work
-from altkv.vllm_plugin.spans import Spans
+from altkv.vllm_plugin.metadata import Send, StepCommands
+from altkv.vllm_plugin.prompt_rules import PromptRules
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 class Offers:
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, spans: PromptRules) -> None:
         self._spans = spans
         self._shortened: dict[str, str] = {}  # the digests of their whole prompts
         self._watched: dict[str, Any] = {}  # requests that will end with their prompts
@@ -37,7 +37,7 @@ class Offers:
         if request.max_tokens == 1 and request_id == first_child(request_id):
             self._watched[request_id] = request
 
-    def preview(self, scheduled: Mapping[str, int], manager: Any, work: Work) -> None:
+    def preview(self, scheduled: Mapping[str, int], manager: Any, work: StepCommands) -> None:
         """`scheduled` has each request's tokens in the step that `work` goes with."""
         for request_id in self._watched.keys() & scheduled.keys():
             request = self._watched[request_id]
@@ -48,7 +48,7 @@ class Offers:
                 self._previews[request_id] = self._new_send(request, blocks, stop)
                 work.previews.append(self._previews[request_id])
 
-    def make(self, request: Any, blocks: Sequence[list[int]], work: Work) -> tuple[bool, Send]:
+    def make(self, request: Any, blocks: Sequence[list[int]], work: StepCommands) -> tuple[bool, Send]:
         """Whether this request's blocks are now held, and the offer that its response names.
 
         The response has the parameters of whichever child ends last, so all give the same.
@@ -73,7 +73,7 @@ class Offers:
         work.sends.append(send)
         return True, send
 
-    def forget(self, request_id: str, work: Work) -> None:
+    def forget(self, request_id: str, work: StepCommands) -> None:
         """The request has ended, however that was."""
         self._shortened.pop(request_id, None)
         self._watched.pop(request_id, None)
@@ -88,7 +88,7 @@ class Offers:
         tables = self._spans.tables(blocks, stop)
         return Send(request.request_id, secrets.token_hex(16), digest, tables, stop)
 
-    def _withdraw(self, request_id: str, work: Work) -> None:
+    def _withdraw(self, request_id: str, work: StepCommands) -> None:
         if preview := self._previews.pop(request_id, None):
             work.withdrawals.append(preview.ticket)
 

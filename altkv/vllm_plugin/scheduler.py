@@ -16,16 +16,16 @@ from vllm.v1.request import RequestStatus
 from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.engine.tickets import (
-    Remote,
+    SignedTicket,
     first_child,
     prompt_digest,
     read_params,
     write_params,
 )
-from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Work
-from altkv.vllm_plugin.metrics import Figures
+from altkv.vllm_plugin.metadata import Outcome, Receive, WorkerReport, StepCommands
+from altkv.vllm_plugin.metrics import ConnectorStats
 from altkv.vllm_plugin.offers import Offers
-from altkv.vllm_plugin.spans import Spans
+from altkv.vllm_plugin.prompt_rules import PromptRules
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -38,18 +38,18 @@ COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 class Incoming:
     """A request that is to be received, until its receive has ended on every rank."""
 
-    remote: Remote | AltKVError
+    remote: SignedTicket | AltKVError
     cached: int = 0  # tokens that the prefix cache has
     started: bool = False
 
 
 class Scheduler:
-    def __init__(self, admission: Admission, spans: Spans) -> None:
+    def __init__(self, admission: Admission, spans: PromptRules) -> None:
         self.senders: list[str] = []  # empty unless this engine is a producer
         self.manager: Any = None  # vLLM's allocator
         self._admission, self._spans = admission, spans
         self._computing = False  # in the previous step, whose output may not be in yet
-        self._work, self._figures = Work(), Figures()
+        self._work, self._figures = StepCommands(), ConnectorStats()
         self._loads: dict[str, Incoming] = {}
         self._offers = Offers(spans)
         self._outcomes: dict[tuple[str, str], Outcome] = {}  # over the ranks that have reported
@@ -78,7 +78,7 @@ class Scheduler:
             return None if first_child(request.request_id) in self._loads else 0
         load.cached = num_computed_tokens
         stop: int = request.num_prompt_tokens - self._spans.held_back
-        if isinstance(load.remote, Remote):
+        if isinstance(load.remote, SignedTicket):
             stop = min(stop, load.remote.tokens)
         return max(0, stop - num_computed_tokens)
 
@@ -94,7 +94,7 @@ class Scheduler:
         tokens, digest = range(load.cached, load.cached + num_tokens), prompt_digest(request)
         tables = self._spans.tables(blocks, tokens.stop)
         self._work.receives.append(Receive(request_id, load.remote, digest, tables, tokens))
-        if isinstance(load.remote, Remote):
+        if isinstance(load.remote, SignedTicket):
             if load.remote in self._work.holds:  # it has not had to wait after all
                 self._work.holds.remove(load.remote)
             # vLLM files in its prefix cache only the blocks after those that it counts as filed.
@@ -105,7 +105,7 @@ class Scheduler:
 
     def update(self, output: Any) -> None:
         """Take in a step's `KVConnectorOutput`, which names a request once every rank is done."""
-        report: Report = output.kv_connector_worker_meta or Report()
+        report: WorkerReport = output.kv_connector_worker_meta or WorkerReport()
         for direction, outcomes in (("send", report.sends), ("receive", report.receives)):
             for request_id, outcome in outcomes:
                 key = direction, request_id
@@ -133,7 +133,7 @@ class Scheduler:
         if asked and self.senders:
             keep, send = self._offers.make(request, blocks, self._work)
             kept_from = self._spans.kept_from(send.num_tokens)
-            remote = Remote(send.ticket, self.senders, send.num_tokens, kept_from)
+            remote = SignedTicket(send.ticket, self.senders, send.num_tokens, kept_from)
             params = write_params(remote, self._admission)
         elif asked:
             logger.warning(
@@ -142,9 +142,9 @@ class Scheduler:
         self._offers.forget(request.request_id, self._work)
         return keep, params
 
-    def take_work(self, step: Any) -> Work:
+    def take_commands(self, step: Any) -> StepCommands:
         """For the step that this `SchedulerOutput` describes."""
-        work, self._work = self._work, Work()
+        work, self._work = self._work, StepCommands()
         self._offers.preview(step.num_scheduled_tokens, self.manager, work)
         # vLLM frees no block before the output of the last step that used it, but it may zero or
         # copy a load's blocks in this step.
@@ -154,8 +154,8 @@ class Scheduler:
         self._computing = bool(step.num_scheduled_tokens)
         return work
 
-    def take_figures(self) -> Figures | None:
-        figures, self._figures = self._figures, Figures()
+    def take_stats(self) -> ConnectorStats | None:
+        figures, self._figures = self._figures, ConnectorStats()
         return None if figures.is_empty() else figures
 
     def _conclude(self, direction: str, request_id: str) -> Outcome:
@@ -164,7 +164,7 @@ class Scheduler:
         return outcome
 
     def _give_up(self, request_id: str) -> None:
-        if (load := self._loads.pop(request_id, None)) and isinstance(load.remote, Remote):
+        if (load := self._loads.pop(request_id, None)) and isinstance(load.remote, SignedTicket):
             (self._work.aborts if load.started else self._work.releases).append(load.remote)
 
 

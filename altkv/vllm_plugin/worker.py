@@ -23,7 +23,7 @@ from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 from altkv.vllm_plugin.attention.cache_update import kernel_backend
 from altkv.vllm_plugin.engine_cache import EngineCache, model_identity
-from altkv.vllm_plugin.metadata import Outcome, Receive, Report, Send, Work
+from altkv.vllm_plugin.metadata import Outcome, Receive, WorkerReport, Send, StepCommands
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -64,8 +64,8 @@ class Worker:
         self._rank, self._tables = cache.rank, engine_cache.tables
         self._sent: deque[Ended] = deque()  # the transfer threads append to these
         self._received: deque[Ended] = deque()
-        self._report, self._sent_bytes, self._staging_used = Report(), 0, 0
-        self._work, self._previews = Work(), dict[str, Future[None]]()
+        self._report, self._sent_bytes, self._staging_used = WorkerReport(), 0, 0
+        self._work, self._previews = StepCommands(), dict[str, Future[None]]()
         self._receiving: set[Future[int]] = set()
         self._has_ended, self._reported = threading.Event(), False
         # With either, an empty step here can be part of other ranks' real one.
@@ -75,7 +75,7 @@ class Worker:
             logger.info("altkv rank %d holds its share of %s", cache.rank, group)
         logger.info("altkv has %d MiB of staging for each role", common["staging_bytes"] >> 20)
 
-    def start(self, work: Work) -> None:
+    def start(self, work: StepCommands) -> None:
         self._work = work
         for ticket in work.withdrawals:
             if self._previews.pop(ticket, None) and self.sender:
@@ -98,7 +98,7 @@ class Worker:
 
     def end_step(self) -> None:
         """The step's forward pass, if it has one, is queued."""
-        work, self._work = self._work, Work()
+        work, self._work = self._work, StepCommands()
         for send in work.previews:
             with contextlib.suppress(AltKVError):  # its send tries again, and reports that
                 self._previews[send.ticket] = self._send(send)
@@ -128,10 +128,10 @@ class Worker:
                 log("altkv could not load request %s: %s", request_id, error)
         return results
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> WorkerReport | None:
         self._note_staging()
-        report, self._report = self._report, Report()
-        return None if report == Report() else report
+        report, self._report = self._report, WorkerReport()
+        return None if report == WorkerReport() else report
 
     def close(self) -> None:
         for endpoint in (self.sender, self.receiver):

@@ -21,7 +21,7 @@ import oracle
 from altkv.core.layout import VLLM_LAYOUTS
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.engine.settings import staging_pools
-from altkv.transfer.engine.tickets import Remote, prompt_digest, read_params, write_params
+from altkv.transfer.engine.tickets import SignedTicket, prompt_digest, read_params, write_params
 from altkv.vllm_cpu.attention import TorchBackend, TorchImpl
 from altkv.vllm_cpu.mla import TorchMLAImpl
 from altkv.vllm_plugin.compat import version
@@ -176,7 +176,7 @@ def test_digest_covers_all_that_a_cache_depends_on():
 )
 def test_kv_transfer_params_are_validated(change):
     nobody = Admission(None, None)
-    params = write_params(Remote("t", ["127.0.0.1:1", "[::1]:2"], 5), nobody)
+    params = write_params(SignedTicket("t", ["127.0.0.1:1", "[::1]:2"], 5), nobody)
     assert read_params(params, nobody).ticket == "t"
     with pytest.raises(altkv.AltKVError, match="no usable 'altkv' entry"):
         read_params({"altkv": params["altkv"] | change}, nobody)

@@ -29,7 +29,7 @@ import altkv
 from altkv.transfer.control.auth import Admission
 from altkv.vllm_plugin.engine_cache import adopt_cache
 from altkv.vllm_plugin.scheduler import Scheduler
-from altkv.vllm_plugin.spans import Spans
+from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.support import check_supported
 
 FULL = managers.FullAttentionManager.config()
@@ -179,12 +179,12 @@ class Core:
         config.speculative_config = drafter
         self.block = page.block_size
         self.manager = KVCacheManager(plan, 64, self.block, self.block)
-        self.scheduler = Scheduler(Admission(None, None), Spans(config, plan))
+        self.scheduler = Scheduler(Admission(None, None), PromptRules(config, plan))
         self.scheduler.senders = ["127.0.0.1:1"]
         self.scheduler.manager = self.manager
 
     def step(self, **fields):
-        return self.scheduler.take_work(replace(SchedulerOutput.make_empty(), **fields))
+        return self.scheduler.take_commands(replace(SchedulerOutput.make_empty(), **fields))
 
     def compute(self, request, count):
         self.manager.allocate_slots(request, count)

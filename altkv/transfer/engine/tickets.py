@@ -17,7 +17,7 @@ from altkv.transfer.protocol.messages import Name, check_name
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
-class Remote(msgspec.Struct, frozen=True):
+class SignedTicket(msgspec.Struct, frozen=True):
     """The part of `kv_transfer_params` that prefill writes and decode reads."""
 
     ticket: Name
@@ -30,16 +30,16 @@ class Remote(msgspec.Struct, frozen=True):
         return "ticket", self.ticket, self.senders, self.tokens, self.kept_from
 
 
-def write_params(remote: Remote, admission: Admission) -> dict[str, Any]:
+def write_params(remote: SignedTicket, admission: Admission) -> dict[str, Any]:
     signature = admission.prove(*remote.signed_facts()).hex()
     altkv = msgspec.to_builtins(remote) | {"signature": signature}
     return {"do_remote_prefill": True, "do_remote_decode": False, "altkv": altkv}
 
 
-def read_params(params: dict[str, Any], admission: Admission) -> Remote:
+def read_params(params: dict[str, Any], admission: Admission) -> SignedTicket:
     """`kv_transfer_params` comes from HTTP clients, so it may hold anything."""
     try:
-        remote = msgspec.convert(params.get("altkv"), Remote)
+        remote = msgspec.convert(params.get("altkv"), SignedTicket)
         check_name("ticket", remote.ticket)
         for sender in remote.senders:
             ipaddress.ip_address(split_address(sender)[0])  # looking up a name would block a step

@@ -17,7 +17,7 @@ def window_of(group: Any) -> int | None:
     return group.sliding_window_reach + 1 if group.manager_cls is SlidingWindowManager else None
 
 
-class Spans:
+class PromptRules:
     """
     Attributes:
         held_back: The tokens at the end of a prompt that are left to decode.
