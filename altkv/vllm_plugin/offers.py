@@ -48,7 +48,9 @@ class Offers:
                 self._previews[request_id] = self._new_send(request, blocks, stop)
                 work.previews.append(self._previews[request_id])
 
-    def make(self, request: Any, blocks: Sequence[list[int]], work: StepCommands) -> tuple[bool, Send]:
+    def make(
+        self, request: Any, blocks: Sequence[list[int]], work: StepCommands
+    ) -> tuple[bool, Send]:
         """Whether this request's blocks are now held, and the offer that its response names.
 
         The response has the parameters of whichever child ends last, so all give the same.

@@ -22,7 +22,7 @@ from altkv.transfer.engine.tickets import (
     read_params,
     write_params,
 )
-from altkv.vllm_plugin.metadata import Outcome, Receive, WorkerReport, StepCommands
+from altkv.vllm_plugin.metadata import Outcome, Receive, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats
 from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.prompt_rules import PromptRules

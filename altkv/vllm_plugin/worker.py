@@ -23,7 +23,7 @@ from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 from altkv.vllm_plugin.attention.cache_update import kernel_backend
 from altkv.vllm_plugin.engine_cache import EngineCache, model_identity
-from altkv.vllm_plugin.metadata import Outcome, Receive, WorkerReport, Send, StepCommands
+from altkv.vllm_plugin.metadata import Outcome, Receive, Send, StepCommands, WorkerReport
 
 logger = init_logger(f"vllm.{__name__}")
 

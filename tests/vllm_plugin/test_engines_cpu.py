@@ -318,7 +318,9 @@ def test_lease_is_renewed_while_a_request_waits_for_blocks(site, restarted):
     """A request that waits on a silent sender takes the blocks, until its client hangs up."""
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as pool:
         senders = [f"127.0.0.1:{silent.getsockname()[1]}"]
-        params = write_params(SignedTicket("t", senders, 2 * len(site.prompt)), Admission(SECRET, None))
+        params = write_params(
+            SignedTicket("t", senders, 2 * len(site.prompt)), Admission(SECRET, None)
+        )
         hog = body_of(site, prompt=site.prompt * 2, max_tokens=1, kv_transfer_params=params)
         with impatient_client(site.small, hog):
             wait_for(lambda: metric(site.small, "kv_cache_usage_perc"), "the blocks to be taken")
