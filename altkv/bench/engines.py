@@ -10,7 +10,8 @@ from altkv.bench.report import OURS
 from altkv.bench.shapes import BLOCK, LLAMA
 from altkv.bench.traffic import OTHERS
 from altkv.core.spec import CacheSpec
-from altkv.harness.engine import CPU_ENVIRONMENT, ROLES, Engine, reserve_port
+from altkv.deploy.serve import ROLES
+from altkv.harness.engine import CPU_ENVIRONMENT, Engine, reserve_port
 from altkv.harness.model import save_seeded
 
 POOL_BLOCKS = 2048

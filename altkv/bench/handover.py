@@ -29,8 +29,9 @@ from altkv.bench.pools import free_blocks
 from altkv.bench.report import CEILING, OURS, Report, Row, Timing
 from altkv.bench.timing import Progress
 from altkv.bench.traffic import OTHERS, Others
+from altkv.deploy.serve import ROLES
 from altkv.errors import AltKVError
-from altkv.harness.engine import ROLES, Engine, log_folder, stop_all, wait_until_ready
+from altkv.harness.engine import Engine, log_folder, stop_all, wait_until_ready
 from altkv.vllm_plugin.compat.version import check_version
 
 ALONE, DECODE_BUSY, PREFILL_BUSY = "alone", f"beside {OTHERS} others", "prefill busy"

@@ -3,10 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import os
-import shlex
 import time
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from altkv.deploy.configs import Model
+from altkv.deploy.serve import is_unprintable
 from altkv.deploy.sides import Side
 
 FAILED, REFUSED = 1, 2
@@ -30,19 +28,8 @@ stdout, stderr = _console(), _console(stderr=True)
 def plain(text: str) -> str:
     """With the characters that a terminal would obey, or could not print, written as escapes."""
     return "".join(
-        repr(char)[1:-1] if _unprintable(char) and char not in "\n\t" else char for char in text
+        repr(char)[1:-1] if is_unprintable(char) and char not in "\n\t" else char for char in text
     )
-
-
-def quoted(word: str) -> str:
-    """One word of a command that is printed for pasting into a shell."""
-    if not any(map(_unprintable, word)):
-        return shlex.quote(word)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
-
-
-def _unprintable(char: str) -> bool:
-    return unicodedata.category(char) in ("Cc", "Cs")
 
 
 @contextlib.contextmanager

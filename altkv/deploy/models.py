@@ -36,6 +36,23 @@ _SPELLINGS = {
 MAX_CONFIG_BYTES = 1 << 24  # far more than any config, and far less than weights given by mistake
 
 
+def spec_fields(preset: str) -> dict[str, Any]:
+    """Return `layers`, `kv_heads`, `head_dim` and `dtype`, as `CacheSpec` takes them.
+
+    Args:
+        preset: A key of `PRESETS` whose layers are all alike, and keep both keys and values.
+    """
+    model = PRESETS[preset]
+    (attention,) = model.groups
+    assert isinstance(attention, Attention)
+    return {
+        "layers": len(model.layers),
+        "kv_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "dtype": model.dtype,
+    }
+
+
 def find_model(name: str) -> Model:
     """A preset spelt exactly comes first, then a path, a preset spelt loosely, and the hub."""
     if name in PRESETS:

@@ -1,17 +1,19 @@
 """How to tell `vllm serve` to be one side, and what it cannot be told."""
 
 import json
+import os
+import shlex
+import unicodedata
 from collections.abc import Iterator
 
-from altkv.cli.output import quoted
 from altkv.core.chunks import STAGING_BYTES
 from altkv.core.groups import fills_every_stage, sections_of
 from altkv.core.layout import VLLM_LAYOUTS
 from altkv.core.spec import INLINE_BYTES, UNQUANTISED
 from altkv.deploy.configs import Attention
 from altkv.deploy.sides import CONV_NAMES, Side, staging_bytes
-from altkv.harness.engine import ROLES
 
+ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 PORTS = {"prefill": "8100", "decode": "8200"}
 ROUTER_COMMAND = "vllm-router --vllm-pd-disaggregation \\\n " + "".join(
     f" --{role} http://127.0.0.1:{port}" for role, port in PORTS.items()
@@ -86,6 +88,18 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
     if side.layout in NOT_EXTENSIBLE:
         words.append("--no-enable-extensible-kv-cache")
     return _wrapped(words)
+
+
+def quoted(word: str) -> str:
+    """Return `word` as one word of a command that is printed for pasting into a shell."""
+    if not any(map(is_unprintable, word)):
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def is_unprintable(char: str) -> bool:
+    """Whether a terminal would obey this character, or could not print it."""
+    return unicodedata.category(char) in ("Cc", "Cs")
 
 
 def _wrapped(words: list[str]) -> str:

@@ -42,6 +42,8 @@ ALIASES = {
     "kv_cache_layout": "layout",
     "kv_cache_dtype": "dtype",
 }
+DEFAULT_LAYOUT = "LBHNC"
+DEFAULT_BLOCK = 16
 CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
 # A key's words may be set apart by spaces, but not by what sets two items apart.
 ITEM = re.compile(r"(?P<key>[^=:,;]+?)\s*[=:]\s*(?P<value>[^=:,;\s]+)(?:[,;\s]+|$)")
@@ -97,7 +99,12 @@ class Side:
 def parse_side(role: str, text: str, model: Model) -> Side:
     try:
         given = _fields(text, model)
-        usual = {"tp": given.get("dcp", 1), "layout": "LBHNC", "block": 16, "dtype": model.dtype}
+        usual = {
+            "tp": given.get("dcp", 1),
+            "layout": DEFAULT_LAYOUT,
+            "block": DEFAULT_BLOCK,
+            "dtype": model.dtype,
+        }
         side = Side(role, model, **usual | given)
         _ = side.spec  # refuses what the model cannot be
     except AltKVError as error:

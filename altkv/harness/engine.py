@@ -22,7 +22,6 @@ from altkv.errors import AltKVError, TransferError
 
 START_SECONDS = 1800
 REQUEST_SECONDS = 1800
-ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
