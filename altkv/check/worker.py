@@ -1,6 +1,5 @@
 """Trials in a process of their own, so that a kernel that crashes or hangs is only a failure."""
 
-import signal
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -49,22 +48,16 @@ class Worker:
         if child := self._child:
             child.stop()
 
-    def _ask(self, seconds: float, *request: object) -> Any:
+    def _ask(self, seconds: float, method: str, *arguments: object) -> Any:
         child = self._child = self._child or Child(_serve, self._device)
         if self._closed:
             child.stop()
             raise AltKVError("the check was stopped")
         try:
-            child.connection.send(request)
-            if not child.connection.poll(seconds):
-                self._end_process()
-                raise ChildProcessError(f"it hung: nothing happened for {seconds:g} s")
-            return child.answer()
-        except (EOFError, ConnectionError):
-            status = child.wait()
+            return child.call(method, *arguments, timeout=seconds)
+        except ChildProcessError:
             self._end_process()
-            how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise ChildProcessError(f"the process crashed with {how}") from None
+            raise
 
     def _end_process(self) -> None:
         if self._child:

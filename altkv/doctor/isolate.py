@@ -1,6 +1,5 @@
 """A check in a process of its own, so that a crash or a hang is only a finding."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -16,12 +15,10 @@ def isolated(check: Callable[..., Finding], *arguments: object) -> Finding:
     """Raises `AltKVError` if `check` does not return."""
     child = Child(_answer, check, arguments)
     try:
-        if not child.connection.poll(PATIENCE_SECONDS):
-            raise AltKVError(f"it did not finish in {PATIENCE_SECONDS} s")
-        with contextlib.suppress(EOFError, OSError):
-            finding: Finding = child.answer()
-            return finding
-        raise AltKVError(f"it ended its process, with status {child.wait()}")
+        finding: Finding = child.answer(PATIENCE_SECONDS)
+        return finding
+    except ChildProcessError as error:
+        raise AltKVError(str(error)) from None
     finally:
         child.stop()
 

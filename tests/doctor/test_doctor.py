@@ -152,8 +152,8 @@ def test_a_kernel_that_moves_nothing(monkeypatch):
 def test_a_check_that_raises_crashes_or_hangs(monkeypatch):
     with pytest.raises(AltKVError, match="ValueError: invalid literal"):
         isolate.isolated(int, "x")
-    with pytest.raises(AltKVError, match="ended its process, with status 3"):
+    with pytest.raises(AltKVError, match="crashed with exit status 3"):
         isolate.isolated(os._exit, 3)
     monkeypatch.setattr(isolate, "PATIENCE_SECONDS", 0.01)
-    with pytest.raises(AltKVError, match="did not finish"):
+    with pytest.raises(AltKVError, match="it hung"):
         isolate.isolated(signal.pause)
