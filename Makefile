@@ -7,16 +7,20 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c co
 # Without this, Python run from here would import triton_kernels/ as a top-level package.
 export PYTHONSAFEPATH := 1
 
-.PHONY: run test test-fast lint pins install
+.PHONY: run test test-fast test-long lint pins install
 
 run: install
 	$(BIN)/altkv transfer
 
 test: install
-	$(PYTEST)
+	$(PYTEST) -m "not long"
 
 test-fast: install
 	$(PYTEST) -m fast
+
+# Real engines for each kind of cache, and against the last release. ALTKV_ALL_ENGINES=1 adds more.
+test-long: install
+	$(PYTEST) -m long
 
 lint: install
 	$(BIN)/ruff check
