@@ -15,12 +15,12 @@ from vllm.logger import init_logger
 
 from altkv.transfer.data.staging import reserve_staging
 from altkv.transfer.engine.settings import read_settings, staging_pools
-from altkv.vllm_plugin.engine_cache import EngineCache, adopt_cache
+from altkv.vllm_plugin.caches import EngineCache, adopt_cache
+from altkv.vllm_plugin.compat.support import check_supported
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.scheduler import Scheduler
-from altkv.vllm_plugin.support import check_supported
 from altkv.vllm_plugin.worker import Worker
 
 logger = init_logger(f"vllm.{__name__}")

@@ -22,7 +22,7 @@ from altkv.transfer.engine.settings import read_settings, staging_pools
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 from altkv.vllm_plugin.attention.cache_update import kernel_backend
-from altkv.vllm_plugin.engine_cache import EngineCache, model_identity
+from altkv.vllm_plugin.caches import EngineCache, model_identity
 from altkv.vllm_plugin.metadata import Outcome, Receive, Send, StepCommands, WorkerReport
 
 logger = init_logger(f"vllm.{__name__}")

@@ -23,8 +23,8 @@ from altkv.transfer.engine.settings import staging_pools
 from altkv.vllm_cpu.attention import TorchBackend, TorchImpl
 from altkv.vllm_cpu.mla import TorchMLAImpl
 from altkv.vllm_plugin.compat import version
+from altkv.vllm_plugin.compat.support import check_attention_backend
 from altkv.vllm_plugin.pages import AXES
-from altkv.vllm_plugin.support import check_attention_backend
 
 PAGE = {"block_size": 4, "num_kv_heads": 3, "head_size": 8}
 

@@ -19,8 +19,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
 import altkv
-from altkv.vllm_plugin.engine_cache import adopt_cache
-from altkv.vllm_plugin.support import check_supported
+from altkv.vllm_plugin.caches import adopt_cache
+from altkv.vllm_plugin.compat.support import check_supported
 
 FULL = managers.FullAttentionManager.config()
 WINDOW = managers.SlidingWindowManager.config(sliding_window=8)

@@ -16,9 +16,9 @@ from altkv.cache.paged import PagedCache
 from altkv.core.groups import StateSpec
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
-from altkv.vllm_plugin.layers import attention_fields, state_fields
+from altkv.vllm_plugin.compat.layers import attention_fields, state_fields
+from altkv.vllm_plugin.compat.support import check_attention_backend
 from altkv.vllm_plugin.pages import AXES
-from altkv.vllm_plugin.support import check_attention_backend
 
 
 class EngineCache(NamedTuple):
