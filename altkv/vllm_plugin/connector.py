@@ -1,6 +1,6 @@
 """`AltKVConnector`: vLLM's connector interface, passed on to `Scheduler` and `Worker`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,7 +13,7 @@ from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initi
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.logger import init_logger
 
-from altkv.transfer.data.staging import reserve_staging
+from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.engine.settings import read_settings, staging_pools
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
 from altkv.vllm_plugin.compat.support import check_supported
@@ -29,7 +29,7 @@ logger = init_logger(f"vllm.{__name__}")
 class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     """vLLM makes one of these in the scheduler and one in each worker."""
 
-    _staging_reserved = False
+    _early_staging: ClassVar[list[StagingMemory]] = []
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -49,10 +49,10 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         """
         read_settings(kv_transfer_config)
         in_gpu_worker = torch.cuda.is_initialized() and model_parallel_is_initialized()
-        if in_gpu_worker and not AltKVConnector._staging_reserved:
-            AltKVConnector._staging_reserved = True
+        if in_gpu_worker and not AltKVConnector._early_staging:
+            device = torch.device("cuda", torch.cuda.current_device())
             for size in staging_pools(kv_transfer_config, "cuda"):
-                reserve_staging(torch.device("cuda", torch.cuda.current_device()), size)
+                AltKVConnector._early_staging.append(StagingMemory(device, size))
                 logger.info("altkv reserved %d MiB of staging", size >> 20)
         return KVCacheAccess.IN_PROCESS
 
@@ -129,7 +129,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def on_kv_cache_ready(self) -> None:
         """The threads start only now, as their CUDA calls could spoil a graph capture."""
         assert self._cache is not None
-        self._worker = Worker(self._vllm_config, self._cache)
+        self._worker = Worker(self._vllm_config, self._cache, self._early_staging)
 
     def get_handshake_metadata(self) -> RankAddress | None:
         sender = self._worker.sender if self._worker else None

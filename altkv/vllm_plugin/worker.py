@@ -39,13 +39,13 @@ class Ended(NamedTuple):
 
 
 class Worker:
-    def __init__(self, vllm_config: Any, engine_cache: EngineCache) -> None:
+    def __init__(self, vllm_config: Any, engine_cache: EngineCache, early: list[Any]) -> None:
         logging.getLogger("altkv").parent = logging.getLogger("vllm")  # for its handler and level
         transfer, cache = vllm_config.kv_transfer_config, engine_cache.cache
         settings = read_settings(transfer)
+        staging = early or staging_pools(transfer, cache.device.type)
         common: dict[str, Any] = {
             "model": settings.model or model_identity(vllm_config),
-            "staging_bytes": staging_pools(transfer, cache.device.type)[0],
             "backend": kernel_backend(),
             "timeout_seconds": settings.timeout_seconds,
             "checksum": settings.checksum,
@@ -58,9 +58,13 @@ class Worker:
         if transfer.is_kv_producer:
             host, port = _listening_address(host, cache.rank, vllm_config.parallel_config)
             lease = settings.lease_seconds
-            self.sender = Sender(cache, host=host, port=port, lease_seconds=lease, **common)
+            self.sender = Sender(
+                cache, host=host, port=port, lease_seconds=lease, staging_bytes=staging[0], **common
+            )
         if transfer.is_kv_consumer:
-            self.receiver = Receiver(cache, allow_remote=not is_loopback(host), **common)
+            self.receiver = Receiver(
+                cache, allow_remote=not is_loopback(host), staging_bytes=staging[-1], **common
+            )
         self._rank, self._tables = cache.rank, engine_cache.tables
         self._sent: deque[Ended] = deque()  # the transfer threads append to these
         self._received: deque[Ended] = deque()
@@ -73,7 +77,6 @@ class Worker:
         self._may_wait = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         for group in cache.spec.groups:
             logger.info("altkv rank %d holds its share of %s", cache.rank, group)
-        logger.info("altkv has %d MiB of staging for each role", common["staging_bytes"] >> 20)
 
     def start(self, work: StepCommands) -> None:
         self._work = work

@@ -61,21 +61,6 @@ def _stream(device: torch.device, handle: int) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
-_reserved: list[torch.Tensor] = []
-
-
-def reserve_staging(device: torch.device, size: int) -> None:
-    """Set a pool aside for a later `Staging`, before an engine takes all the memory there is."""
-    _reserved.append(StagingMemory(device, size).tensor)
-
-
-def _take(device: torch.device, size: int | StagingMemory | None) -> torch.Tensor:
-    for index, memory in enumerate(_reserved):
-        if memory.device == device and len(memory) == size:
-            return _reserved.pop(index)
-    return staging_tensor(device, size)
-
-
 class Staging:
     def __init__(
         self,
@@ -86,7 +71,7 @@ class Staging:
     ) -> None:
         self.cache, self.device = cache, device
         self._kernels: Any = kernels(backend, device)
-        self.memory = memory = _take(device, size)
+        self.memory = memory = staging_tensor(device, size)
         self.gpu: int | None = device.index if memory.is_cuda else None
         # Triton sums what it moves, and tells the host when it is done.
         self._courier = self._kernels.Courier(device) if hasattr(self._kernels, "Courier") else None
