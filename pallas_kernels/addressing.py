@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from altkv.core.layout import Axis, Strides
 from altkv.errors import AltKVError
-from altkv.pallas_kernels.operands import INDEX_LIMIT, End, split
+from altkv.pallas_kernels.operands import INDEX_LIMIT, MemoryView, split
 
 # The largest tile, tuned on an H100. Both sides are powers of two, as the Triton lowering needs.
 MAX_HEADS = 16
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
         return self.heads * self.channels
 
 
-def largest_tile(src: End, dst: End) -> Tile:
+def largest_tile(src: MemoryView, dst: MemoryView) -> Tile:
     """The largest tile that divides a token's heads and channels, and that both ends can fold."""
     channels = math.gcd(MAX_VALUES, _longest_cell(src), _longest_cell(dst))
     if not all(_folds_by_head(end, channels) for end in (src, dst)):
@@ -40,20 +40,20 @@ def largest_tile(src: End, dst: End) -> Tile:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class FoldedMemory:
     rows: int
     columns: int
     tile: Tile
     strides: Strides
 
     @staticmethod
-    def fold(end: End, tile: Tile) -> "Sheet":
+    def fold(end: MemoryView, tile: Tile) -> "FoldedMemory":
         cells = end.size // tile.channels
         if tile.heads > 1:
             columns = end.strides.head.stride // tile.channels
         else:
             columns = _fewest_columns(end, tile.channels)
-        return Sheet(cells // columns, columns, tile, end.strides)
+        return FoldedMemory(cells // columns, columns, tile, end.strides)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -91,7 +91,7 @@ def _steps(index: jax.Array, axis: Axis) -> list[tuple[jax.Array, int]]:
     return list(zip(split(index, axis.run), (axis.run_stride, axis.stride), strict=True))
 
 
-def _longest_cell(end: End) -> int:
+def _longest_cell(end: MemoryView) -> int:
     """The longest run of adjacent channels that every address and stride is a multiple of."""
     strides, channel = end.strides, end.strides.channel
     if channel.stride != 1:
@@ -105,12 +105,12 @@ def _longest_cell(end: End) -> int:
     )
 
 
-def _folds_by_head(end: End, width: int) -> bool:
+def _folds_by_head(end: MemoryView, width: int) -> bool:
     stride = end.strides.head.stride
     return stride > 0 and end.size % stride == 0 and end.size // width < INDEX_LIMIT
 
 
-def _fewest_columns(end: End, width: int) -> int:
+def _fewest_columns(end: MemoryView, width: int) -> int:
     cells, strides = end.size // width, end.strides
     for columns in range(cells // INDEX_LIMIT + 1, MAX_COLUMNS):
         # Each axis adds less than a row's length to the column, for each step along it.

@@ -17,7 +17,7 @@ MAGNITUDE = (1 << 31) - 1
 INFINITY = 0x7F800000
 
 
-class Format(NamedTuple):
+class BitFormat(NamedTuple):
     bits: int
     kept: int  # mantissa bits
     bias: int
@@ -26,13 +26,13 @@ class Format(NamedTuple):
     integer: Any
 
 
-FLOAT32 = Format(32, 23, 127, INFINITY, INFINITY, jnp.int32)
+FLOAT32 = BitFormat(32, 23, 127, INFINITY, INFINITY, jnp.int32)
 FORMATS = {
     "float32": FLOAT32,
-    "bfloat16": Format(16, 7, 127, 0x7F80, 0x7F80, jnp.int16),
-    "float16": Format(16, 10, 15, 0x7C00, 0x7C00, jnp.int16),
-    "fp8_e4m3": Format(8, 3, 7, 0x7E, 0x7F, jnp.uint8),
-    "fp8_e5m2": Format(8, 2, 15, 0x7B, 0x7C, jnp.uint8),
+    "bfloat16": BitFormat(16, 7, 127, 0x7F80, 0x7F80, jnp.int16),
+    "float16": BitFormat(16, 10, 15, 0x7C00, 0x7C00, jnp.int16),
+    "fp8_e4m3": BitFormat(8, 3, 7, 0x7E, 0x7F, jnp.uint8),
+    "fp8_e5m2": BitFormat(8, 2, 15, 0x7B, 0x7C, jnp.uint8),
 }
 
 
@@ -75,7 +75,7 @@ def convert(bits: jax.Array, scales: list[jax.Array], cast: Cast) -> jax.Array:
     return value.astype(target.integer)
 
 
-def _widen(bits: jax.Array, source: Format) -> jax.Array:
+def _widen(bits: jax.Array, source: BitFormat) -> jax.Array:
     wide = bits.astype(jnp.int32)
     if source.bias == 127:
         return wide << (32 - source.bits) if source.bits < 32 else wide
@@ -87,7 +87,7 @@ def _widen(bits: jax.Array, source: Format) -> jax.Array:
     return jnp.maximum(size, 0) | ((wide >> (source.bits - 1)) << 31)  # zero has come out negative
 
 
-def _narrow(value: jax.Array, target: Format) -> jax.Array:
+def _narrow(value: jax.Array, target: BitFormat) -> jax.Array:
     if target.bits == 32:
         return value
     if target.bias == 127:
@@ -98,7 +98,7 @@ def _narrow(value: jax.Array, target: Format) -> jax.Array:
 
 
 def _encode(
-    value: jax.Array, mantissa: jax.Array, exponent: jax.Array, places: int, target: Format
+    value: jax.Array, mantissa: jax.Array, exponent: jax.Array, places: int, target: BitFormat
 ) -> jax.Array:
     """Round `mantissa * 2 ** (exponent - places)` to the target, to nearest even.
 

@@ -15,7 +15,15 @@ from altkv.core.layout import Conversion, Region
 from altkv.errors import AltKVError
 from altkv.pallas_kernels import tiled
 from altkv.pallas_kernels.floats import Cast
-from altkv.pallas_kernels.operands import BITS, INDEX_LIMIT, Chip, End, Job, Kernel, Operands
+from altkv.pallas_kernels.operands import (
+    BITS,
+    INDEX_LIMIT,
+    Chip,
+    LaunchSpec,
+    MemoryView,
+    Operands,
+    PallasKernel,
+)
 
 SHORTEST_RESHARD = 16
 
@@ -103,7 +111,7 @@ def _launch_all(
     # Plan them all first, so that a refusal comes before any byte has changed.
     launches = []
     for buffer, layers, parts in _groups(src, dst):
-        job = Job(name, len(dst_slots), len(parts), len(layers), num_slots, cast)
+        job = LaunchSpec(name, len(dst_slots), len(parts), len(layers), num_slots, cast)
         ends = (_end(regions, parts, layers) for regions in (src, dst))
         launches.append((buffer, layers, parts, *_plan(job, *ends, buffer.chip)))
 
@@ -133,16 +141,18 @@ def _groups(src: Regions, dst: Regions) -> list[tuple[Buffer, tuple[int, ...], l
     return [(buffer, layers, parts) for (buffer, layers, _), parts in groups.items()]
 
 
-def _end(regions: Regions, parts: Sequence[int], layers: Sequence[int]) -> End:
+def _end(regions: Regions, parts: Sequence[int], layers: Sequence[int]) -> MemoryView:
     first = regions[parts[0]]
     array = first.memories[layers[0]].array
     starts = tuple(tuple([regions[part].offsets[layer] for layer in layers]) for part in parts)
-    return End(array.size, array.dtype.itemsize, first.strides, starts)
+    return MemoryView(array.size, array.dtype.itemsize, first.strides, starts)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(job: Job, src: End, dst: End, chip: Chip) -> tuple[Kernel, tuple[int, ...]]:
-    kernel: Kernel
+def _plan(
+    job: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
+) -> tuple[PallasKernel, tuple[int, ...]]:
+    kernel: PallasKernel
     if chip.startswith("tpu"):
         from altkv.pallas_kernels import tpu
 
@@ -166,7 +176,7 @@ def _uploaded(starts: tuple[int, ...], sharding: Any) -> Any:
 
 
 def _run(
-    kernel: Kernel, scale_shape: tuple[int, int], operands: Operands, memory: jax.Array
+    kernel: PallasKernel, scale_shape: tuple[int, int], operands: Operands, memory: jax.Array
 ) -> Any:
     """On a GPU, none of these reshapes and casts of a memory moves a byte."""
     scales = tuple(

@@ -27,7 +27,7 @@ def chip_of(device: Any) -> Chip:
     return "tpu" if device.platform == "tpu" else "cpu"
 
 
-class End(NamedTuple):
+class MemoryView(NamedTuple):
     """One end of a move, in flat memories of `size` elements."""
 
     size: int
@@ -37,7 +37,7 @@ class End(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchSpec:
     """All that a kernel is compiled for, besides its addressing."""
 
     name: str
@@ -73,7 +73,7 @@ class Operands(NamedTuple):
     sources: tuple[Ref, ...]  # one for each part
 
 
-class Kernel(Protocol):
+class PallasKernel(Protocol):
     """It must be hashable: equal kernels are compiled once."""
 
     @property

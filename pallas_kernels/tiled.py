@@ -13,9 +13,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from altkv.errors import AltKVError
-from altkv.pallas_kernels.addressing import Sheet, Tile, largest_tile
+from altkv.pallas_kernels.addressing import FoldedMemory, Tile, largest_tile
 from altkv.pallas_kernels.floats import convert
-from altkv.pallas_kernels.operands import INDEX_LIMIT, Chip, End, Job, Operands, Ref, split
+from altkv.pallas_kernels.operands import (
+    INDEX_LIMIT,
+    Chip,
+    LaunchSpec,
+    MemoryView,
+    Operands,
+    Ref,
+    split,
+)
 
 WARPGROUP = 128  # threads. Mosaic GPU gives each the same share of a tile, and has no masks.
 VECTOR_BYTES = 16
@@ -24,7 +32,9 @@ PROGRAM_BYTES = 4096
 MAX_TOKENS = 4
 
 
-def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["TiledKernel", list[int]]:
+def plan(
+    job: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
+) -> tuple["TiledKernel", list[int]]:
     """Choose a kernel, and give it its table of starts."""
     tile = largest_tile(src, dst)
     tokens = max(1, min(MAX_TOKENS, PROGRAM_BYTES // (tile.size * max(src.itemsize, dst.itemsize))))
@@ -41,7 +51,7 @@ def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["TiledKernel", list[
         raise AltKVError(
             "on this GPU, Pallas cannot address an fp8 cache of 2 to 4 GiB: use the triton backend"
         )
-    source, target = Sheet.fold(src, tile), Sheet.fold(dst, tile)
+    source, target = FoldedMemory.fold(src, tile), FoldedMemory.fold(dst, tile)
     starts = [
         digit
         for sheet, end in ((source, src), (target, dst))
@@ -52,16 +62,16 @@ def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["TiledKernel", list[
     return TiledKernel(job, source, target, tokens, lowering), starts
 
 
-def _overflows_triton(end: End) -> bool:
+def _overflows_triton(end: MemoryView) -> bool:
     """That lowering keeps signed 32-bit offsets for any array of up to 4 GiB."""
     return end.size > INDEX_LIMIT and end.size * end.itemsize <= 1 << 32
 
 
 @dataclass(frozen=True)
 class TiledKernel:
-    job: Job
-    src: Sheet
-    dst: Sheet
+    job: LaunchSpec
+    src: FoldedMemory
+    dst: FoldedMemory
     tokens: int  # in a program
     lowering: str
 

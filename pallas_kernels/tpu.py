@@ -16,11 +16,11 @@ from jax.experimental.pallas import tpu as pltpu
 from altkv.core.layout import Strides
 from altkv.errors import AltKVError
 from altkv.pallas_kernels.floats import convert
-from altkv.pallas_kernels.operands import Chip, End, Job, Operands, Ref, split
+from altkv.pallas_kernels.operands import Chip, LaunchSpec, MemoryView, Operands, Ref, split
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenRows:
     """A flat memory cut into rows, each with one token of one layer."""
 
     count: int
@@ -29,7 +29,7 @@ class Rows:
     firsts: tuple[int, ...]  # where in its row each part begins
 
     @staticmethod
-    def cut(end: End) -> "Rows":
+    def cut(end: MemoryView) -> "TokenRows":
         strides, head, channel = end.strides, end.strides.head, end.strides.channel
         layer_steps = [start - part[0] for part in end.starts for start in part]
         token_step = strides.token.stride if strides.token.size > 1 else 0
@@ -42,7 +42,7 @@ class Rows:
                 "on a TPU, a token's heads and channels must lie together in memory: "
                 "use a token-major layout such as NHD or LKBNHD"
             )
-        return Rows(end.size // length, length, strides, firsts)
+        return TokenRows(end.size // length, length, strides, firsts)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -58,8 +58,10 @@ class Rows:
         return slice(None), pl.ds(first, self.strides.channel.size)
 
 
-def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["RowKernel", list[int]]:
-    source, target = Rows.cut(src), Rows.cut(dst)
+def plan(
+    job: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
+) -> tuple["RowKernel", list[int]]:
+    source, target = TokenRows.cut(src), TokenRows.cut(dst)
     starts = [
         start // rows.length
         for rows, end in ((source, src), (target, dst))
@@ -71,9 +73,9 @@ def plan(job: Job, src: End, dst: End, chip: Chip) -> tuple["RowKernel", list[in
 
 @dataclass(frozen=True)
 class RowKernel:
-    job: Job
-    src: Rows
-    dst: Rows
+    job: LaunchSpec
+    src: TokenRows
+    dst: TokenRows
     lowering: str
 
     def __call__(self, operands: Operands, memory: jax.Array) -> Any:

@@ -39,7 +39,7 @@ def answer_kernel(answer: tl.tensor, total: tl.tensor, MARK: tl.constexpr) -> No
     tl.store(answer + half, tl.load(total) >> (32 * half).to(tl.int64) & (MARK - 1) | MARK)
 
 
-class Parcel:
+class PinnedArgs:
     """Some int64 words, in pinned memory and on the device."""
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -48,10 +48,10 @@ class Parcel:
         self.words = torch.empty(size, dtype=torch.int64, device=device)
 
 
-class Receipt:
+class Completion:
     """For the kernels that were queued with a parcel."""
 
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: PinnedArgs) -> None:
         self.parcel, self._asked = parcel, time.monotonic()
         self._total: int | None = None
 
@@ -70,17 +70,17 @@ class Receipt:
         return self._total
 
 
-class Courier:
+class PinnedArgsPool:
     """Parcels for one thread and its stream, which must be drained before this is dropped."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free = [Parcel(FEWEST_WORDS, device) for _ in range(SPARE_PARCELS)]
-        self._under_way: deque[Receipt] = deque()
+        self._free = [PinnedArgs(FEWEST_WORDS, device) for _ in range(SPARE_PARCELS)]
+        self._under_way: deque[Completion] = deque()
         self._fetch: Any = None
         self._answer: Any = None
 
-    def send(self, tables: Sequence[Any], position: int) -> Parcel:
+    def send(self, tables: Sequence[Any], position: int) -> PinnedArgs:
         """Queue the arrival of `tables`, end to end from `TABLES`, and of a total of zero."""
         count, device = TABLES + sum(map(len, tables)), self._device
         parcel = self._take(count)
@@ -95,7 +95,7 @@ class Courier:
             relaunch(self._fetch, grid, device, host.data_ptr(), words.data_ptr(), count, None)
         return parcel
 
-    def receipt(self, parcel: Parcel) -> Receipt:
+    def receipt(self, parcel: PinnedArgs) -> Completion:
         """Queue the answer, behind the kernels that use the parcel."""
         grid, device, host, words = (1, 1, 1), self._device, parcel.pinned, parcel.words
         if self._answer is None:
@@ -105,12 +105,12 @@ class Courier:
         else:
             total = words.data_ptr() + 8 * TOTAL
             relaunch(self._answer, grid, device, host.data_ptr(), total, None)
-        self._under_way.append(receipt := Receipt(parcel))
+        self._under_way.append(receipt := Completion(parcel))
         return receipt
 
-    def _take(self, count: int) -> Parcel:
+    def _take(self, count: int) -> PinnedArgs:
         while self._under_way and self._under_way[0].done():
             self._free.append(self._under_way.popleft().parcel)
         if self._free and len((parcel := self._free.pop()).host) >= count:
             return parcel
-        return Parcel(max(FEWEST_WORDS, 1 << count.bit_length()), self._device)
+        return PinnedArgs(max(FEWEST_WORDS, 1 << count.bit_length()), self._device)

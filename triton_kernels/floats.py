@@ -13,7 +13,7 @@ import triton.language as tl
 
 
 @dataclass(frozen=True)
-class Format:
+class FloatFormat:
     bits: int
     mantissa_bits: int
     bias: int
@@ -22,7 +22,7 @@ class Format:
 
 
 @functools.cache
-def float_format(dtype: torch.dtype, *, native: bool) -> Format:
+def float_format(dtype: torch.dtype, *, native: bool) -> FloatFormat:
     info = torch.finfo(dtype)
     mantissa_bits, bias = {
         torch.float32: (23, 127),
@@ -31,7 +31,7 @@ def float_format(dtype: torch.dtype, *, native: bool) -> Format:
         torch.float8_e4m3fn: (3, 7),
         torch.float8_e5m2: (2, 15),
     }[dtype]
-    return Format(info.bits, mantissa_bits, bias, info.max, native)
+    return FloatFormat(info.bits, mantissa_bits, bias, info.max, native)
 
 
 @triton.jit
@@ -86,11 +86,11 @@ def quantise(
 
 
 @dataclass(frozen=True)
-class Cast:
+class CastSpec:
     """What a kernel is compiled for in a `Conversion`. The scales themselves are data."""
 
-    source: Format
-    target: Format
+    source: FloatFormat
+    target: FloatFormat
     multiplies: bool  # false if every source scale is 1
     divides: bool
     same_format: bool

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from altkv.core.layout import Conversion, Region, Slots, Strides
-from altkv.triton_kernels.completion import TABLES, TOTAL, Courier, Receipt
-from altkv.triton_kernels.floats import Cast, float_format
+from altkv.triton_kernels.completion import TABLES, TOTAL, Completion, PinnedArgsPool
+from altkv.triton_kernels.floats import CastSpec, float_format
 from altkv.triton_kernels.launch import launch, pointer, relaunch
 from altkv.triton_kernels.reshard_kernel import reshard_kernel
 from altkv.triton_kernels.tiles import casts_fp8, reshard_tile
@@ -42,10 +42,10 @@ def tracked_reshard(
     src: Regions,
     dst: Regions,
     conversion: Conversion | None,
-    courier: Courier,
+    courier: PinnedArgsPool,
     *,
     summed: Literal["src", "dst"] | None,
-) -> Callable[[Slots[Any], Slots[Any], int, int], Receipt]:
+) -> Callable[[Slots[Any], Slots[Any], int, int], Completion]:
     """`reshard` for a transfer: its tables are on the host, and each move says when it is done.
 
     A move also takes a seed and a first token, for the checksum of the bits on the `summed` side.
@@ -55,7 +55,7 @@ def tracked_reshard(
     heads, own = src[0].strides.head.size, np.concatenate([run.table for run in launches])
     *places, end = itertools.accumulate([len(run.table) for run in launches], initial=TABLES)
 
-    def move(src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first: int) -> Receipt:
+    def move(src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first: int) -> Completion:
         tables = own, src_slots.blocks[src_slots.used], dst_slots.blocks[dst_slots.used]
         words = (parcel := courier.send(tables, seed + first * heads)).words
         rest = (words, end), (words, end + len(tables[1])), (words, TOTAL) if summed else None
@@ -68,15 +68,15 @@ def tracked_reshard(
 
 def _launches(
     src: Regions, dst: Regions, conversion: Conversion | None, *, packing: bool
-) -> list["_Launch"]:
+) -> list["_ReshardLaunch"]:
     """Parts with the same strides, as K and V usually are, share a launch."""
     groups: dict[object, list[int]] = {}
     for part, (source, target) in enumerate(zip(src, dst, strict=True)):
         groups.setdefault((source.strides, target.strides), []).append(part)
-    return [_Launch(src, dst, parts, conversion, packing) for parts in groups.values()]
+    return [_ReshardLaunch(src, dst, parts, conversion, packing) for parts in groups.values()]
 
 
-class _Launch:
+class _ReshardLaunch:
     def __init__(
         self,
         src: Regions,
@@ -104,7 +104,7 @@ class _Launch:
             native = casts_fp8(self._device) and not summed_fp8
             old, new = (float_format(memory.dtype, native=native) for memory in memories)
             multiplies, divides = (scales != 1).any((0, 1)).tolist()
-            cast = Cast(old, new, multiplies, divides, same_format=old == new)
+            cast = CastSpec(old, new, multiplies, divides, same_format=old == new)
         self._compiled: dict[object, Any] = {}
         self._addresses = [memory.data_ptr() for memory in memories]
         self._fixed = {

@@ -27,7 +27,7 @@ ONE_HEAD_CHANNELS = 64
 INTERPRETER_VALUES = 1 << 17
 
 
-class Tile(NamedTuple):
+class ProgramTile(NamedTuple):
     rows: int
     channels: int
     warps: int
@@ -36,7 +36,9 @@ class Tile(NamedTuple):
         return -(-rows // self.rows), -(-width // self.channels)
 
 
-def write_tile(rows: int, widths: Sequence[int], quantising: bool, device: torch.device) -> Tile:
+def write_tile(
+    rows: int, widths: Sequence[int], quantising: bool, device: torch.device
+) -> ProgramTile:
     """On a GPU it is the same for any number of rows, so that none causes a compile."""
     width = max(widths)
     even = width & -width  # as 64 is of a latent's 576: tiles this wide have no idle threads
@@ -48,19 +50,21 @@ def write_tile(rows: int, widths: Sequence[int], quantising: bool, device: torch
     return tile._replace(rows=_power_of_two(-(-values // in_a_row)))
 
 
-def reshard_tile(rows: int, width: int, vector: int, one_head: bool, device: torch.device) -> Tile:
+def reshard_tile(
+    rows: int, width: int, vector: int, one_head: bool, device: torch.device
+) -> ProgramTile:
     """`vector` is the number of channels that one load can take."""
     if one_head and device.type != "cpu":
         channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
-        return Tile(32, min(_power_of_two(width), channels), WARPS)
+        return ProgramTile(32, min(_power_of_two(width), channels), WARPS)
     return _tile(rows, width, device, min(RESHARD_LOADS * vector, RESHARD_VALUES) * WARPS * 32)
 
 
-def _tile(rows: int, width: int, device: torch.device, values: int) -> Tile:
+def _tile(rows: int, width: int, device: torch.device, values: int) -> ProgramTile:
     channels = min(_power_of_two(width), MAX_CHANNELS)
     if device.type == "cpu":
-        return Tile(min(_power_of_two(rows), INTERPRETER_VALUES // channels), channels, 1)
-    return Tile(max(1, values // channels), channels, WARPS)
+        return ProgramTile(min(_power_of_two(rows), INTERPRETER_VALUES // channels), channels, 1)
+    return ProgramTile(max(1, values // channels), channels, WARPS)
 
 
 def _power_of_two(n: int) -> int:

@@ -104,7 +104,7 @@ def write(
     num_slots: int,
     scales: Sequence[torch.Tensor] | None,
 ) -> Callable[[int, int, int, int], None] | None:
-    """On a GPU, returns a `Rewrite`."""
+    """On a GPU, returns a `Relaunch`."""
     first, last, device = cache[0].strides, cache[-1].strides, slots.device
     memories = [region.memories[layer] for region in cache]
     heads, widths = first.head.size, [region.strides.channel.size for region in cache]

@@ -24,12 +24,12 @@ Regions: TypeAlias = Sequence[Region["torch.Tensor"]]  # one for each part of a 
 Move: TypeAlias = Callable[["AnySlots", "AnySlots"], None]
 # A write again, given the addresses of its keys, values and slots, and the number of slots. All
 # else must be as it was: dtypes, strides, and whether keys and values are aligned to 16 bytes.
-Rewrite: TypeAlias = Callable[[int, int, int, int], None]
+Relaunch: TypeAlias = Callable[[int, int, int, int], None]
 
 MODULES = {
     "torch": "altkv.backends.reference",
     "triton": "altkv.triton_kernels",
-    "pallas": "altkv.backends.pallas",
+    "pallas": "altkv.backends.pallas_backend",
 }
 
 
@@ -45,7 +45,7 @@ class Kernels(Protocol):
         layer: int,
         num_slots: int,
         scales: Sequence[torch.Tensor] | None,
-    ) -> Rewrite | None:
+    ) -> Relaunch | None:
         """Store row `i` of K and V, each `[tokens, heads, channels]`, in `slots[i]`.
 
         A slot outside `range(num_slots)` is skipped. With `scales` (for K and for V, one float32

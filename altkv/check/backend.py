@@ -7,15 +7,15 @@ import torch
 from altkv.backends import kernels
 from altkv.cache.mixed import MixedCache, StateCache
 from altkv.cache.paged import PagedCache
-from altkv.check.arena import Arena
 from altkv.check.cases import Case, Scope
-from altkv.check.scene import Scene
-from altkv.check.subjects import Inputs, flat_bytes
+from altkv.check.memory import GuardedMemory
+from altkv.check.oracle import Oracle
+from altkv.check.subjects import DeviceInputs, flat_bytes
 from altkv.core.groups import StateSpec
 from altkv.ops.api import reshard, write
 
 
-class Backend:
+class BackendSubject:
     scope = Scope()
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -26,17 +26,17 @@ class Backend:
             jax_device(device)
         self._name = name
 
-    def run(self, scene: Scene, inputs: Inputs) -> None:
-        case, target = scene.case, _Rank(scene, inputs, "target")
+    def run(self, oracle: Oracle, inputs: DeviceInputs) -> None:
+        case, target = oracle.case, _RankCaches(oracle, inputs, "target")
         if case.source:
-            source = _Rank(scene, inputs, "source")
+            source = _RankCaches(oracle, inputs, "source")
             given: Any = (*source.arguments(), *target.arguments(), range(*case.tokens))
             operation: Any = reshard
         else:
             cache = target.groups[0]
             operation, given = write, (cache, case.layer, inputs.key, inputs.value, inputs.slots)
 
-        if case.jax and self._name == "pallas" and not scene.others:
+        if case.jax and self._name == "pallas" and not oracle.others:
             target.groups[0].buffer.copy_(flat_bytes(_run_in_jax(operation, given)))
         else:
             operation(*given, backend=self._name)
@@ -45,21 +45,21 @@ class Backend:
             source.copy_back()
 
 
-class _Rank:
+class _RankCaches:
     """One side's caches. They are allocated by altkv where a pool is dense, and else adopted."""
 
-    def __init__(self, scene: Scene, inputs: Inputs, side: str) -> None:
+    def __init__(self, oracle: Oracle, inputs: DeviceInputs, side: str) -> None:
         self._side, self._copies = side, list[tuple[torch.Tensor, torch.Tensor]]()
-        scenes = [scene, *scene.others]
+        oracles = [oracle, *oracle.others]
         pools = [
             (getattr(one, side), getattr(placed, side))
-            for one, placed in zip(scenes, [inputs, *inputs.others], strict=True)
+            for one, placed in zip(oracles, [inputs, *inputs.others], strict=True)
         ]
-        count = 1 + len(scene.case.groups)
+        count = 1 + len(oracle.case.groups)
         self.groups: list[Any] = [self._paged(f"{n}.", *pools[n]) for n in range(count)]
         self._tables = [arena.table for arena, _ in pools[:count]]
-        if scene.case.state:  # whose sections all have one table, and use its first block
-            self.groups.append(self._state(scene.case, pools[count:]))
+        if oracle.case.state:  # whose sections all have one table, and use its first block
+            self.groups.append(self._state(oracle.case, pools[count:]))
             self._tables.append(pools[count][0].table[:1])
 
     def arguments(self) -> tuple[Any, Any]:
@@ -76,7 +76,7 @@ class _Rank:
     def _use(self, watched: torch.Tensor, own: torch.Tensor) -> None:
         self._copies.append((watched, own.copy_(watched)))
 
-    def _paged(self, prefix: str, arena: Arena, image: torch.Tensor) -> PagedCache:
+    def _paged(self, prefix: str, arena: GuardedMemory, image: torch.Tensor) -> PagedCache:
         case, pool = arena.case, arena.pool
         spec, rank = case.spec(pool, prefix), pool.engine_rank
         scales: Any = dict(zip(("k_scale", "v_scale"), arena.scales, strict=False))
@@ -90,7 +90,7 @@ class _Rank:
         self._use(pages, cache.buffer.view(pages.dtype).view_as(pages))
         return cache
 
-    def _state(self, case: Case, pools: list[tuple[Arena, torch.Tensor]]) -> StateCache:
+    def _state(self, case: Case, pools: list[tuple[GuardedMemory, torch.Tensor]]) -> StateCache:
         assert case.state is not None
         state, first = case.state, pools[0][0]
         pool, order = first.pool, state.orders[self._side == "target"]

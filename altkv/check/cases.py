@@ -28,7 +28,7 @@ Scale: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 ConvOrder: TypeAlias = Literal["ND", "DN"]
 
 
-class Pool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class CacheCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One rank's cache."""
 
     layout: str = "LKBNHD"
@@ -58,7 +58,7 @@ class Pool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.blocks * self.block_size
 
 
-class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class GroupCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """More attention layers, as many as the case's own and in pools like its own."""
 
     heads: Size = 1
@@ -68,7 +68,7 @@ class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     block_factor: Size = 1  # of the block size
 
 
-class State(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class StateCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Recurrent layers, as many as the case's own. Each pair is for the source, then the cache."""
 
     conv: tuple[tuple[Size, Size], ...] = ((1, 8),)  # each section's heads and channels
@@ -82,7 +82,7 @@ class State(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A write into `cache` or, if there is a `source`, a reshard. Each default is the simplest."""
 
-    cache: Pool = Pool()
+    cache: CacheCase = CacheCase()
     dtype: str = "bfloat16"
     layers: Size = 1
     heads: Size = 1  # in the model
@@ -102,16 +102,16 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     v_scale: Scale = 1.0
     head_scales: bool = False  # whether each layer and head has a multiple of its own
 
-    source: Pool | None = None
+    source: CacheCase | None = None
     tokens: tuple[Count, Count] = (0, 1)
     source_dtype: str | None = None
     source_scales: tuple[Scale, Scale] = (1.0, 1.0)
     window: Size | None = None
-    groups: tuple[Group, ...] = ()
-    state: State | None = None
+    groups: tuple[GroupCase, ...] = ()
+    state: StateCase | None = None
 
     @property
-    def pools(self) -> list[Pool]:
+    def pools(self) -> list[CacheCase]:
         return [self.cache, self.source] if self.source else [self.cache]
 
     @property
@@ -174,7 +174,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         def section(heads: int, width: int, rows: int, dtypes: tuple[str, str]) -> Case:
             source, cache = (
-                Pool(
+                CacheCase(
                     block_size=rows, blocks=3, tp=p.tp, rank=p.rank, stages=p.stages, stage=p.stage
                 )
                 for p in pools.values()
@@ -189,10 +189,10 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             others[f"conv section {number}"] = section(*sizes, state.rows, ("bfloat16",) * 2)
         return others | {"SSM state": section(state.heads, state.width, 1, state.dtypes)}
 
-    def dtype_of(self, pool: Pool) -> str:
+    def dtype_of(self, pool: CacheCase) -> str:
         return self.dtype if pool is self.cache else self.source_dtype or self.dtype
 
-    def spec(self, pool: Pool, prefix: str = "") -> CacheSpec:
+    def spec(self, pool: CacheCase, prefix: str = "") -> CacheSpec:
         return CacheSpec(
             layers=self.layers,
             layer_names=[f"{prefix}{layer}" for layer in range(self.layers)],
@@ -211,7 +211,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             interleave=pool.interleave,
         )
 
-    def sizes(self, pool: Pool) -> dict[str, int]:
+    def sizes(self, pool: CacheCase) -> dict[str, int]:
         """In memory, where a block is a kernel block."""
         layers = pool.stages[pool.stage] if pool.stages else self.layers
         size, heads = pool.kernel_block or pool.block_size, self.heads * pool.dcp // pool.tp
@@ -219,7 +219,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return outer | {"H": max(1, heads), "D": max(self.widths)}
 
     def describe(self) -> str:
-        def place(pool: Pool) -> str:
+        def place(pool: CacheCase) -> str:
             facts = [f"{pool.blocks} x {pool.block_size} slots"]
             facts += [f"kernel block {pool.kernel_block}"] * bool(pool.kernel_block)
             facts += [f"rank {pool.rank} of {pool.tp}"] * (pool.tp > 1)

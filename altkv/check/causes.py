@@ -5,19 +5,19 @@ import torch
 from altkv.cache.paged import TORCH_DTYPES
 from altkv.check.cases import Case
 from altkv.check.numbers import nearest_codes
-from altkv.check.scene import Scene
+from altkv.check.oracle import Oracle
 
 
-def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
+def likely_cause(oracle: Oracle, actual: torch.Tensor) -> str | None:
     """For values in the wrong places, given the flat image."""
-    case, before = scene.case, scene.target.before.flatten()
+    case, before = oracle.case, oracle.target.before.flatten()
     if torch.equal(actual, before):
         return "nothing was written, or a copy of the cache was"
-    if case.source or not len(scene.moved):
+    if case.source or not len(oracle.moved):
         return None
 
-    index, (size, heads, width) = scene.target.index, scene.target.index.shape[3:]
-    layer, part, row, head, channel = scene.moved.unbind(1)
+    index, (size, heads, width) = oracle.target.index, oracle.target.index.shape[3:]
+    layer, part, row, head, channel = oracle.moved.unbind(1)
     slot = torch.tensor(case.slots)[row]
     block, token, layout = slot // size, slot % size, case.cache.layout
     as_nhd, as_hnd = (token * heads + head) * width, (head * size + token) * width
@@ -28,7 +28,7 @@ def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
     flat = "written as {}, though the cache is " + layout + ": index it by its own strides"
     faults = [
         ("K and V are swapped", index[layer, -1 - part, block, token, head, channel]),
-        (dense_blocks, dense_start + scene.places - page_start),
+        (dense_blocks, dense_start + oracle.places - page_start),
         (flat.format("NHD"), page_start + as_nhd),
         (flat.format("NHD"), page_start + as_nhd * spread),
         (flat.format("NHD"), dense_start + as_nhd),
@@ -36,37 +36,37 @@ def likely_cause(scene: Scene, actual: torch.Tensor) -> str | None:
         (flat.format("HND"), page_start + as_hnd),
         (flat.format("HND"), page_start + as_hnd * spread),
         (flat.format("HND"), dense_start + as_hnd),
-        ("tokens are stored by row number, not by slot", _by_row(scene)),
+        ("tokens are stored by row number, not by slot", _by_row(oracle)),
     ]
     for cause, places in faults:
-        if not torch.equal(places, scene.places) and _explains(scene, places, actual):
+        if not torch.equal(places, oracle.places) and _explains(oracle, places, actual):
             return cause
 
-    stored = actual[scene.places]
-    missed = stored != scene.bits
-    if (actual != before).index_fill(0, scene.places, False).any():
+    stored = actual[oracle.places]
+    missed = stored != oracle.bits
+    if (actual != before).index_fill(0, oracle.places, False).any():
         return None
-    if (actual == before)[scene.places][missed].all():
+    if (actual == before)[oracle.places][missed].all():
         for name, axis in (("V", part), ("head", head), ("channel", channel), ("token", row)):
             first = int(axis[missed].min())
-            if first and (actual == before)[scene.places][axis >= first].all():
+            if first and (actual == before)[oracle.places][axis >= first].all():
                 return "V is never written" if name == "V" else f"it stops before {name} {first}"
     elif not missed[part == 0].any() and torch.equal(*(stored[part == p] for p in (0, 1))):
         return "K is stored in place of V"
     return None
 
 
-def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
+def wrong_conversion(oracle: Oracle, stored: torch.Tensor) -> str | None:
     """For fp8 values that are in the right places, given what is stored in each."""
-    case, scales, wrong = scene.case, scene.target.scales, stored != scene.bits
-    layer, part, row, head, channel = scene.moved.unbind(1)
-    values = scene.rows[part, row, head, channel].float()
+    case, scales, wrong = oracle.case, oracle.target.scales, stored != oracle.bits
+    layer, part, row, head, channel = oracle.moved.unbind(1)
+    values = oracle.rows[part, row, head, channel].float()
     scale, others = scales[part, layer, head], scales[-1 - part, layer, head]
 
     # Rounding could blur any of these, so they are tried only on ordinary values, within a step.
     ordinary = (values / scale).abs().log2().abs() < 7
     other_format = "fp8_e5m2" if case.dtype == "fp8_e4m3" else "fp8_e4m3"
-    if ((stored.int() - scene.bits).abs() > 1)[ordinary].float().mean() > 0.25:
+    if ((stored.int() - oracle.bits).abs() > 1)[ordinary].float().mean() > 0.25:
         for cause, divisor, dtype in [
             (f"stored as {other_format}, though the cache is {case.dtype}", scale, other_format),
             ("the scale is not applied", torch.ones_like(scale), case.dtype),
@@ -85,7 +85,7 @@ def wrong_conversion(scene: Scene, stored: torch.Tensor) -> str | None:
         return "no clamp: what overflows must become the largest finite value"
     if (wrong & values.isnan()).any():
         return "NaN does not stay NaN"
-    if ((stored.int() - scene.bits).abs() <= 1).all():
+    if ((stored.int() - oracle.bits).abs() <= 1).all():
         return "rounding: divide exactly in float32, then round to nearest even"
     return None
 
@@ -119,17 +119,17 @@ def last_resort(case: Case) -> str | None:
     return None
 
 
-def _by_row(scene: Scene) -> torch.Tensor:
-    layer, part, row, head, channel = scene.moved.unbind(1)
-    slots = scene.target.index.flatten(2, 3)
+def _by_row(oracle: Oracle) -> torch.Tensor:
+    layer, part, row, head, channel = oracle.moved.unbind(1)
+    slots = oracle.target.index.flatten(2, 3)
     return slots[layer, part, row % slots.shape[2], head, channel]
 
 
-def _explains(scene: Scene, places: torch.Tensor, actual: torch.Tensor) -> bool:
+def _explains(oracle: Oracle, places: torch.Tensor, actual: torch.Tensor) -> bool:
     """Whether storing each value at `places`, in some order, gives `actual`."""
     inside = (places >= 0) & (places < len(actual))
-    places, bits = places[inside], scene.bits[inside]
+    places, bits = places[inside], oracle.bits[inside]
     stored = torch.zeros(len(actual), dtype=torch.bool).index_fill(0, places, True)
     matched = torch.zeros_like(stored).index_fill(0, places[actual[places] == bits], True)
-    unchanged = actual == scene.target.before.flatten()
+    unchanged = actual == oracle.target.before.flatten()
     return bool(torch.where(stored, matched, unchanged).all())

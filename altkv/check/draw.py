@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from altkv.check.cases import ENGINE_LAYOUTS, FAR_BLOCKS, Case, Pool, Scope
+from altkv.check.cases import ENGINE_LAYOUTS, FAR_BLOCKS, CacheCase, Case, Scope
 from altkv.check.features import SCALES, add_features
 from altkv.core.layout import PACKED
 from altkv.core.spec import INLINE_BYTES
@@ -15,7 +15,7 @@ SMALL_ROW = 1024  # values in a token's keys
 SMALL_LAYER = 1 << 15  # only such pools get several layers, which keeps cases quick
 
 
-class Build(NamedTuple):
+class CaseSizes(NamedTuple):
     """The sizes of one case."""
 
     heads: int
@@ -40,7 +40,7 @@ def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
     dtype = dtypes[(index + index // math.lcm(6, len(dtypes))) % len(dtypes)]
     build = _draw_build(draw, scope, index)
     if dtype == "fp8_ds_mla":
-        build = Build(1, 576, build.tidy)
+        build = CaseSizes(1, 576, build.tidy)
     resharding = ours and draw.random() < 0.6
 
     cache = _draw_pool(draw, scope, build, index, sharded=resharding)
@@ -78,22 +78,22 @@ def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
     return replace(case, source=source, tokens=(start, stop))
 
 
-def _draw_build(draw: random.Random, scope: Scope, index: int) -> Build:
+def _draw_build(draw: random.Random, scope: Scope, index: int) -> CaseSizes:
     usual = [size for size in scope.head_sizes if size in (64, 128, 256)] or scope.head_sizes
     narrowest = min(size for size in scope.head_sizes if size >= 32)
     if index % 25 == 9:  # more than one tile to a token
-        return Build(draw.choice((32, 40)), draw.choice(usual), tidy=True, tokens=1)
+        return CaseSizes(draw.choice((32, 40)), draw.choice(usual), tidy=True, tokens=1)
     if index % 100 == 19 and "tpu" not in _common_layouts(
         scope
     ):  # slots that need more than 16 bits
-        return Build(1, narrowest, tidy=True, min_slots=70_000, tokens=3)
+        return CaseSizes(1, narrowest, tidy=True, min_slots=70_000, tokens=3)
     if index % 100 == 29:  # more than one tile of tokens
         tokens = 1100 if index % 300 == 29 else 150
-        return Build(2, narrowest, tidy=True, min_slots=tokens, tokens=tokens)
+        return CaseSizes(2, narrowest, tidy=True, min_slots=tokens, tokens=tokens)
     tidy = draw.random() < 0.4
     size = draw.choice(usual if tidy else scope.head_sizes)
     counts = (1, 2, 4, 8) if tidy else (1, 2, 3, 4, 6, 8)
-    return Build(draw.choice([n for n in counts if n * size <= SMALL_ROW]), size, tidy)
+    return CaseSizes(draw.choice([n for n in counts if n * size <= SMALL_ROW]), size, tidy)
 
 
 def _common_layouts(scope: Scope) -> tuple[str, ...]:
@@ -101,8 +101,8 @@ def _common_layouts(scope: Scope) -> tuple[str, ...]:
 
 
 def _draw_pool(
-    draw: random.Random, scope: Scope, build: Build, turn: int, *, sharded: bool
-) -> Pool:
+    draw: random.Random, scope: Scope, build: CaseSizes, turn: int, *, sharded: bool
+) -> CacheCase:
     common, packed = _common_layouts(scope), [name for name in PACKED if name in scope.layouts]
     layout = common[turn % len(common)]
     if len(scope.layouts) > len(common) and not build.tidy and draw.random() < 0.5:
@@ -118,7 +118,7 @@ def _draw_pool(
     size = max(scope.block_sizes) if build.min_slots else draw.choice(scope.block_sizes)
     if layout == "rocm-shuffle":  # whose values lie in runs of tokens
         size += -size % 16
-    return Pool(
+    return CacheCase(
         layout=layout,
         block_size=size,
         blocks=FAR_BLOCKS if far else build.min_slots // size + draw.randint(2, 4),
@@ -130,7 +130,7 @@ def _draw_pool(
     )
 
 
-def _draw_write(draw: random.Random, scope: Scope, build: Build, case: Case) -> Case:
+def _draw_write(draw: random.Random, scope: Scope, build: CaseSizes, case: Case) -> Case:
     ours, end = not scope.vllm_writer, case.cache.num_slots
     slots = draw.sample(range(end), build.tokens or draw.randint(1, min(end, 24)))
     if case.cache.far or build.tokens or draw.random() < 0.3:

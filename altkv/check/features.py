@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from altkv.check.cases import FLOATS, Case, Group, Pool, Scope, State, is_valid
+from altkv.check.cases import FLOATS, CacheCase, Case, GroupCase, Scope, StateCase, is_valid
 from altkv.core.spec import ITEMSIZES
 
 SCALES = (1.0, 0.5, 2.0, 7.0, 0.013)
@@ -20,7 +20,7 @@ def add_features(case: Case, scope: Scope, draw: random.Random) -> Case:
     return case
 
 
-def _each_pool(case: Case, draw: random.Random, change: Callable[[Pool], Pool]) -> Case:
+def _each_pool(case: Case, draw: random.Random, change: Callable[[CacheCase], CacheCase]) -> Case:
     """Change one pool, or each."""
     both = ["cache", "source"]
     sides = draw.choice((both, both, ["cache"], ["source"])) if case.source else ["cache"]
@@ -32,7 +32,7 @@ def _latent(case: Case, scope: Scope, draw: random.Random) -> Case:
 
 
 def _kernel_blocks(case: Case, scope: Scope, draw: random.Random) -> Case:
-    def split(pool: Pool) -> Pool:
+    def split(pool: CacheCase) -> CacheCase:
         ratio = draw.randint(2, 3)
         return replace(pool, block_size=ratio * pool.block_size, kernel_block=pool.block_size)
 
@@ -42,7 +42,7 @@ def _kernel_blocks(case: Case, scope: Scope, draw: random.Random) -> Case:
 def _pipeline(case: Case, scope: Scope, draw: random.Random) -> Case:
     shared = draw.randrange(3)  # a layer that both ranks hold
 
-    def staged(pool: Pool) -> Pool:
+    def staged(pool: CacheCase) -> CacheCase:
         stages = draw.choice(((1, 2), (2, 1), (1, 1, 1), (2, 0, 1)))
         stage_of = [stage for stage, count in enumerate(stages) for _ in range(count)]
         return replace(pool, stages=stages, stage=stage_of[shared])
@@ -79,7 +79,7 @@ def _context_parallel(case: Case, scope: Scope, draw: random.Random) -> Case:
     )
     stop = max(case.tokens[1], min(cache.num_slots, source.num_slots) - draw.randrange(4))
 
-    def dealt(pool: Pool) -> Pool:
+    def dealt(pool: CacheCase) -> CacheCase:
         dcp, run = draw.randint(2, 4), draw.choice((1, 1, 2, 3, pool.block_size))
         last = (stop - 1) // run % dcp  # the rank with the last token, so that one moves
         return replace(pool, tp=pool.tp * dcp, rank=pool.rank * dcp + last, dcp=dcp, interleave=run)
@@ -90,7 +90,7 @@ def _context_parallel(case: Case, scope: Scope, draw: random.Random) -> Case:
 
 def _other_group(case: Case, scope: Scope, draw: random.Random) -> Case:
     heads, width, v_width = draw.choice(((12, 16, None), (12, 32, 16), (1, 48, 0)))
-    group = Group(
+    group = GroupCase(
         heads, width, v_width, window=draw.choice((None, 5)), block_factor=draw.randint(1, 2)
     )
     return replace(case, groups=(group,)) if _is_small(case) else case
@@ -98,7 +98,7 @@ def _other_group(case: Case, scope: Scope, draw: random.Random) -> Case:
 
 def _state(case: Case, scope: Scope, draw: random.Random) -> Case:
     heads, groups = 48, draw.choice((1, 48))  # which any drawn number of ranks can share
-    state = State(
+    state = StateCase(
         conv=((heads, draw.choice((2, 8))), (groups, 4), (groups, 4)),
         rows=draw.choice((3, 4)),
         heads=heads,

@@ -20,9 +20,9 @@ from altkv.check.draw import draw_case
 from altkv.check.judge import Verdict
 from altkv.check.report import CheckFailed, Failure, Report, Tally
 from altkv.check.shrink import shrink
-from altkv.check.subjects import Writer, name_of
-from altkv.check.trial import Outcome, Target, Trials
-from altkv.check.worker import Worker
+from altkv.check.subjects import KernelSubject, name_of
+from altkv.check.trial import Target, TrialResult, Trials
+from altkv.check.worker import TrialProcess
 from altkv.core.layout import Layout
 from altkv.core.spec import dtype_name
 from altkv.errors import AltKVError, check_int
@@ -35,8 +35,8 @@ CASES_A_WORKER = 25  # fewer would not repay its start
 MAX_CRASHES = 5  # each costs a new process, so the run ends there
 MAX_EXPLAINED = 4  # kinds of failure that are shrunk, for each subject
 
-Runner: TypeAlias = Worker | Trials
-Results: TypeAlias = dict[int, tuple[Case, list[Outcome]]]  # an outcome for each target
+Runner: TypeAlias = TrialProcess | Trials
+Results: TypeAlias = dict[int, tuple[Case, list[TrialResult]]]  # an outcome for each target
 
 
 def check_kernel(
@@ -59,7 +59,7 @@ def check_kernel(
         CheckFailed: An `AssertionError` that explains the smallest failing cases.
     """
     __tracebackhide__ = True
-    loaded = None if isinstance(kernel, str) else Writer(kernel)
+    loaded = None if isinstance(kernel, str) else KernelSubject(kernel)
     target = Target("kernel", kernel if isinstance(kernel, str) else name_of(kernel), loaded)
     report = run_check([target], device, cases=cases, seed=seed, dtypes=dtypes, layouts=layouts)
     if not report.ok:
@@ -132,7 +132,7 @@ def _runners(
         return
     # Other people's kernels seldom compile for each case, and may be slow to import.
     most = min(len(os.sched_getaffinity(0)), MAX_WORKERS) if target.option == "backend" else 1
-    workers = [Worker(device) for _ in range(min(most, -(-cases // CASES_A_WORKER)))]
+    workers = [TrialProcess(device) for _ in range(min(most, -(-cases // CASES_A_WORKER)))]
     with ThreadPoolExecutor(len(workers)) as threads:
         try:
             yield workers, threads
@@ -162,7 +162,7 @@ def _run_all(
     lock, far_runners = threading.Lock(), runners[::8]
 
     def work(runner: Runner) -> None:
-        while counts["crashes"] < (MAX_CRASHES if isinstance(runner, Worker) else 1):
+        while counts["crashes"] < (MAX_CRASHES if isinstance(runner, TrialProcess) else 1):
             with lock:
                 # Alone, it keeps to the cases' order.
                 far_first = far and (len(runners) > 1 or not near or far[0] < near[0])
@@ -204,7 +204,7 @@ def _tally(report: Report, targets: Sequence[Target], scope: Scope, results: Res
     return report
 
 
-def _alike(results: Results, position: int) -> list[list[tuple[Case, Outcome, Verdict]]]:
+def _alike(results: Results, position: int) -> list[list[tuple[Case, TrialResult, Verdict]]]:
     """One target's failures, grouped by symptom. Misplaced values come first."""
     groups = defaultdict(list)
     for case, outcomes in results.values():
@@ -218,7 +218,7 @@ def _explain(
     target: Target,
     device: torch.device,
     scope: Scope | None,
-    failed: Sequence[tuple[Case, Outcome, Verdict]],
+    failed: Sequence[tuple[Case, TrialResult, Verdict]],
 ) -> Failure:
     """Shrink one of `failed` within `scope`. A replayed case has none, and stays as it is."""
     case, outcome, verdict = next((entry for entry in failed if entry[2].cause), failed[0])
@@ -229,7 +229,7 @@ def _explain(
             verdicts[candidate] = found
         return found is not None and found.symptom == verdict.symptom
 
-    if scope and (isinstance(runner, Worker) or not outcome.fatal):
+    if scope and (isinstance(runner, TrialProcess) or not outcome.fatal):
         case, minimal = shrink(case, scope, fails)
     verdict = verdicts[case]
     cause = verdict.cause

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from altkv.check.cases import Case, Pool, Scope, is_valid
+from altkv.check.cases import CacheCase, Case, Scope, is_valid
 
 SECONDS = 20.0  # for one failure; after that it is reported as far as it has shrunk
 PLAINEST_LAYOUTS = ("LKBNHD", "LKBHND", "LBNHC", "LBHNC")
@@ -107,7 +107,7 @@ def _cuts(count: int) -> list[slice]:
     return halves + [slice(count - 1), slice(1, None)] * (count <= 40)
 
 
-def _moved(case: Case, side: str, pool: Pool) -> Case:
+def _moved(case: Case, side: str, pool: CacheCase) -> Case:
     """The case in another pool, with each slot at a like place in it."""
     old = case.cache
 

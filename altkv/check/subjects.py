@@ -12,29 +12,29 @@ from typing import Any, Protocol
 import torch
 
 from altkv.check.cases import WRITER_SCOPE, Scope
-from altkv.check.scene import Scene
+from altkv.check.oracle import Oracle
 from altkv.errors import AltKVError
 
 SIGNATURE = "key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale"
 KV_CACHE_DTYPES = {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
 
 
-class Inputs:
-    """A scene on a device. Whatever runs on it leaves its result in the image `target`."""
+class DeviceInputs:
+    """A oracle on a device. Whatever runs on it leaves its result in the image `target`."""
 
-    def __init__(self, scene: Scene, device: torch.device) -> None:
-        self.target = scene.target.place(device)
-        self.source = scene.source.place(device) if scene.source else None
+    def __init__(self, oracle: Oracle, device: torch.device) -> None:
+        self.target = oracle.target.place(device)
+        self.source = oracle.source.place(device) if oracle.source else None
         self.key, self.value, *_ = (
-            *([] if scene.source else scene.key_and_value(device)),
+            *([] if oracle.source else oracle.key_and_value(device)),
             None,
             None,
         )
-        self.others = [Inputs(other, device) for other in scene.others]
-        self.slots = scene.slots(device)
+        self.others = [DeviceInputs(other, device) for other in oracle.others]
+        self.slots = oracle.slots(device)
         self.k_scale, self.v_scale = (
             torch.tensor(scale, dtype=torch.float32, device=device)
-            for scale in (scene.case.k_scale, scene.case.v_scale)
+            for scale in (oracle.case.k_scale, oracle.case.v_scale)
         )
         self._originals = {name: tensor.clone() for name, tensor in self._read_only().items()}
 
@@ -55,10 +55,10 @@ class Inputs:
 class Subject(Protocol):
     scope: Scope
 
-    def run(self, scene: Scene, inputs: Inputs) -> None: ...
+    def run(self, oracle: Oracle, inputs: DeviceInputs) -> None: ...
 
 
-class Writer:
+class KernelSubject:
     """A function like vLLM's `reshape_and_cache_flash`."""
 
     scope = WRITER_SCOPE
@@ -75,12 +75,12 @@ class Writer:
             ) from None
         self._function = function
 
-    def run(self, scene: Scene, inputs: Inputs) -> None:
-        case = scene.case
+    def run(self, oracle: Oracle, inputs: DeviceInputs) -> None:
+        case = oracle.case
         self._function(
             inputs.key,
             inputs.value,
-            *engine_view(scene, inputs),
+            *engine_view(oracle, inputs),
             inputs.slots,
             KV_CACHE_DTYPES.get(case.dtype, "auto"),
             inputs.k_scale,
@@ -88,10 +88,10 @@ class Writer:
         )
 
 
-def engine_view(scene: Scene, inputs: Inputs) -> torch.Tensor:
+def engine_view(oracle: Oracle, inputs: DeviceInputs) -> torch.Tensor:
     """The written layer, `[K/V, block, token, head, channel]`. vLLM holds fp8 as bytes."""
-    layer = scene.target.arrange(inputs.target)[scene.case.layer]
-    return layer if scene.case.quantises else layer.view(scene.target.dtype)
+    layer = oracle.target.arrange(inputs.target)[oracle.case.layer]
+    return layer if oracle.case.quantises else layer.view(oracle.target.dtype)
 
 
 def load_object(name: str) -> Any:

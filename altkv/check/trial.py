@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 import torch
 
 from altkv.backends.watch import watch_pallas
-from altkv.check.arena import NotRun
-from altkv.check.backend import Backend
+from altkv.check.backend import BackendSubject
 from altkv.check.cases import Case, Scope
 from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.judge import Verdict, judge
-from altkv.check.scene import Scene
-from altkv.check.subjects import Inputs, Subject, Writer, load_object
+from altkv.check.memory import NotRun
+from altkv.check.oracle import Oracle
+from altkv.check.subjects import DeviceInputs, KernelSubject, Subject, load_object
 
 TRIALS_BETWEEN_CLEARS = 200  # JAX keeps every kernel that it has compiled
 
@@ -29,7 +29,7 @@ class Target(NamedTuple):
     loaded: Subject | None = None  # a caller's own function, which stays in its process
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     verdict: Verdict | None = None
     not_run: str | None = None  # the reason
     lowerings: tuple[str, ...] = ()
@@ -40,37 +40,37 @@ class Trials:
     def __init__(self, device: str) -> None:
         self._device, self._count = torch.device(device), 0
         self._subjects: dict[Target, Subject] = {}
-        self._scene: Scene | None = None
+        self._oracle: Oracle | None = None
 
     def scope(self, target: Target) -> Scope:
         return self._subject(target).scope
 
-    def run(self, target: Target, case: Case) -> Outcome:
+    def run(self, target: Target, case: Case) -> TrialResult:
         subject = self._subject(target)
-        if self._scene is None or self._scene.case != case:
+        if self._oracle is None or self._oracle.case != case:
             with _plain_defaults():
-                self._scene = Scene(case)
+                self._oracle = Oracle(case)
         try:
-            return self._attempt(subject, self._scene)
+            return self._attempt(subject, self._oracle)
         finally:
             self._tidy(case)
 
-    def _attempt(self, subject: Subject, scene: Scene) -> Outcome:
+    def _attempt(self, subject: Subject, oracle: Oracle) -> TrialResult:
         try:
-            inputs = Inputs(scene, self._device)
+            inputs = DeviceInputs(oracle, self._device)
             with watch_pallas() as runs:
-                subject.run(scene, inputs)
+                subject.run(oracle, inputs)
             self._synchronize()
         except NotRun as reason:
-            return Outcome(not_run=str(reason))
+            return TrialResult(not_run=str(reason))
         except torch.OutOfMemoryError:
-            return Outcome(not_run=f"{self._device} ran out of memory")
+            return TrialResult(not_run=f"{self._device} ran out of memory")
         except (Exception, SystemExit) as error:
-            return Outcome(_raised(error), fatal=not self._is_usable())
+            return TrialResult(_raised(error), fatal=not self._is_usable())
         with _plain_defaults():
-            verdicts = map(_verdict, [scene, *scene.others], [inputs, *inputs.others])
+            verdicts = map(_verdict, [oracle, *oracle.others], [inputs, *inputs.others])
             verdict = next(filter(None, verdicts), None)
-        return Outcome(verdict, lowerings=tuple(run.lowering for run in runs))
+        return TrialResult(verdict, lowerings=tuple(run.lowering for run in runs))
 
     def _subject(self, target: Target) -> Subject:
         if target not in self._subjects:
@@ -79,14 +79,14 @@ class Trials:
 
     def _load(self, target: Target) -> Subject:
         if target.option == "backend":
-            return Backend(target.name, self._device)
+            return BackendSubject(target.name, self._device)
         if target.option == "vllm-backend":
-            from altkv.check.vllm_backend import VllmBackend
+            from altkv.check.vllm_backend import VllmBackendSubject
 
-            return VllmBackend(target.name, self._device)
+            return VllmBackendSubject(target.name, self._device)
         if self._device.type == "cpu":
             interpret_like_a_gpu()
-        return Writer(load_object(target.name))
+        return KernelSubject(load_object(target.name))
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":
@@ -111,12 +111,12 @@ class Trials:
             torch.cuda.empty_cache()
 
 
-def _verdict(scene: Scene, inputs: Inputs) -> Verdict | None:
-    verdict = judge(scene, inputs.target)
+def _verdict(oracle: Oracle, inputs: DeviceInputs) -> Verdict | None:
+    verdict = judge(oracle, inputs.target)
     if verdict is None and (changed := inputs.changed()):
         verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
-    if verdict and scene.name:
-        return verdict._replace(detail=f"in {scene.name}:\n{verdict.detail}")
+    if verdict and oracle.name:
+        return verdict._replace(detail=f"in {oracle.name}:\n{verdict.detail}")
     return verdict
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from altkv.cache.paged import TORCH_DTYPES
-from altkv.check.arena import NotRun
 from altkv.check.cases import FLOATS, WRITER_SCOPE, Scope
 from altkv.check.interpreter import interpret_like_a_gpu
-from altkv.check.scene import Scene
-from altkv.check.subjects import KV_CACHE_DTYPES, Inputs, engine_view, load_object
+from altkv.check.memory import NotRun
+from altkv.check.oracle import Oracle
+from altkv.check.subjects import KV_CACHE_DTYPES, DeviceInputs, engine_view, load_object
 from altkv.core.layout import VLLM_LAYOUTS
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.compat.version import check_version
@@ -19,7 +19,7 @@ from altkv.vllm_plugin.compat.version import check_version
 BLOCK_SIZES = (16, 32, 48, 64, 128)
 
 
-class VllmBackend:
+class VllmBackendSubject:
     def __init__(self, name: str, device: torch.device) -> None:
         check_version()
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -50,14 +50,14 @@ class VllmBackend:
                 raise AltKVError(f"{name} takes none of the dtypes or sizes that altkv can try")
             self._check_page_format(name)
 
-    def run(self, scene: Scene, inputs: Inputs) -> None:
-        case = scene.case
+    def run(self, oracle: Oracle, inputs: DeviceInputs) -> None:
+        case = oracle.case
         if "C" not in case.cache.layout:
             raise NotRun(f"vLLM has no layout {case.cache.layout}")
         layer = SimpleNamespace(_k_scale_float=case.k_scale, _v_scale_float=case.v_scale)
         layer._k_scale, layer._v_scale = inputs.k_scale, inputs.v_scale
         # vLLM's view of a layer: [block, head, token, K then V channels].
-        pages = engine_view(scene, inputs).permute(1, 3, 2, 0, 4)
+        pages = engine_view(oracle, inputs).permute(1, 3, 2, 0, 4)
         pages = pages.view(*pages.shape[:3], -1)
         with self._configured(self._config):
             try:

@@ -7,7 +7,7 @@ import torch
 
 from altkv.check.cases import Case, Scope
 from altkv.check.judge import Verdict
-from altkv.check.trial import Outcome, Target, Trials
+from altkv.check.trial import Target, TrialResult, Trials
 from altkv.errors import AltKVError
 from altkv.harness.processes import Child, answer_calls
 
@@ -15,7 +15,7 @@ LOAD_SECONDS = 900.0  # a module may build its kernels as it is imported
 CASE_SECONDS = 120.0
 
 
-class Worker:
+class TrialProcess:
     """`Trials`, at arm's length. After a crash, the next call starts a new process."""
 
     def __init__(self, device: str) -> None:
@@ -32,12 +32,12 @@ class Worker:
                 raise AltKVError(f"while {target.name} was loading, {error}") from None
         return self._scopes[target]
 
-    def run(self, target: Target, case: Case) -> Outcome:
+    def run(self, target: Target, case: Case) -> TrialResult:
         self.scope(target)
         try:
-            outcome: Outcome = self._ask(CASE_SECONDS, "run", target, case)
+            outcome: TrialResult = self._ask(CASE_SECONDS, "run", target, case)
         except ChildProcessError as error:
-            return Outcome(Verdict("crashed", str(error)), fatal=True)
+            return TrialResult(Verdict("crashed", str(error)), fatal=True)
         if outcome.fatal:
             self._end_process()
         return outcome

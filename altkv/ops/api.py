@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from altkv.backends import Kernels, Move, Regions, Rewrite, check_jax_backend, kernels
+from altkv.backends import Kernels, Move, Regions, Relaunch, check_jax_backend, kernels
 from altkv.backends.slots import CPU, Indices, expand, first_slots, host_indices, upload
 from altkv.cache.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
 from altkv.cache.paged import PagedCache, dense_regions
@@ -94,7 +94,7 @@ def write(
     if not isinstance(slots, torch.Tensor):
         slots = _device_slots(slots, cache.device)
 
-    def checked() -> Rewrite | None:
+    def checked() -> Relaunch | None:
         return write_regions(
             cache.regions,
             rows,
@@ -120,7 +120,7 @@ def write_regions(
     num_slots: int,
     scales: Sequence[torch.Tensor] | None,
     backend: str | None,
-) -> Rewrite | None:
+) -> Relaunch | None:
     """`write`, for a caller that keeps the memory and the scales itself."""
     memory = regions[0].memories[layer]
     dtype, device = memory.dtype, memory.device

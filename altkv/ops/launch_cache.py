@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from altkv.backends import Rewrite
+from altkv.backends import Relaunch
 
 # An engine has one or two for a layer, but strides may follow the number of tokens.
 MAX_FORMS = 16
@@ -16,7 +16,7 @@ class Rewrites:
     """For one layer. It keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._known: deque[tuple[object, Rewrite]] = deque(maxlen=MAX_FORMS)
+        self._known: deque[tuple[object, Relaunch]] = deque(maxlen=MAX_FORMS)
 
     def write(
         self,
@@ -24,7 +24,7 @@ class Rewrites:
         key: Any,
         value: Any,
         slots: Any,
-        checked: Callable[[], Rewrite | None],
+        checked: Callable[[], Relaunch | None],
     ) -> None:
         """Repeat an earlier write of the same form. If there was none, `checked` does the write.
 

@@ -13,7 +13,7 @@ from altkv.backends.slots import first_slots
 from altkv.cache.paged import TORCH_DTYPES, dense_regions
 from altkv.check.numbers import converted, one_nan
 from altkv.core.layout import Conversion, Shape
-from altkv.triton_kernels import Courier, tracked_reshard
+from altkv.triton_kernels import PinnedArgsPool, tracked_reshard
 
 FLOATS = ["float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2"]
 # A source scale and a target scale for each head: ordinary, equal, and at float32's two ends.
@@ -124,7 +124,7 @@ def test_tritons_checksum_is_of_the_bits_on_the_wire(device, source, to, parts, 
     scales, slots, sums = distinct_scales(parts), first_slots(5), []
     for packing in (True, False):
         (src, dst, conversion), memory = prepare(bits, source, to, scales, device)
-        courier, summed = Courier(memory.device), "dst" if packing else "src"
+        courier, summed = PinnedArgsPool(memory.device), "dst" if packing else "src"
         receipt = tracked_reshard(src, dst, conversion, courier, summed=summed)(slots, slots, 99, 7)
         while not receipt.done():
             pass

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import altkv
 import oracle
 from altkv.bridge import dlpack
-from altkv.check.arena import sparse_memory
+from altkv.check.memory import sparse_memory
 
 PAGE_BYTES = 4 * 4 * 2 * 32 * 4
 SPEC = oracle.spec(head_dim=32, layout="BLHNC")

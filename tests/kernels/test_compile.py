@@ -18,7 +18,7 @@ from altkv.check.cases import Scope, parse_case
 from altkv.check.draw import draw_case
 from altkv.check.trial import Target, Trials
 from altkv.core.layout import Conversion, Shape
-from altkv.triton_kernels import Courier, reshard, tiles, tracked_reshard
+from altkv.triton_kernels import PinnedArgsPool, reshard, tiles, tracked_reshard
 
 CPU, GPU, AMD = torch.device("cpu"), torch.device("cuda"), "gfx942"
 
@@ -81,7 +81,7 @@ def convert(source, target, *, width=128, layouts=("HND", "NHD"), summing=False)
     scales = [(7.0 if "fp8" in dtype else 1.0,) * 4 for dtype in (source, target)]
     conversion, slots = Conversion(source, target, *scales), first_slots(5)
     if summing:
-        tracked_reshard(*sides, conversion, Courier(CPU), summed="dst")(slots, slots, 0, 0)
+        tracked_reshard(*sides, conversion, PinnedArgsPool(CPU), summed="dst")(slots, slots, 0, 0)
     else:
         reshard(*sides, conversion)(slots, slots)
 
@@ -169,7 +169,7 @@ def test_no_kernel_spills_its_registers(compile_for, tmp_path):
         trials.run(Target("backend", "triton"), case)
     for dtype, width in itertools.product(["bf16", "fp8"], [128, 45]):
         src, dst = (oracle.blank(oracle.spec(dtype=dtype, head_dim=width)) for _ in range(2))
-        move = tracked_reshard(src.regions, dst.regions, None, Courier(CPU), summed="dst")
+        move = tracked_reshard(src.regions, dst.regions, None, PinnedArgsPool(CPU), summed="dst")
         move(first_slots(5), first_slots(5), 0, 0)
     convert("bfloat16", "fp8_e4m3", summing=True)
     convert("fp8_e4m3", "fp8_e5m2", summing=True)

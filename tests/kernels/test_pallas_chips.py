@@ -16,7 +16,7 @@ from altkv.bridge.dlpack import array_of
 from altkv.check.numbers import one_nan
 from altkv.core.layout import Layout
 from altkv.pallas_kernels import tiled
-from altkv.pallas_kernels.operands import End, Job
+from altkv.pallas_kernels.operands import LaunchSpec, MemoryView
 
 pytestmark = pytest.mark.slow
 
@@ -73,8 +73,8 @@ def test_the_triton_lowering_takes_only_what_mosaic_cannot(chip, heads, width, g
     spec = oracle.spec(layers=1, kv_heads=heads, head_dim=width, dtype="fp8")
     shape = spec.shape((gib << 30) // (heads * width * 8))
     key, value = Layout.parse("HND").dense(shape)
-    end = End(shape.elements, 1, key.strides, (key.offsets, value.offsets))
-    kernel, _ = tiled.plan(Job("reshard", 16, 2, 1, 64, None), end, end, chip)
+    end = MemoryView(shape.elements, 1, key.strides, (key.offsets, value.offsets))
+    kernel, _ = tiled.plan(LaunchSpec("reshard", 16, 2, 1, 64, None), end, end, chip)
     assert kernel.lowering == lowering
 
 

@@ -27,7 +27,7 @@ def ways_to_hold(rows):
 
 @pytest.fixture
 def repeated(monkeypatch):
-    """Give the torch backend a `Rewrite`. It writes nothing, and its arguments are listed."""
+    """Give the torch backend a `Relaunch`. It writes nothing, and its arguments are listed."""
     calls = []
     monkeypatch.setattr(torch_kernels, "write", lambda *a, **k: lambda *args: calls.append(args))
     return calls

@@ -74,7 +74,11 @@ class Staging:
         self.memory = memory = staging_tensor(device, size)
         self.gpu: int | None = device.index if memory.is_cuda else None
         # Triton sums what it moves, and tells the host when it is done.
-        self._courier = self._kernels.Courier(device) if hasattr(self._kernels, "Courier") else None
+        self._courier = (
+            self._kernels.PinnedArgsPool(device)
+            if hasattr(self._kernels, "PinnedArgsPool")
+            else None
+        )
         self._movers: WeakKeyDictionary[NegotiatedFormat, Mover] = WeakKeyDictionary()
         self._clearers: dict[tuple[int, Shard], Mover] = {}
         if memory.is_cuda:

@@ -9,7 +9,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
-from altkv.backends import Rewrite, check_backend, require_jax
+from altkv.backends import Relaunch, check_backend, require_jax
 from altkv.backends.watch import watch_pallas
 from altkv.cache.paged import TORCH_DTYPES
 from altkv.errors import AltKVError
@@ -53,7 +53,7 @@ class Writer:
 
     def _write(
         self, pages: torch.Tensor, rows: Pair, slot_mapping: torch.Tensor, scales: Pair | None
-    ) -> Rewrite | None:
+    ) -> Relaunch | None:
         """Put two tensors of `[tokens, heads, channels]` side by side in the pages' rows."""
         memory = pages.view(self.fp8) if self.fp8 else pages
         write = partial(
@@ -94,7 +94,7 @@ class CacheUpdate(Writer):
             scales = layer._k_scale, layer._v_scale
             place = place, whereabouts(scales[0]), whereabouts(scales[1])
 
-        def checked() -> Rewrite | None:
+        def checked() -> Relaunch | None:
             return self._write(kv_cache, (key, value), slot_mapping, scales)
 
         self._rewrites.write(place, key, value, slot_mapping, checked)
@@ -119,7 +119,7 @@ class LatentUpdate(Writer):
         if self.fp8:
             place, scales = (place, whereabouts(k_scale)), (k_scale, k_scale)
 
-        def checked() -> Rewrite | None:
+        def checked() -> Relaunch | None:
             rows = compressed[:, None], rope
             return self._write(kv_cache[:, None], rows, slot_mapping.flatten(), scales)
 

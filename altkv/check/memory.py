@@ -10,8 +10,8 @@ import torch
 from altkv.bridge.pages import BITS
 from altkv.cache.paged import torch_dtype
 from altkv.check import packed
-from altkv.check.cases import Case, Pool, is_fp8
-from altkv.check.shares import first_live_token, held_heads, held_layers, held_tokens
+from altkv.check.cases import CacheCase, Case, is_fp8
+from altkv.check.shards import first_live_token, held_heads, held_layers, held_tokens
 from altkv.errors import AltKVError
 
 LOGICAL = "LKBNHD"
@@ -26,7 +26,7 @@ class NotRun(AltKVError):
     """A case could not be set up. That says nothing about the code under test."""
 
 
-class Arena:
+class GuardedMemory:
     """An image has a row for each step of the block axis, between rows that guard the cache.
 
     A far pool's rows lie a GiB or two apart, and only their starts are watched. It has enough
@@ -41,7 +41,7 @@ class Arena:
         scales: `[K/V, layer, head]`.
     """
 
-    def __init__(self, case: Case, pool: Pool) -> None:
+    def __init__(self, case: Case, pool: CacheCase) -> None:
         self.case, self.pool, self.dtype_name = case, pool, case.dtype_of(pool)
         self.dtype, self._sizes = torch_dtype(self.dtype_name), case.sizes(pool)
         self._room = self._sizes

@@ -19,7 +19,7 @@ from altkv.errors import AltKVError
 from altkv.pallas_kernels import Buffer, Cast, chip_of
 
 
-class Loan:
+class SharedRegions:
     """Regions and their slots, as JAX sees them: the memory itself if it can, else some pages.
 
     Regions that JAX holds already, as in a transfer to or from a `JaxCache`, pass through.
@@ -83,12 +83,12 @@ def write(
     scales: Sequence[torch.Tensor] | None,
 ) -> None:
     one_layer = [region.layer(layer) for region in cache]
-    target = Loan(one_layer, slots, writing=True, num_slots=num_slots)
+    target = SharedRegions(one_layer, slots, writing=True, num_slots=num_slots)
     copied = sum(tensor.nbytes for tensor in rows if not dlpack.can_share(tensor))
     if copied:
         check_copy_allowed("the new tokens are not aligned for JAX: allocate them with torch")
         rows = [tensor if dlpack.can_share(tensor) else tensor.clone() for tensor in rows]
-    source = Loan([_tokens_as_blocks(tensor) for tensor in rows], slots, writing=False)
+    source = SharedRegions([_tokens_as_blocks(tensor) for tensor in rows], slots, writing=False)
 
     # JAX would cut int64 to int32 without a word, so the kernel is given both halves.
     words = target.slots.as_strided(slots.shape, (1,)).view(torch.int32).view(len(slots), -1)
@@ -109,8 +109,8 @@ def reshard(
     src: Sequence[Region[Any]], dst: Sequence[Region[Any]], conversion: Conversion | None = None
 ) -> Any:
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
-        target = Loan(dst, _listed(dst_slots), writing=True)
-        source = Loan(src, _listed(src_slots), writing=False)
+        target = SharedRegions(dst, _listed(dst_slots), writing=True)
+        source = SharedRegions(src, _listed(src_slots), writing=False)
         lowerings = pallas_kernels.reshard(
             source.regions, _numpy(source.slots), target.regions, _numpy(target.slots), conversion
         )

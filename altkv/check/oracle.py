@@ -3,12 +3,12 @@
 import torch
 
 from altkv.cache.paged import torch_dtype
-from altkv.check.arena import Arena
 from altkv.check.cases import Case
+from altkv.check.memory import GuardedMemory
 from altkv.check.numbers import converted, distinct_bits, nearest_codes, one_nan, quotients
 
 
-class Scene:
+class Oracle:
     """Everything here is on the CPU.
 
     Attributes:
@@ -18,13 +18,13 @@ class Scene:
             Layers and heads are counted within the target.
         places, bits: For each of those, where it must lie in the flat image, and what it is.
         expected: The target's flat image afterwards.
-        others: A scene for each other section that moves in the same call, with its `name`.
+        others: A oracle for each other section that moves in the same call, with its `name`.
     """
 
     def __init__(self, case: Case, name: str = "") -> None:
-        self.name, self.others = name, [Scene(other, name) for name, other in case.others.items()]
-        self.case, self.target = case, Arena(case, case.cache)
-        self.source = Arena(case, case.source) if case.source else None
+        self.name, self.others = name, [Oracle(other, name) for name, other in case.others.items()]
+        self.case, self.target = case, GuardedMemory(case, case.cache)
+        self.source = GuardedMemory(case, case.source) if case.source else None
         self._generator = torch.Generator().manual_seed(case.seed + sum(name.encode()))
         self.rows = torch.empty(0)
         self.moved, slots, self.bits = self._reshard(self.source) if self.source else self._write()
@@ -67,7 +67,7 @@ class Scene:
         _, part, row, head, channel = moved.unbind(1)
         return moved, torch.tensor(case.slots).long()[row], bits[part, row, head, channel]
 
-    def _reshard(self, source: Arena) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _reshard(self, source: GuardedMemory) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         case, target, shape = self.case, self.target, tuple(source.before.shape)
         source.before = distinct_bits(
             shape, source.dtype_name, self._generator, extreme=case.extreme
