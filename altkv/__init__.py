@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from altkv.backends.watch import PallasRun, watch_pallas
-from altkv.check.report import CheckFailed
 from altkv.core.groups import MixedSpec, StateSpec
 from altkv.core.identity import Identity
 from altkv.core.layout import layout_from_stride_order, stride_order_of
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from altkv.cache.jax import JaxCache as JaxCache
     from altkv.cache.mixed import MixedCache, StateCache
     from altkv.cache.paged import PagedCache
+    from altkv.check.report import CheckFailed
     from altkv.check.run import check_kernel
     from altkv.ops.api import read, reshard, write
     from altkv.transfer.receiver import Receiver
@@ -23,12 +23,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# These need torch, JAX or NIXL, so they load on first use.
+# These need torch, JAX, NIXL or the checker, so they load on first use.
 _LAZY = {
     "PagedCache": "altkv.cache.paged",
     "JaxCache": "altkv.cache.jax",
     "MixedCache": "altkv.cache.mixed",
     "StateCache": "altkv.cache.mixed",
+    "CheckFailed": "altkv.check.report",
     "check_kernel": "altkv.check.run",
     "read": "altkv.ops.api",
     "reshard": "altkv.ops.api",

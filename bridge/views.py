@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from altkv.core.layout import PACKED, Axis, Layout, Region, Shape, Strides
-from altkv.errors import AltKVError, check_type
+from altkv.core.validate import check_type
+from altkv.errors import AltKVError
 
 EngineTensors: TypeAlias = (
     torch.Tensor | Sequence[torch.Tensor] | Sequence[tuple[torch.Tensor, torch.Tensor]]

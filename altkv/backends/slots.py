@@ -1,77 +1,19 @@
-"""Block tables from callers, checked on the host before any kernel sees them."""
+"""Lists of slots as kernels take them: written out, and put on a device."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from altkv.core.layout import Slots
-from altkv.errors import AltKVError, check_tokens
 
-Indices: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
 HostIndices: TypeAlias = npt.NDArray[np.int64]
 HostSlots: TypeAlias = Slots[HostIndices]
 AnySlots: TypeAlias = Slots[HostIndices | torch.Tensor]  # a tensor is on the device already
 
 CPU = torch.device("cpu")
 _FIRST_BLOCK = np.zeros(1, dtype=np.int64)
-
-
-def host_indices(name: str, values: Indices) -> HostIndices:
-    """Copy a list of whole numbers. One that is on a GPU is waited for."""
-    try:
-        array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
-    except (TypeError, ValueError, RuntimeError):
-        raise AltKVError(f"{name} must be a flat list of whole numbers") from None
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise AltKVError(
-            f"{name} must be a flat list of whole numbers, "
-            f"not {array.dtype} values of shape {array.shape}"
-        )
-    if array.dtype == np.uint64:  # the largest would come out negative
-        array = array.clip(max=np.iinfo(np.int64).max)
-    return array.astype(np.int64)
-
-
-def token_slots(
-    name: str, blocks: Indices, tokens: range, *, block_size: int, num_blocks: int, distinct: bool
-) -> HostSlots:
-    """The slots of `tokens`, under a block table that starts at token 0.
-
-    Only the blocks that hold those tokens must be real. With `distinct`, for a table that will be
-    written, none of them may also be earlier in the table.
-    """
-    check_tokens(tokens)
-    table = host_indices(name, blocks)
-    slots = Slots(table, block_size, tokens)
-    if not tokens:
-        return slots
-    check_table_length(name, slots)
-    span = slots.used
-    used = table[span]
-    if (outside := used[used.view(np.uint64) >= num_blocks]).size:  # negative ids too
-        raise AltKVError(
-            f"{name} names block {outside[0]}, but the cache has blocks 0 to {num_blocks - 1}"
-        )
-    if distinct:
-        seen = set(table[: span.start].tolist())
-        for block in used.tolist():
-            if block in seen:
-                raise AltKVError(
-                    f"{name} names block {block} twice, so tokens would overwrite each other"
-                )
-            seen.add(block)
-    return slots
-
-
-def check_table_length(name: str, slots: Slots[Any]) -> None:
-    if slots.tokens and slots.used.stop > len(slots.blocks):
-        raise AltKVError(
-            f"{name} has {len(slots.blocks)} blocks of {slots.block_size} tokens, but token "
-            f"{slots.tokens[-1]} needs {slots.used.stop}: a block table starts at token 0"
-        )
 
 
 def dense_slots(slots: range) -> HostSlots:

@@ -22,7 +22,8 @@ from altkv.cache.paged import (
 from altkv.cache.scales import Scale, Scales, scale_table
 from altkv.core.layout import Layout, Region
 from altkv.core.spec import CacheSpec
-from altkv.errors import AltKVError, check_int, check_type
+from altkv.core.validate import check_int, check_type
+from altkv.errors import AltKVError
 from altkv.pallas_kernels import BITS, Buffer, Chip, chip_of
 
 EngineArrays: TypeAlias = jax.Array | Sequence[jax.Array] | Sequence[tuple[jax.Array, jax.Array]]

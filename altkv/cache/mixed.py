@@ -16,8 +16,9 @@ from altkv.cache.paged import (
 )
 from altkv.cache.tables import Blocks, Tables, read_table
 from altkv.core.groups import MixedSpec, StateSpec, groups_of, has_layers, sections_of
-from altkv.core.spec import CacheSpec, as_tuple
-from altkv.errors import AltKVError, check_int, check_type
+from altkv.core.spec import CacheSpec
+from altkv.core.validate import as_tuple, check_int, check_type
+from altkv.errors import AltKVError
 
 StateTensors: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]
 

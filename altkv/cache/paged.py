@@ -8,7 +8,8 @@ from altkv.bridge import EngineTensors, view_regions
 from altkv.cache.scales import Scale, Scales, scale_table
 from altkv.core.layout import Layout, Region, Shape
 from altkv.core.spec import CacheSpec, Shard
-from altkv.errors import AltKVError, check_int, check_type
+from altkv.core.validate import check_int, check_type
+from altkv.errors import AltKVError
 
 TORCH_DTYPES = {
     "float32": torch.float32,

@@ -1,17 +1,20 @@
 """The K and V scales of an fp8 cache. A stored value times its scale is the real value."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
+from altkv.cache.indices import is_tensor
 from altkv.core.layout import Conversion
 from altkv.core.spec import CacheSpec, Shard
 from altkv.errors import AltKVError
 
-Scale: TypeAlias = float | Sequence[float] | Sequence[Sequence[float]] | torch.Tensor
+if TYPE_CHECKING:
+    import torch
+
+Scale: TypeAlias = Union[float, Sequence[float], Sequence[Sequence[float]], "torch.Tensor"]
 Scales: TypeAlias = npt.NDArray[np.float32]  # [part, layer, head]
 
 
@@ -30,7 +33,7 @@ def _spread(name: str, scale: Scale, spec: CacheSpec, rank: int) -> Scales:
     layers = len(stage)
     try:
         with np.errstate(over="ignore"):
-            given = scale.tolist() if isinstance(scale, torch.Tensor) else scale
+            given = scale.tolist() if is_tensor(scale) else scale
             table = np.array(given, dtype=np.float32)
     except (TypeError, ValueError):
         raise AltKVError(f"{name} must be a number or a table of numbers, not {scale!r}") from None

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from altkv.backends.slots import HostSlots, Indices, host_indices, token_slots
+from altkv.cache.indices import HostSlots, Indices, host_indices, token_slots
 from altkv.core.groups import Section
 from altkv.core.layout import Slots
 from altkv.core.spec import Shard
 from altkv.core.tokens import Stripes, live_tokens, local_range
-from altkv.errors import AltKVError, check_tokens
+from altkv.core.validate import check_tokens
+from altkv.errors import AltKVError
 
 Blocks: TypeAlias = Indices | Sequence[Indices]  # one table, or one for each group
 

@@ -25,7 +25,8 @@ from altkv.check.trial import Target, TrialResult, Trials
 from altkv.check.worker import TrialProcess
 from altkv.core.layout import Layout
 from altkv.core.spec import dtype_name
-from altkv.errors import AltKVError, check_int
+from altkv.core.validate import check_int
+from altkv.errors import AltKVError
 
 BACKEND_CASES = 40
 KERNEL_CASES = 200

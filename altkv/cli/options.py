@@ -7,11 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from altkv.core.validate import choose, whole_number
+from altkv.core.validate import check_int, choose, whole_number
 from altkv.deploy.configs import Model
 from altkv.deploy.models import PRESETS, find_model
 from altkv.deploy.sides import KEYS, Side, parse_side
-from altkv.errors import check_int
 from altkv.harness.plots import plot_path
 
 MAX_TOKENS = 1 << 24

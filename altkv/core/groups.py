@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from altkv.core.spec import LIMITS, UNQUANTISED, CacheSpec, as_tuple, dtype_name, settle
-from altkv.errors import AltKVError, check_int
+from altkv.core.spec import LIMITS, UNQUANTISED, CacheSpec, dtype_name, settle
+from altkv.core.validate import as_tuple, check_int
+from altkv.errors import AltKVError
 
 MAX_SECTIONS = 1024
 MAX_LAYERS = 1 << 15  # over all sections

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from altkv.errors import AltKVError, check_type, plain_text
+from altkv.core.validate import check_type, plain_text
+from altkv.errors import AltKVError
 
 MAX_FACTS = 256
 MAX_FACT_LENGTH = 256  # characters in a field's name, and in its value

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from altkv.core.groups import AnySpec, Section, Sections, sections_of
 from altkv.core.spec import INLINE_BYTES, CacheSpec, Shard
 from altkv.core.tokens import Stripes, common_stripes, live_tokens
-from altkv.errors import AltKVError, check_tokens
+from altkv.core.validate import check_tokens
+from altkv.errors import AltKVError
 
 SAME_MODEL = "both must serve the same model"
 

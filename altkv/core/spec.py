@@ -1,12 +1,19 @@
 """What an engine's cache is, and which share of it each rank holds. Pure Python."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from altkv.core.layout import Layout, Shape
-from altkv.core.validate import choose, divisors, suggest_number
-from altkv.errors import MAX_TOKENS, AltKVError, check_int, plain_text
+from altkv.core.validate import (
+    MAX_REQUEST_TOKENS,
+    as_tuple,
+    check_int,
+    choose,
+    divisors,
+    plain_text,
+    suggest_number,
+)
+from altkv.errors import AltKVError
 
 ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
 UNQUANTISED = ("float32", "float16", "bfloat16")
@@ -39,15 +46,13 @@ LIMITS = {
     "v_head_dim": 65536,
     "block_size": 1 << 20,
     "kernel_block": 1 << 20,
-    "window": MAX_TOKENS,
+    "window": MAX_REQUEST_TOKENS,
     "interleave": 1 << 20,
     "tp": MAX_RANKS,
     "pp": MAX_RANKS,
     "dcp": MAX_RANKS,
 }
 OPTIONAL = ("v_head_dim", "kernel_block", "window")
-
-Item = TypeVar("Item")
 
 
 def dtype_name(dtype: object) -> str:
@@ -242,9 +247,3 @@ class CacheSpec:
 def settle(spec: object, field: str, value: object) -> None:
     """Replace a field of a frozen spec with its checked form."""
     object.__setattr__(spec, field, value)
-
-
-def as_tuple(name: str, values: Sequence[Item]) -> tuple[Item, ...]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise AltKVError(f"{name} must be a list, not {values!r:.80}")
-    return tuple(values)

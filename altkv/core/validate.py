@@ -1,12 +1,62 @@
 """Names as people type them, and the nearest valid value to offer for one that is wrong."""
 
 import difflib
+import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from altkv.errors import AltKVError
 
+MAX_REQUEST_TOKENS = 1 << 40
 ALIKE = 0.6  # of 1: how like a choice a word must be for that choice to be offered
+
+Item = TypeVar("Item")
+
+
+def check_int(name: str, value: Any, low: int, high: int) -> int:
+    """Return `value` as an int, or refuse it unless it is a whole number in `[low, high]`."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise AltKVError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
+    return number
+
+
+def check_type(name: str, value: object, kind: type, hint: str) -> None:
+    """Refuse `value` unless it is a `kind`; `hint` says what to pass."""
+    if not isinstance(value, kind):
+        raise AltKVError(f"{name} must be {hint}, not a {type(value).__name__}")
+
+
+def check_tokens(tokens: range) -> None:
+    """Refuse anything but a run of consecutive token positions."""
+    if not (isinstance(tokens, range) and tokens.step == 1 and 0 <= tokens.start <= tokens.stop):
+        raise AltKVError(
+            f"tokens must be range(start, stop) with 0 <= start <= stop, not {tokens!r}"
+        )
+    check_int("the end of tokens", tokens.stop, 0, MAX_REQUEST_TOKENS)
+
+
+def plain_text(name: str, value: object) -> str:
+    """Return `value` as a str proper, or refuse it unless it is text that can be sent to a peer."""
+    try:
+        return str.encode(value).decode()  # type: ignore[arg-type]
+    except (TypeError, UnicodeError):
+        raise AltKVError(f"{name} must be a string of valid Unicode, not {value!r:.80}") from None
+
+
+def as_tuple(name: str, values: Sequence[Item]) -> tuple[Item, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise AltKVError(f"{name} must be a list, not {values!r:.80}")
+    return tuple(values)
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    """Divide, rounding up."""
+    return -(-dividend // divisor)
 
 
 def folded(text: str) -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from altkv.core.spec import LIMITS, dtype_name
-from altkv.core.validate import divisors, nearest, suggest, suggest_number
-from altkv.errors import AltKVError, check_int, check_type
+from altkv.core.validate import check_int, check_type, divisors, nearest, suggest, suggest_number
+from altkv.errors import AltKVError
 
 
 @dataclass(frozen=True)

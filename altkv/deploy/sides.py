@@ -11,9 +11,9 @@ from altkv.core.chunks import CHUNKS, STAGING_BYTES
 from altkv.core.groups import AnySpec, MixedSpec, StateSpec, sections_of
 from altkv.core.layout import Layout
 from altkv.core.spec import UNQUANTISED, CacheSpec, Shard, dtype_name
-from altkv.core.validate import choose, folded, suggest, whole_number
+from altkv.core.validate import check_int, choose, folded, suggest, whole_number
 from altkv.deploy.configs import Attention, Model, Recurrent
-from altkv.errors import AltKVError, check_int
+from altkv.errors import AltKVError
 
 KEYS = (
     "tp",

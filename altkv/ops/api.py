@@ -10,14 +10,16 @@ from weakref import WeakKeyDictionary
 import torch
 
 from altkv.backends import Kernels, Move, Regions, Relaunch, check_jax_backend, kernels
-from altkv.backends.slots import CPU, Indices, expand, first_slots, host_indices, upload
+from altkv.backends.slots import CPU, expand, first_slots, upload
+from altkv.cache.indices import Indices, host_indices
 from altkv.cache.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
 from altkv.cache.paged import PagedCache, dense_regions
 from altkv.cache.tables import Blocks
 from altkv.core.layout import Slots
 from altkv.core.plan import Overlap
 from altkv.core.spec import INLINE_BYTES
-from altkv.errors import AltKVError, check_type
+from altkv.core.validate import check_type
+from altkv.errors import AltKVError
 from altkv.ops.checks import (
     check_layer,
     check_not_past_end,

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from altkv.backends.slots import Indices, host_indices
+from altkv.cache.indices import Indices, host_indices
 from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import Cache
 from altkv.cache.scales import conversion_between, select_scales
 from altkv.core.layout import Conversion, Region
 from altkv.core.plan import Overlap, match_sections, overlaps
-from altkv.errors import AltKVError, check_int, check_type
+from altkv.core.validate import check_int, check_type
+from altkv.errors import AltKVError
 
 
 def check_layer(cache: Cache[Any], layer: int) -> int:

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 
 from altkv import pallas_kernels
-from altkv.backends.slots import CPU, check_table_length, expand, host_indices
+from altkv.backends.slots import CPU, expand
 from altkv.backends.watch import check_copy_allowed, record
 from altkv.bridge.views import strides_of
+from altkv.cache.indices import check_table_length, host_indices
 from altkv.cache.jax import JaxCache, check_array, device_of, jax_dtype
 from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import dense_regions
@@ -19,7 +20,8 @@ from altkv.cache.tables import local_positions
 from altkv.core.layout import Region, Slots
 from altkv.core.spec import UNQUANTISED, dtype_name
 from altkv.core.tokens import Stripes, live_tokens, local_range
-from altkv.errors import AltKVError, check_tokens
+from altkv.core.validate import check_tokens
+from altkv.errors import AltKVError
 from altkv.ops.checks import check_not_past_end, check_rows, common_lanes, new_rows
 from altkv.pallas_kernels import BITS, Buffer, Cast
 

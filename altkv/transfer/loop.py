@@ -15,7 +15,8 @@ from altkv.backends.slots import CPU
 from altkv.cache.mixed import AnyCache
 from altkv.cache.paged import Cache
 from altkv.cache.tables import Blocks, Tables
-from altkv.errors import AltKVError, TransferError, check_tokens, check_type, plain_text
+from altkv.core.validate import check_tokens, check_type, plain_text
+from altkv.errors import AltKVError, TransferError
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.sockets import Event, Network
 from altkv.transfer.data.memory import StagingMemory

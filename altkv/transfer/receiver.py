@@ -11,7 +11,8 @@ from altkv.cache.mixed import AnyCache
 from altkv.cache.tables import Blocks
 from altkv.core.checksum import seed_of
 from altkv.core.spec import ITEMSIZES, MAX_RANKS
-from altkv.errors import AltKVError, check_type
+from altkv.core.validate import check_type
+from altkv.errors import AltKVError
 from altkv.transfer.control.addresses import Address, is_loopback, resolve, split_address
 from altkv.transfer.control.sockets import Broken, Closed, Event, Network
 from altkv.transfer.data.memory import StagingMemory

@@ -11,7 +11,8 @@ from typing import Any
 
 from altkv.cache.mixed import AnyCache
 from altkv.cache.tables import Blocks
-from altkv.errors import MAX_TOKENS, AltKVError, TransferError, check_int
+from altkv.core.validate import MAX_REQUEST_TOKENS, check_int
+from altkv.errors import AltKVError, TransferError
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.control.sockets import Broken, Closed, Event
 from altkv.transfer.data.memory import StagingMemory
@@ -130,7 +131,7 @@ class Sender(Endpoint):
         """
         check_name("ticket", ticket)
         check_name("digest", digest)
-        tokens = range(check_int("num_tokens", num_tokens, 0, MAX_TOKENS))
+        tokens = range(check_int("num_tokens", num_tokens, 0, MAX_REQUEST_TOKENS))
         offer = Offer(self._tables(blocks, tokens, written=False), len(tokens), digest, Future())
         self._submit(lambda now: self._state.offer(ticket, offer, now), offer.future, fenced=True)
         return offer.future

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oracle
-from altkv.backends.slots import token_slots
+from altkv.cache.indices import token_slots
 from altkv.cache.mixed import Sectioned
 from altkv.core.checksum import seed_of
 from altkv.transfer.data.staging import Staging

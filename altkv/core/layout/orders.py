@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from altkv.core.layout.strides import Axis, Part, Strides
-from altkv.core.validate import folded, suggest
-from altkv.errors import AltKVError, check_type
+from altkv.core.validate import check_type, folded, suggest
+from altkv.errors import AltKVError
 
 AXES = "LBHNKD"
 VLLM_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")

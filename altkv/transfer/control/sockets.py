@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from altkv.errors import AltKVError, TransferError, check_int
+from altkv.core.validate import check_int
+from altkv.errors import AltKVError, TransferError
 from altkv.transfer.control.addresses import Address, is_loopback, resolve
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.connection import Connection

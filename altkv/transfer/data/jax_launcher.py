@@ -19,7 +19,8 @@ from altkv.bridge.dlpack import torch_device
 from altkv.cache.jax import JaxCache
 from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import PlacedCache
-from altkv.errors import AltKVError, check_type
+from altkv.core.validate import check_type
+from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.staging import Pending, Staging
 

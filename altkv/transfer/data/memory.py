@@ -4,7 +4,8 @@ import torch
 
 from altkv.cache.paged import allocate_bytes
 from altkv.core.chunks import STAGING_BYTES
-from altkv.errors import AltKVError, check_int
+from altkv.core.validate import check_int
+from altkv.errors import AltKVError
 
 UNIT_BYTES = 1024
 

@@ -12,7 +12,8 @@ import torch
 
 from altkv.backends import Regions, kernels
 from altkv.backends.checksum import checksum
-from altkv.backends.slots import HostSlots, dense_slots
+from altkv.backends.slots import dense_slots
+from altkv.cache.indices import HostSlots
 from altkv.cache.mixed import TORCH_HELD, Sectioned
 from altkv.cache.paged import PlacedCache, dense_regions, torch_dtype
 from altkv.cache.tables import Place, Table

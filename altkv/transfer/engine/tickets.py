@@ -9,12 +9,13 @@ import msgspec
 import torch
 
 from altkv.core.spec import MAX_RANKS
-from altkv.errors import MAX_TOKENS, AltKVError
+from altkv.core.validate import MAX_REQUEST_TOKENS
+from altkv.errors import AltKVError
 from altkv.transfer.control.addresses import split_address
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.protocol.messages import Name, check_name
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 
 
 class SignedTicket(msgspec.Struct, frozen=True):

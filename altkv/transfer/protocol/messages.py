@@ -26,7 +26,8 @@ import msgspec
 
 from altkv.core.groups import Sections, check_sections
 from altkv.core.spec import CacheSpec
-from altkv.errors import AltKVError, Cause, TransferError, plain_text
+from altkv.core.validate import plain_text
+from altkv.errors import AltKVError, Cause, TransferError
 from altkv.transfer.protocol.limits import MAX_MESSAGE_BYTES, MAX_NAME, MAX_REASON, MAX_RENEWALS
 
 PROTOCOL_VERSION = 1

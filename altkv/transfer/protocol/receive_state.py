@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from altkv.backends.slots import HostSlots
+from altkv.cache.indices import HostSlots
 from altkv.cache.tables import Place, Tables
 from altkv.core.spec import Shard
 from altkv.core.tokens import live_tokens

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from altkv.backends.slots import HostSlots
+from altkv.cache.indices import HostSlots
 from altkv.core.checksum import MODULUS, seed_of
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
