@@ -1,5 +1,7 @@
 """Models for the engine tests, and what transformers makes of them."""
 
+import json
+
 import torch
 
 from altkv.harness.model import save_seeded
@@ -97,3 +99,28 @@ def logprobs_of(folder, prompt, tokens):
     with torch.no_grad():
         logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
     return logits.log_softmax(-1)[range(len(tokens)), tokens]
+
+
+def save_adapter(model, folder, seed=0):
+    """Write a LoRA adapter for a Llama as PEFT does, large enough to change keys and values."""
+    from safetensors.torch import save_file
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(model)
+    rank = 8
+    kv_width = config.num_key_value_heads * config.head_dim
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
+    for layer in range(config.num_hidden_layers):
+        for module in ("k_proj", "v_proj"):
+            name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
+            down = torch.randn(rank, config.hidden_size, generator=generator)
+            up = torch.randn(kv_width, rank, generator=generator)
+            weights[f"{name}.lora_A.weight"] = down * config.hidden_size**-0.5
+            weights[f"{name}.lora_B.weight"] = up * 0.1
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    settings["target_modules"] = ["k_proj", "v_proj"]
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return str(folder)
