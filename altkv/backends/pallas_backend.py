@@ -13,8 +13,8 @@ from altkv.backends.watch import check_copy_allowed, record
 from altkv.bridge import dlpack
 from altkv.bridge.pages import PageCopy
 from altkv.bridge.views import strides_of
+from altkv.core.formats import dtype_name
 from altkv.core.layout import Conversion, Region
-from altkv.core.spec import dtype_name
 from altkv.errors import AltKVError
 from altkv.pallas_kernels import Buffer, Cast, chip_of
 

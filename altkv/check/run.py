@@ -23,8 +23,8 @@ from altkv.check.shrink import shrink
 from altkv.check.subjects import KernelSubject, name_of
 from altkv.check.trial import Target, TrialResult, Trials
 from altkv.check.worker import TrialProcess
+from altkv.core.formats import dtype_name
 from altkv.core.layout import Layout
-from altkv.core.spec import dtype_name
 from altkv.core.validate import check_int
 from altkv.errors import AltKVError
 

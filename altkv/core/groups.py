@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from altkv.core.spec import LIMITS, UNQUANTISED, CacheSpec, dtype_name, settle
+from altkv.core.formats import UNQUANTISED, dtype_name
+from altkv.core.retention import AllTokens, Retention, SlidingWindow, Snapshot
+from altkv.core.spec import LIMITS, CacheSpec, settle
 from altkv.core.validate import as_tuple, check_int
 from altkv.errors import AltKVError
 
@@ -28,6 +30,19 @@ class Section:
     spec: CacheSpec
     group: int = 0  # whose block table it uses
     state: bool = False
+
+    @cached_property
+    def retention(self) -> Retention:
+        """How much of a request it keeps."""
+        spec = self.spec
+        if self.state:
+            return Snapshot(rows=spec.block_size)
+        if spec.window is None:
+            return AllTokens()
+        step = spec.block_size
+        if spec.dcp > 1:  # the number of tokens after which every rank starts a new block
+            step = math.lcm(spec.block_size, spec.interleave) * spec.dcp
+        return SlidingWindow(spec.window, step)
 
 
 Sections: TypeAlias = tuple[Section, ...]

@@ -1,41 +1,23 @@
 """What an engine's cache is, and which share of it each rank holds. Pure Python."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from altkv.core.formats import FORMATS, NumberFormat, dtype_name
 from altkv.core.layout import Layout, Shape
 from altkv.core.validate import (
     MAX_REQUEST_TOKENS,
     as_tuple,
     check_int,
-    choose,
     divisors,
     plain_text,
     suggest_number,
 )
 from altkv.errors import AltKVError
 
-ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
-UNQUANTISED = ("float32", "float16", "bfloat16")
-# Formats whose rows carry their own scales, and the bytes that a row has beyond one a channel.
-# altkv moves their bytes and never interprets them.
-INLINE_BYTES = {"int8_per_token_head": 4, "fp8_per_token_head": 4, "fp8_ds_mla": 80}
-DTYPE_ALIASES = {
-    "fp32": "float32",
-    "f32": "float32",
-    "float": "float32",
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp8": "fp8_e4m3",
-    "float8": "fp8_e4m3",
-    "e4m3": "fp8_e4m3",
-    "fp8_e4m3fn": "fp8_e4m3",
-    "float8_e4m3fn": "fp8_e4m3",
-    "e5m2": "fp8_e5m2",
-    "float8_e5m2": "fp8_e5m2",
-}
+ITEMSIZES = {name: row.itemsize for name, row in FORMATS.items() if not row.opaque}
+INLINE_BYTES = {name: row.row_elements(576) - 576 for name, row in FORMATS.items() if row.opaque}
 
 # Far above any real model. They bound the work that a spec from a peer can cause.
 MAX_RANKS = 1024
@@ -53,12 +35,6 @@ LIMITS = {
     "dcp": MAX_RANKS,
 }
 OPTIONAL = ("v_head_dim", "kernel_block", "window")
-
-
-def dtype_name(dtype: object) -> str:
-    """Return altkv's name for a dtype, given that name, a short form or a torch dtype."""
-    text = str(dtype).strip().lower().removeprefix("torch.")
-    return choose("dtype", text, ITEMSIZES | INLINE_BYTES, DTYPE_ALIASES)
 
 
 @dataclass(frozen=True)
@@ -139,8 +115,11 @@ class CacheSpec:
                 f"kernel_block={self.kernel_block} must divide the block size, {self.block_size}"
                 + suggest_number(self.kernel_block, divisors(self.block_size))
             )
-        if self.dtype == "fp8_ds_mla" and (self.head_dim, self.v_head_dim) != (576, 0):
-            raise AltKVError("fp8_ds_mla is for MLA latents: give head_dim=576 and v_head_dim=0")
+        latent = self.number_format.latent_channels
+        if latent and (self.head_dim, self.v_head_dim) != (latent, 0):
+            raise AltKVError(
+                f"{self.dtype} is for MLA latents: give head_dim={latent} and v_head_dim=0"
+            )
         self._check_ranks()
         self._settle_layers()
         layout.dense(self.shape(1))  # refuses sizes that the layout cannot hold
@@ -188,20 +167,25 @@ class CacheSpec:
             settle(self, "stages", stages)
 
     @property
+    def number_format(self) -> NumberFormat:
+        """How `dtype` stores a row."""
+        return FORMATS[self.dtype]
+
+    @property
     def itemsize(self) -> int:
-        return ITEMSIZES.get(self.dtype, 1)
+        """Bytes in one stored element."""
+        return self.number_format.itemsize
 
     @property
     def scaled(self) -> bool:
         """Whether a stored value is to be multiplied by its layer's K or V scale."""
-        return ITEMSIZES.get(self.dtype) == 1
+        return self.number_format.scaled
 
     @property
     def widths(self) -> tuple[int, ...]:
         """Elements in a head's row of each part of a page: K and then V, or only a latent."""
-        value = self.head_dim if self.v_head_dim is None else self.v_head_dim
-        extra = INLINE_BYTES.get(self.dtype, 0)
-        return tuple([width + extra for width in (self.head_dim, value) if width])
+        value_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
+        return _row_widths(self.dtype, self.head_dim, value_dim)
 
     @property
     def ranks(self) -> int:
@@ -242,6 +226,11 @@ class CacheSpec:
     def token_bytes(self, holding: Shard) -> int:
         """Bytes that one token takes in `holding`."""
         return len(holding.layers) * len(holding.heads) * sum(self.widths) * self.itemsize
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_widths(dtype: str, *channels: int) -> tuple[int, ...]:
+    return tuple(FORMATS[dtype].row_elements(count) for count in channels if count)
 
 
 def settle(spec: object, field: str, value: object) -> None:

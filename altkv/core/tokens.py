@@ -87,17 +87,4 @@ def local_range(spec: CacheSpec, rank: int, tokens: range) -> range:
 
 def live_tokens(section: Section, tokens: range) -> range:
     """Of a request's `tokens`, those that a section still needs once it has the last of them."""
-    spec = section.spec
-    if section.state:
-        return range(spec.block_size if tokens else 0)
-    if spec.window is None:
-        return tokens
-    block = spec.block_size
-    if spec.dcp > 1:  # the tokens after which every rank starts a block
-        block = math.lcm(block, spec.interleave) * spec.dcp
-    return range(max(tokens.start, window_start(tokens.stop, spec.window, block)), tokens.stop)
-
-
-def window_start(stop: int, window: int, block: int = 1) -> int:
-    """The first token that the one at `stop` attends to, or the start of the block that has it."""
-    return max(0, stop - window + 1) // block * block
+    return section.retention.live(tokens)

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from altkv.core.spec import LIMITS, dtype_name
+from altkv.core.formats import dtype_name
+from altkv.core.spec import LIMITS
 from altkv.core.validate import check_int, check_type, divisors, nearest, suggest, suggest_number
 from altkv.errors import AltKVError
 

@@ -7,9 +7,10 @@ import unicodedata
 from collections.abc import Iterator
 
 from altkv.core.chunks import STAGING_BYTES
+from altkv.core.formats import UNQUANTISED
 from altkv.core.groups import fills_every_stage, sections_of
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.core.spec import INLINE_BYTES, UNQUANTISED
+from altkv.core.spec import INLINE_BYTES
 from altkv.deploy.configs import Attention
 from altkv.deploy.sides import CONV_NAMES, Side, staging_bytes
 

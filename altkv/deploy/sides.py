@@ -8,9 +8,10 @@ from typing import Any
 
 from altkv.backends import check_backend
 from altkv.core.chunks import CHUNKS, STAGING_BYTES
+from altkv.core.formats import UNQUANTISED, dtype_name
 from altkv.core.groups import AnySpec, MixedSpec, StateSpec, sections_of
 from altkv.core.layout import Layout
-from altkv.core.spec import UNQUANTISED, CacheSpec, Shard, dtype_name
+from altkv.core.spec import CacheSpec, Shard
 from altkv.core.validate import check_int, choose, folded, suggest, whole_number
 from altkv.deploy.configs import Attention, Model, Recurrent
 from altkv.errors import AltKVError

@@ -17,8 +17,8 @@ from altkv.cache.jax import JaxCache, check_array, device_of, jax_dtype
 from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import dense_regions
 from altkv.cache.tables import local_positions
+from altkv.core.formats import UNQUANTISED, dtype_name
 from altkv.core.layout import Region, Slots
-from altkv.core.spec import UNQUANTISED, dtype_name
 from altkv.core.tokens import Stripes, live_tokens, local_range
 from altkv.core.validate import check_tokens
 from altkv.errors import AltKVError

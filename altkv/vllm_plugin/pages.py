@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from altkv.bridge.views import strides_of
+from altkv.core.formats import dtype_name
 from altkv.core.layout import Region, Strides
-from altkv.core.spec import dtype_name
 from altkv.errors import AltKVError
 
 AXES = "BHNC"

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
 
-from altkv.core.tokens import window_start
+from altkv.core.retention import window_start
 
 
 def window_of(group: Any) -> int | None:
