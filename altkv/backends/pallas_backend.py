@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from altkv import pallas_kernels
+from altkv.backends import Move, Tracker
 from altkv.backends.slots import CPU, AnySlots, expand
+from altkv.backends.tracking import TwoPassTracker
 from altkv.backends.watch import check_copy_allowed, record
 from altkv.bridge import dlpack
 from altkv.bridge.pages import PageCopy
@@ -107,7 +109,7 @@ def write(
 
 def reshard(
     src: Sequence[Region[Any]], dst: Sequence[Region[Any]], conversion: Conversion | None = None
-) -> Any:
+) -> Move:
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         target = SharedRegions(dst, _listed(dst_slots), writing=True)
         source = SharedRegions(src, _listed(src_slots), writing=False)
@@ -118,6 +120,11 @@ def reshard(
         record("reshard", lowerings, source.copied_bytes + target.copied_bytes)
 
     return move
+
+
+def tracker(device: torch.device) -> Tracker:
+    """`Kernels.tracker`."""
+    return TwoPassTracker(reshard, device)
 
 
 def _why_copy(regions: Sequence[Region[torch.Tensor]], writing: bool) -> str | None:

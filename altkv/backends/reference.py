@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from altkv.backends import numpy_copy as host_copy
-from altkv.backends.slots import CPU, AnySlots, expand
+from altkv.backends.slots import AnySlots, expand
 from altkv.bridge.pages import BITS, page_index, page_view
 from altkv.core.layout import Conversion, Region
 
@@ -44,8 +43,6 @@ def reshard(
     conversion: Conversion | None = None,
 ) -> Callable[[AnySlots, AnySlots], None]:
     device = src[0].memories[0].device
-    if device == CPU and not conversion and host_copy.has_whole_rows([*src, *dst]):
-        return host_copy.reshard(src, dst)
     dtypes = src[0].memories[0].dtype, dst[0].memories[0].dtype
     if conversion:  # as [part, layer, source/target, head, 1]
         scales = torch.tensor(conversion.scales, dtype=torch.float32, device=device)

@@ -12,8 +12,8 @@ import torch
 
 import altkv
 import oracle
+from altkv import pallas_kernels
 from altkv.bridge.dlpack import array_of, jax_device
-from altkv.transfer.data.staging import Staging
 
 pytestmark = pytest.mark.slow
 
@@ -218,14 +218,14 @@ def test_jax_sender_that_keeps_donating_and_torch_receiver(device):
 
 def test_an_interrupted_receiver_keeps_its_cache(device, monkeypatch):
     src, src_blocks, dst, dst_blocks, expected = ends(device, 101)
-    cache, unpack, calls = in_jax(dst), Staging.unpack, itertools.count()
+    cache, reshard, calls = in_jax(dst), pallas_kernels.reshard, itertools.count()
 
     def interrupt_the_second(*args, **kwargs):
         if next(calls):
             raise KeyboardInterrupt
-        return unpack(*args, **kwargs)
+        return reshard(*args, **kwargs)
 
-    monkeypatch.setattr(Staging, "unpack", interrupt_the_second)
+    monkeypatch.setattr(pallas_kernels, "reshard", interrupt_the_second)
     with altkv.Sender(src, **SMALL) as sender, altkv.Receiver(cache, **SMALL) as receiver:
         sender.offer("t", src_blocks, 101)
         received = receiver.receive("t", [sender.address], dst_blocks, range(101))

@@ -143,7 +143,7 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch, tmp_path, visible, cuda, statu
 
 def test_a_kernel_that_moves_nothing(monkeypatch):
     assert gpu.check_kernels("torch", "cpu").status == "ok"
-    monkeypatch.setattr("altkv.backends.reference.write", lambda *args, **options: None)
+    monkeypatch.setattr("altkv.backends.torch_backend.write", lambda *args, **options: None)
     with pytest.raises(AltKVError, match="wrong bytes"):
         gpu.check_kernels("torch", "cpu")
 

@@ -10,7 +10,7 @@ import torch
 
 import altkv
 import oracle
-from altkv.backends import reference as torch_kernels
+from altkv.backends import torch_backend
 from altkv.ops import launch_cache as rewrites
 
 SPEC = {"kv_heads": 2, "head_dim": 32, "block_size": 16}
@@ -29,7 +29,7 @@ def ways_to_hold(rows):
 def repeated(monkeypatch):
     """Give the torch backend a `Relaunch`. It writes nothing, and its arguments are listed."""
     calls = []
-    monkeypatch.setattr(torch_kernels, "write", lambda *a, **k: lambda *args: calls.append(args))
+    monkeypatch.setattr(torch_backend, "write", lambda *a, **k: lambda *args: calls.append(args))
     return calls
 
 

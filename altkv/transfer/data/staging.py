@@ -1,88 +1,92 @@
-"""A rank's staging memory: kernels between it and the cache, on a CUDA stream of their own."""
+"""A rank's staging memory, and the kernels that move chunks between it and the cache."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeAlias
+from functools import partial
+from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from altkv.backends import Regions, kernels
-from altkv.backends.checksum import checksum
-from altkv.backends.slots import dense_slots
-from altkv.cache.indices import HostSlots
+from altkv.backends import Pending, Regions, TrackedMove, Tracker, check_jax_backend, kernels
+from altkv.backends.slots import HostSlots, dense_slots
+from altkv.backends.tracking import Fence
 from altkv.cache.mixed import TORCH_HELD, Sectioned
 from altkv.cache.paged import PlacedCache, dense_regions, torch_dtype
 from altkv.cache.tables import Place, Table
-from altkv.core.checksum import MODULUS
-from altkv.core.layout import Axis, Conversion, Region, Shape, Slots, Strides
+from altkv.core.layout import Axis, Region, Shape, Slots, Strides
 from altkv.core.spec import Shard
 from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory, staging_tensor
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 
+__all__ = ["Fence", "Launcher", "Pending", "Staging", "make_staging"]
 
-class Pending(Protocol):
-    def done(self) -> bool:
-        """Whether the work is done. It never waits."""
-
-    def checksum(self) -> int:
-        """Of the chunk, once the work is done. It is 0 on a wire that has none."""
+Served = TypeVar("Served")
 
 
-# From some slots to others, with the checksum's seed and the first token's ordinal.
-Mover: TypeAlias = Callable[[HostSlots, HostSlots, int, int], Pending]
+class Launcher(Protocol):
+    """Decides which thread launches an endpoint's kernels. They start in the order given."""
+
+    def launch(self, start: Callable[[], Pending]) -> Pending:
+        """Have `start` called, now or later, and return the state of the work that it starts."""
+
+    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
+        """Do what `Endpoint.serve` promises."""
+
+    def close(self) -> None:
+        """Start nothing that is still waiting. Any thread may call this."""
 
 
-class Fence:
-    """A point in the current stream of a device. On the CPU, work is done when it returns."""
+class InlineLauncher:
+    """Launches at once, on the transfer thread. It suits memory that is changed in place."""
 
-    def __init__(self, device: torch.device, total: torch.Tensor | None = None) -> None:
-        self._event, self._total = None, total
-        if device.type == "cuda":
-            self._total = None if total is None else total.to("cpu", non_blocking=True)
-            stream = _stream(device, torch._C._cuda_getCurrentRawStream(device.index))
-            # Even on an idle stream, an event has to wait for this process's turn on the GPU.
-            self._event = None if stream.query() else stream.record_event()
+    def launch(self, start: Callable[[], Pending]) -> Pending:
+        return start()
 
-    def done(self) -> bool:
-        return self._event is None or bool(self._event.query())
+    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
+        raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
 
-    def checksum(self) -> int:
-        return 0 if self._total is None else int(self._total) % MODULUS
-
-
-@functools.lru_cache(maxsize=64)
-def _stream(device: torch.device, handle: int) -> torch.cuda.Stream:
-    """The current stream, which has that handle. torch is slow to make the object."""
-    return torch.cuda.current_stream(device)
+    def close(self) -> None:
+        """Nothing is ever waiting."""
 
 
 class Staging:
+    """The memory that NIXL reads and writes, with the kernels that fill and empty it.
+
+    It is made on the caller's thread. After that only the transfer thread uses it, but for `serve`
+    and `close`. It is part of no reference cycle, so dropping it frees the cache at once.
+
+    Args:
+        size: An endpoint's `staging_bytes`.
+        backend: The kernels' name, or None for the device's default.
+        launcher: Left out, kernels are launched by the thread that asks for them.
+
+    Attributes:
+        memory: The staging bytes, on the cache's device.
+        gpu: That device's index, or None on the CPU.
+    """
+
     def __init__(
         self,
         cache: Sectioned,
         device: torch.device,
         size: int | StagingMemory | None,
         backend: str | None,
+        launcher: Launcher | None = None,
     ) -> None:
-        self.cache, self.device = cache, device
-        self._kernels: Any = kernels(backend, device)
-        self.memory = memory = staging_tensor(device, size)
-        self.gpu: int | None = device.index if memory.is_cuda else None
-        # Triton sums what it moves, and tells the host when it is done.
-        self._courier = (
-            self._kernels.PinnedArgsPool(device)
-            if hasattr(self._kernels, "PinnedArgsPool")
-            else None
-        )
-        self._movers: WeakKeyDictionary[NegotiatedFormat, Mover] = WeakKeyDictionary()
-        self._clearers: dict[tuple[int, Shard], Mover] = {}
-        if memory.is_cuda:
+        backend_kernels = kernels(backend, device)
+        self.cache = cache
+        self.device = device
+        self.memory = staging_tensor(device, size)
+        self.gpu: int | None = device.index if self.memory.is_cuda else None
+        self._tracker = backend_kernels.tracker(device)
+        self._moves = _PreparedMoves(cache, self.memory, self._tracker)
+        self._launcher = launcher or InlineLauncher()
+        if self.memory.is_cuda:
             torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
 
     @contextlib.contextmanager
@@ -108,8 +112,15 @@ class Staging:
         seed: int,
         first: int,
     ) -> Pending:
-        """`seed` and `first`, the first token's ordinal on the wire, enter into the checksum."""
-        return self._move(chunk_format, extent, slots, seed, first, packing=True)
+        """Start to copy the cache's `slots` into `extent`, as one chunk.
+
+        Args:
+            seed: The request's seed for the checksum.
+            first: The ordinal of the chunk's first token among those that go in this format,
+                which also enters into the checksum.
+        """
+        start = partial(self._moves.pack, chunk_format, extent, slots, seed, first)
+        return self._launcher.launch(start)
 
     def unpack(
         self,
@@ -120,110 +131,155 @@ class Staging:
         seed: int,
         first: int,
     ) -> Pending:
-        return self._move(chunk_format, extent, slots, seed, first, packing=False)
+        """Start to copy the chunk in `extent` into the cache's `slots`. See `pack`."""
+        start = partial(self._moves.unpack, chunk_format, extent, slots, seed, first)
+        return self._launcher.launch(start)
 
     def clear(self, places: Sequence[Place]) -> Pending:
-        """Zero some places, of which there is at least one."""
-        for section, slots, shard in places:
-            if (clear := self._clearers.get((section, shard))) is None:
-                cache = self.cache.caches[section]
-                clear = self._mover(_zeros(cache, shard), cache.select(shard), None, None)
-                self._clearers[section, shard] = clear
-            pending = clear(
-                Slots(np.zeros(len(slots), np.int64), 1, range(len(slots))), slots, 0, 0
-            )
-        return pending
+        """Start to zero some places in the cache, of which there is at least one."""
+        return self._launcher.launch(partial(self._moves.clear, places))
 
     def warm(self, chunk_formats: Sequence[NegotiatedFormat], *, packing: bool) -> None:
-        """Compile the Triton kernels that chunks on these wires will need, by moving no tokens."""
-        if self.gpu is None or not self._courier:
+        """Compile the kernels that chunks in these formats will need, if the backend can."""
+        if not self._tracker.compiles_ahead:
             return
         for chunk_format in chunk_formats:
-            overlap, number = (
-                chunk_format.overlap,
-                chunk_format.overlap.match.source if packing else chunk_format.overlap.match.target,
-            )
-            table = Table.empty(self.cache.sections[number])
-            slots = table.slots(overlap.stripes, range(0))
-            self._move(
-                chunk_format, Extent(0, 0, chunk_format.token_bytes, 0), slots, 0, 0, packing
-            )
-            if not packing and not table.section.state:
-                self.clear([Place(number, table.tail, self.cache.caches[number].holding)])
-            if not packing and overlap.match.src.spec.window:
-                self.clear([Place(number, slots, overlap.shard)])
+            overlap = chunk_format.overlap
+            section = overlap.match.source if packing else overlap.match.target
+            table = Table.empty(self.cache.sections[section])
+            no_slots = table.slots(overlap.stripes, range(0))
+            no_bytes = Extent(0, 0, chunk_format.token_bytes, 0)
+            move = self._moves.pack if packing else self._moves.unpack
+            self._launcher.launch(partial(move, chunk_format, no_bytes, no_slots, 0, 0))
+            if packing:
+                continue
+            # A receiver also zeroes the rest of the last block, and what has left a window.
+            if not table.section.state:
+                self.clear([Place(section, table.tail, self.cache.caches[section].holding)])
+            if overlap.match.src.spec.window:
+                self.clear([Place(section, no_slots, overlap.shard)])
 
-    def serve(self, cache: Any, until: Future[Any] | None) -> Any:
-        raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
+    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
+        """Launch, on the caller's thread, the kernels that wait for it. See `Endpoint.serve`."""
+        return self._launcher.serve(cache, until)
 
     def close(self) -> None:
-        """Start no more kernels. Here only the transfer thread starts any, and it is ending."""
+        """Start no kernel that is still waiting for `serve`."""
+        self._launcher.close()
 
-    def _move(
+
+def make_staging(
+    cache: Any, size: int | StagingMemory | None, backend: str | None, patience: float
+) -> Staging:
+    """Make the staging for any kind of cache, with the launcher that suits it.
+
+    Args:
+        patience: The seconds for which a `JaxCache`'s kernel may wait for a call of `serve`.
+
+    Raises:
+        AltKVError: If `cache` is no cache, `backend` cannot run on it, or memory is short.
+    """
+    sectioned = Sectioned(cache)
+    if isinstance(cache, TORCH_HELD):
+        return Staging(sectioned, cache.device, size, backend)
+    from altkv.transfer.data.jax_launcher import JaxLauncher
+
+    check_jax_backend(backend)
+    launcher = JaxLauncher(cache, patience)
+    return Staging(Sectioned(launcher.placed), launcher.device, size, "pallas", launcher)
+
+
+class _PreparedMoves:
+    """The moves between one cache and its staging, each prepared when it is first needed.
+
+    Only the thread that launches kernels uses it. A launcher holds it for as long as a kernel
+    waits, so it must not refer to the launcher or to the `Staging`.
+    """
+
+    def __init__(self, cache: Sectioned, memory: torch.Tensor, tracker: Tracker) -> None:
+        self._cache = cache
+        self._memory = memory
+        self._tracker = tracker
+        # A format belongs to one connection, and its moves go when that does.
+        self._packs: WeakKeyDictionary[NegotiatedFormat, TrackedMove] = WeakKeyDictionary()
+        self._unpacks: WeakKeyDictionary[NegotiatedFormat, TrackedMove] = WeakKeyDictionary()
+        self._clears: dict[tuple[int, Shard], TrackedMove] = {}
+
+    def pack(
         self,
         chunk_format: NegotiatedFormat,
         extent: Extent,
         slots: HostSlots,
         seed: int,
         first: int,
-        packing: bool,
     ) -> Pending:
-        if (move := self._movers.get(chunk_format)) is None:
-            move = self._movers[chunk_format] = self._prepare(chunk_format, packing)
-        staged = dense_slots(extent.tokens)
-        return move(slots, staged, seed, first) if packing else move(staged, slots, seed, first)
-
-    def _prepare(self, chunk_format: NegotiatedFormat, packing: bool) -> Mover:
-        """The kernels between the cache and the whole pool, seen as one long chunk."""
-        match, shard = chunk_format.overlap.match, chunk_format.overlap.shard
-        sizes = len(shard.layers), len(self.memory) // chunk_format.token_bytes, len(shard.heads), 1
-        shape = Shape(*sizes, match.wire_spec.widths, match.wire_spec.itemsize)
-        chunk = dense_regions(
-            self.memory.view(torch_dtype(match.wire_spec.dtype)), chunk_format.layout, shape
-        )
-        cache = self.cache.caches[match.source if packing else match.target].select(shard)
-        conversion = chunk_format.conversion if packing == chunk_format.narrowed else None
-        if packing:
-            return self._mover(cache, chunk, conversion, "dst" if chunk_format.checksum else None)
-        return self._mover(chunk, cache, conversion, "src" if chunk_format.checksum else None)
-
-    def _mover(
-        self, src: Regions, dst: Regions, conversion: Conversion | None, summed: str | None
-    ) -> Mover:
-        if self._courier:
-            tracked: Mover = self._kernels.tracked_reshard(
-                src, dst, conversion, self._courier, summed=summed
+        move = self._packs.get(chunk_format)
+        if move is None:
+            overlap = chunk_format.overlap
+            move = self._packs[chunk_format] = self._tracker.reshard(
+                self._cache.caches[overlap.match.source].select(overlap.shard),
+                self._as_one_chunk(chunk_format),
+                chunk_format.conversion if chunk_format.narrowed else None,
+                summed="dst" if chunk_format.checksum else None,
             )
-            return tracked
-        reshard, device = self._kernels.reshard(src, dst, conversion), self.device
+        return move(slots, dense_slots(extent.tokens), seed, first)
 
-        def move(src_slots: HostSlots, dst_slots: HostSlots, seed: int, first: int) -> Pending:
-            reshard(src_slots, dst_slots)
-            if not summed:
-                return Fence(device)
-            # After the move, so that bytes which change in an unpack cannot pass.
-            chunk, staged = (src, src_slots) if summed == "src" else (dst, dst_slots)
-            return Fence(device, checksum(chunk, staged.tokens, seed=seed, first_token=first))
+    def unpack(
+        self,
+        chunk_format: NegotiatedFormat,
+        extent: Extent,
+        slots: HostSlots,
+        seed: int,
+        first: int,
+    ) -> Pending:
+        move = self._unpacks.get(chunk_format)
+        if move is None:
+            overlap = chunk_format.overlap
+            move = self._unpacks[chunk_format] = self._tracker.reshard(
+                self._as_one_chunk(chunk_format),
+                self._cache.caches[overlap.match.target].select(overlap.shard),
+                None if chunk_format.narrowed else chunk_format.conversion,
+                summed="src" if chunk_format.checksum else None,
+            )
+        return move(dense_slots(extent.tokens), slots, seed, first)
 
-        return move
+    def clear(self, places: Sequence[Place]) -> Pending:
+        for section, slots, shard in places:
+            move = self._clears.get((section, shard))
+            if move is None:
+                cache = self._cache.caches[section]
+                move = self._clears[section, shard] = self._tracker.reshard(
+                    _zeros(cache, shard), cache.select(shard), None, summed=None
+                )
+            always_slot_0 = Slots(np.zeros(len(slots), np.int64), 1, range(len(slots)))
+            pending = move(always_slot_0, slots, 0, 0)
+        return pending  # the moves share a stream, so the last is done only when all are
 
-
-def make_staging(
-    cache: Any, size: int | StagingMemory | None, backend: str | None, patience: float
-) -> Staging:
-    sectioned = Sectioned(cache)
-    if isinstance(cache, TORCH_HELD):
-        return Staging(sectioned, cache.device, size, backend)
-    from altkv.transfer.data.jax_launcher import JaxStaging
-
-    return JaxStaging(cache, size, backend, patience)
+    def _as_one_chunk(self, chunk_format: NegotiatedFormat) -> Regions:
+        """See all of staging as one long chunk, so that one move serves every extent."""
+        spec = chunk_format.overlap.match.wire_spec
+        shard = chunk_format.overlap.shard
+        shape = Shape(
+            layers=len(shard.layers),
+            blocks=len(self._memory) // chunk_format.token_bytes,
+            heads=len(shard.heads),
+            block_size=1,
+            widths=spec.widths,
+            itemsize=spec.itemsize,
+        )
+        return dense_regions(self._memory.view(torch_dtype(spec.dtype)), chunk_format.layout, shape)
 
 
 def _zeros(cache: PlacedCache[Any], shard: Shard) -> Regions:
-    """One row of zeros, seen as every slot of `share`."""
+    """Return one row of zeros, seen as every layer and head of `shard`."""
     zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
-    layers, heads = len(shard.layers), Axis(len(shard.heads), 0)
+    layers = len(shard.layers)
+    heads = Axis(len(shard.heads), stride=0)
     return [
-        Region((zeros,) * layers, (0,) * layers, Strides(0, Axis(1, 0), heads, Axis(width, 1)))
+        Region(
+            memories=(zeros,) * layers,
+            offsets=(0,) * layers,
+            strides=Strides(block=0, token=Axis(1, stride=0), head=heads, channel=Axis(width, 1)),
+        )
         for width in cache.spec.widths
     ]

@@ -1,0 +1,27 @@
+"""The Triton backend: the kernels of `altkv.triton_kernels`, which also sum what they move."""
+
+import torch
+
+from altkv.backends import Regions, Summed, TrackedMove, Tracker
+from altkv.core.layout import Conversion
+from altkv.triton_kernels import PinnedArgsPool, reshard, tracked_reshard, write
+
+__all__ = ["reshard", "tracker", "write"]
+
+
+class FusedTracker:
+    """A `Tracker` whose kernel sums as it moves, and which learns of the end in pinned memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.compiles_ahead = device.type == "cuda"  # the interpreter has nothing to compile
+        self._pool = PinnedArgsPool(device)
+
+    def reshard(
+        self, src: Regions, dst: Regions, conversion: Conversion | None, *, summed: Summed
+    ) -> TrackedMove:
+        return tracked_reshard(src, dst, conversion, self._pool, summed=summed)
+
+
+def tracker(device: torch.device) -> Tracker:
+    """`Kernels.tracker`."""
+    return FusedTracker(device)
