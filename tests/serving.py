@@ -1,21 +1,36 @@
-"""For tests of running engines: their metrics, a router, and things that go wrong."""
+"""For tests of running engines: starting them, requests, metrics, a router and faults."""
 
 import contextlib
 import functools
 import http.client
 import json
+import os
 import secrets
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import torch
 
 import ranks
+from altkv.deploy.models import find_model
+from altkv.deploy.sides import parse_side
 from altkv.harness.engine import Engine, Server, stop_all, wait_until_ready
 from altkv.harness.router import hand_over
+from altkv.harness.small_engines import small_arguments, small_environment
 from models import save_model
+
+GPT2 = "distilbert/distilgpt2"
+STORY = (
+    "The lighthouse keeper climbed the stairs every evening at six, trimmed the wick, and wrote "
+    "the weather in a green ledger. His sister Margaret sent oranges from Lisbon twice a year, "
+    "and he kept the crates to store driftwood. In the winter of the great storm, a fishing boat "
+    "called the Petrel ran onto the northern rocks, and he rowed out alone with a rope, a lantern "
+    "and a flask of coffee. When the newspapers asked him about it afterwards, he said that"
+)
+SECRET = secrets.token_hex(16)
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)
 
@@ -37,13 +52,81 @@ def metric(engine, name, *, default=0, **labels):
 
 
 @contextlib.contextmanager
-def run_pair(folder, model, common, sides):
-    """Two engines with both roles. `common` and each side are flags and NAME=VALUE variables."""
-    path, engines = save_model(model, folder / "model"), []
-    connector = {"kv_connector": "AltKVConnector", "kv_role": "kv_both"}
-    connector["kv_connector_extra_config"] = {"staging_bytes": 1 << 22}
+def counting(engine, name, by, **labels):
+    """Assert that a metric rises by exactly so much."""
+    before = metric(engine, name, **labels)
+    yield
+    wait_for(lambda: metric(engine, name, **labels) >= before + by, f"{name} {labels} to rise")
+    assert metric(engine, name, **labels) == before + by
+
+
+def failing(engine, cause, by=1):
+    """Assert that so many receives fail for this cause."""
+    return counting(engine, "altkv_failures_total", by, direction="receive", cause=cause)
+
+
+@contextlib.contextmanager
+def running():
+    """Give a list, and on leaving stop every server in it."""
+    servers = []
     try:
-        for name, side in zip(("first", "second"), sides, strict=True):
+        yield servers
+    finally:
+        stop_all(servers)
+
+
+def python_path(folder):
+    """A value for `PYTHONPATH` that has this folder first."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def start_gpt2(
+    folder,
+    name,
+    shape,
+    *,
+    role,
+    policy="recompute",
+    flags=(),
+    settings=None,
+    env=None,
+    tokens=1024,
+    port=0,
+):
+    """Start a CPU engine with a secret and `spoiling_connector`, whose flag is `folder/spoil`."""
+    side = parse_side("decode", shape, find_model(GPT2))
+    connector = {
+        "kv_connector": "AltKVConnector",
+        "kv_connector_module_path": "spoiling_connector",
+        "kv_role": role,
+        "kv_load_failure_policy": policy,
+        "kv_connector_extra_config": {"allowed_peers": ["127.0.0.0/8"]} | (settings or {}),
+    }
+    arguments = small_arguments(side, tokens)
+    arguments += [*flags, "--kv-transfer-config", json.dumps(connector)]
+    environment = small_environment(side, None) | {
+        "PYTHONPATH": python_path(Path(__file__).parent),
+        "SPOIL_FLAG": str(folder / "spoil"),
+        "ALTKV_SECRET": SECRET,
+        "VLLM_LOG_STATS_INTERVAL": "3",
+    }
+    return Engine(name, GPT2, arguments, environment | (env or {}), folder / f"{name}.log", port)
+
+
+@contextlib.contextmanager
+def run_pair(folder, model, common, sides):
+    """Give a seeded model's path, and an engine with both roles for each of two or three sides.
+
+    `common` and each side are flags and NAME=VALUE variables.
+    """
+    path = save_model(model, folder / "model")
+    connector = {
+        "kv_connector": "AltKVConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"staging_bytes": 1 << 22},
+    }
+    with running() as engines:
+        for name, side in zip(("first", "second", "third"), sides, strict=False):
             words = f"OMP_NUM_THREADS=1 VLLM_KV_CACHE_LAYOUT=HND {common} {side}".split()
             env = dict(word.split("=") for word in words if "=" in word)
             flags = [word for word in words if "=" not in word]
@@ -51,14 +134,21 @@ def run_pair(folder, model, common, sides):
             engines.append(Engine(name, path, flags, env, folder / f"{name}.log"))
         wait_until_ready(engines, lambda message: None)
         yield path, engines
-    finally:
-        stop_all(engines)
+
+
+def greedy(prompt, **changes):
+    """A request for the likeliest tokens. A new cache salt keeps every prefix cache out."""
+    body = {"prompt": prompt, "temperature": 0, "return_token_ids": True}
+    return body | {"cache_salt": secrets.token_hex()} | changes
+
+
+def tokens_of(response):
+    return response["choices"][0]["token_ids"]
 
 
 def scored(prompt, **changes):
-    """A greedy request for log-probabilities. A new cache salt keeps every prefix cache out."""
-    fixed = {"max_tokens": 16, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
-    return fixed | {"prompt": prompt, "temperature": 0, "cache_salt": secrets.token_hex()} | changes
+    """A greedy request for log-probabilities too."""
+    return greedy(prompt, max_tokens=16, ignore_eos=True, logprobs=1) | changes
 
 
 def answer(response):
@@ -80,18 +170,22 @@ def alone(engine, prompt, held_back=0):
     return answer(engine.complete(**body))
 
 
-def assert_fp8_is_close(prefill, decode, reference, prompt, nbytes, tolerance):
-    """The output is forced, so that a near tie cannot change what is compared."""
+def assert_round_trip_is_exact(narrow, wide, other_narrow, prompt, nbytes, tolerance):
+    """A cache that goes from fp8 to bf16 and on to fp8 again must be the one that set out.
 
-    def forced(prompt):
-        return scored(prompt, max_tokens=8, allowed_token_ids=[7])
-
-    expected = answer(reference.complete(**forced(prompt)))
-    response = hand_over(prefill, decode, **forced(prompt))
+    The prompt must be one token past a whole number of every engine's blocks. `wide` then finds
+    all the others in its prefix cache, and so passes on what it received.
+    """
+    expected = alone(narrow, prompt)
+    body = scored(prompt)
+    assert received(hand_over(narrow, wide, **body | {"max_tokens": 1})) == nbytes
+    response = hand_over(wide, other_narrow, **body)
     assert received(response) == nbytes
-    assert_same_answer(response, expected, tolerance, f"fp8 to {decode.name}")
-    other = forced([token ^ 1 for token in prompt[:-1]] + prompt[-1:])
-    assert (answer(reference.complete(**other))[1] - expected[1]).abs().max() > 2 * tolerance
+    assert_same_answer(response, expected, tolerance, "fp8 to bf16 to fp8")
+
+    # The control: with a new salt, `wide` computes its deeper layers from values never rounded.
+    _, logprobs = answer(hand_over(wide, other_narrow, **scored(prompt)))
+    assert (logprobs - expected[1]).abs().max() > 100 * tolerance
 
 
 def received(response):

@@ -1,22 +1,37 @@
 """The real connector, with faults for as long as the file `$SPOIL_FLAG` exists.
 
 If that says "long step", prefill's step after a request does not end. Otherwise what arrives is
-negated.
+negated. It also logs each step that vLLM schedules asynchronously.
 """
 
 import os
 import time
+import weakref
 from pathlib import Path
 
 import torch
 
 from altkv.transfer.data.staging import Staging
-from altkv.vllm_plugin.connector import AltKVConnector
+from altkv.vllm_plugin import connector
 from altkv.vllm_plugin.worker import Worker
 
-__all__ = ["AltKVConnector"]
-
 unpack, start = Staging.unpack, Worker.start
+
+
+class AltKVConnector(connector.AltKVConnector):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._watched = weakref.WeakValueDictionary()
+
+    def on_new_request(self, request):
+        self._watched[request.request_id] = request
+        super().on_new_request(request)
+
+    def build_connector_meta(self, scheduler_output):
+        for request_id in scheduler_output.num_scheduled_tokens:
+            if self._watched[request_id].num_output_placeholders:
+                print(f"{request_id} is scheduled ahead of its last token")
+        return super().build_connector_meta(scheduler_output)
 
 
 def fault():

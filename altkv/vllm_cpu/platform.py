@@ -74,15 +74,26 @@ class AltKVCpuPlatform(CpuPlatform):
             vllm_config.cache_config.kv_cache_memory_bytes = DEFAULT_CACHE_BYTES
         vllm_config.compilation_config.custom_ops = ["none"]
 
+        cache = vllm_config.cache_config
+        scheduler = vllm_config.scheduler_config
+        start_method = os.environ.get(START_METHOD, "fork")
+        async_scheduling = scheduler.async_scheduling
+        block_size = cache.block_size
+        prefix_caching = cache.enable_prefix_caching
+        chunked_prefill = scheduler.enable_chunked_prefill
+
+        super().check_and_update_config(vllm_config)
+
         # vLLM spawns so that each worker can bind its OpenMP threads. None does here, and forking
         # saves every worker from importing vLLM again.
-        method = os.environ.get(START_METHOD, "fork")
-        cache, scheduler = vllm_config.cache_config, vllm_config.scheduler_config
-        asked = cache.block_size, cache.enable_prefix_caching, scheduler.enable_chunked_prefill
-        super().check_and_update_config(vllm_config)
-        os.environ[START_METHOD] = method
-        # vLLM's own MLA kernel for the CPU has limits here that attention in torch does not.
-        cache.block_size, cache.enable_prefix_caching, scheduler.enable_chunked_prefill = asked
+        os.environ[START_METHOD] = start_method
+        # vLLM turns this off because a CPU gains nothing by it. It is the default on a GPU, and it
+        # changes the order in which a connector is called, so it must run here too.
+        scheduler.async_scheduling = async_scheduling
+        # vLLM's own MLA kernel for the CPU has limits on these that attention in torch does not.
+        cache.block_size = block_size
+        cache.enable_prefix_caching = prefix_caching
+        scheduler.enable_chunked_prefill = chunked_prefill
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
