@@ -14,7 +14,7 @@ from altkv.harness.router import hand_over
 from models import save_model
 from serving import (
     alone,
-    assert_fp8_is_close,
+    assert_round_trip_is_exact,
     assert_same_answer,
     received,
     run_pair,
@@ -27,19 +27,18 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # all the others in its prefix cache, and so computes just what a decode engine does.
 PROMPT = random.Random(0).choices(range(3, 512), k=6 * 64 + 1)
 TOLERANCE = 1e-4
-FP8_TOLERANCE = 1.0  # rounding transformers' own cache to e4m3 moves this model by 0.61
 
 # name: attention backend, its attention kernel, layout, block size, cache dtype
 ENGINES = {
-    "ours-LBHNC": ("CUSTOM", "flash", "LBHNC", 16, "auto"),
-    "ours-LBNHC": ("CUSTOM", "flash", "LBNHC", 64, "auto"),
-    "ours-LHBNC": ("CUSTOM", "flash", "LHBNC", 32, "auto"),
-    "ours-BLHNC": ("CUSTOM", "flash", "BLHNC", 16, "auto"),
-    "ours-BLNHC": ("CUSTOM", "flash", "BLNHC", 64, "auto"),
-    "ours-BHLNC": ("CUSTOM", "flash", "BHLNC", 32, "auto"),
-    "ours-triton-LHBNC": ("CUSTOM", "triton", "LHBNC", 32, "auto"),
-    "ours-triton-BLNHC": ("CUSTOM", "triton", "BLNHC", 16, "auto"),
-    "ours-fp8": ("CUSTOM", "flash", "HND", 16, "fp8"),
+    "custom-LBHNC": ("CUSTOM", "flash", "LBHNC", 16, "auto"),
+    "custom-LBNHC": ("CUSTOM", "flash", "LBNHC", 64, "auto"),
+    "custom-LHBNC": ("CUSTOM", "flash", "LHBNC", 32, "auto"),
+    "custom-BLHNC": ("CUSTOM", "flash", "BLHNC", 16, "auto"),
+    "custom-BLNHC": ("CUSTOM", "flash", "BLNHC", 64, "auto"),
+    "custom-BHLNC": ("CUSTOM", "flash", "BHLNC", 32, "auto"),
+    "custom-triton-LHBNC": ("CUSTOM", "triton", "LHBNC", 32, "auto"),
+    "custom-triton-BLNHC": ("CUSTOM", "triton", "BLNHC", 16, "auto"),
+    "custom-fp8": ("CUSTOM", "flash", "HND", 16, "fp8"),
     "flash-fp8": ("FLASH_ATTN", "flash", "NHD", 64, "fp8"),
     "flash-HND": ("FLASH_ATTN", "flash", "HND", 64, "auto"),
     "flash-NHD": ("FLASH_ATTN", "flash", "NHD", 16, "auto"),
@@ -57,7 +56,8 @@ KERNEL_BLOCKS = (
     "--block-size 128 ALTKV_KERNEL_BLOCK=16",
     "--block-size 192 ALTKV_KERNEL_BLOCK=64 VLLM_SSM_CONV_STATE_LAYOUT=DS",
 )
-FP8_SIDES = "", f"--kv-cache-dtype fp8 {NHD}"
+BF16 = "--block-size 16"
+FP8 = f"--kv-cache-dtype fp8 {NHD}"
 INT8 = "--attention-backend TRITON_ATTN --kv-cache-dtype int8_per_token_head"
 # name: the model, the tokens that prefill leaves to decode, and each side's flags and variables
 OTHER_CACHES = {
@@ -69,8 +69,6 @@ OTHER_CACHES = {
     "int8": ("llama", 0, INT8, f"{INT8} {NHD}"),
 }
 SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilization", "0.01"]
-
-
 GRAPHS = ["--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
 COMMON = " ".join([*SMALL_MEMORY, *GRAPHS, "--attention-backend CUSTOM"])
 COMMON += " VLLM_TRITON_FORCE_FIRST_CONFIG=1"  # autotuning is slow, and may differ between engines
@@ -126,21 +124,21 @@ def assert_matches(prefill, decode, reference):
 @pytest.mark.parametrize(
     ("prefill", "decode", "reference"),
     [
-        ("ours-LBHNC", "ours-LBNHC", "alone-flash"),
-        ("ours-LBNHC", "ours-LHBNC", "alone-flash"),
-        ("ours-LHBNC", "ours-BLHNC", "alone-flash"),
-        ("ours-BLHNC", "ours-BLNHC", "alone-flash"),
-        ("ours-BLNHC", "ours-BHLNC", "alone-flash"),
-        ("ours-BHLNC", "ours-LBHNC", "alone-flash"),
-        ("ours-triton-LHBNC", "ours-triton-BLNHC", "alone-triton"),
-        ("ours-triton-BLNHC", "ours-triton-LHBNC", "alone-triton"),
-        ("ours-fp8", "flash-fp8", "flash-fp8"),
-        ("flash-fp8", "ours-fp8", "flash-fp8"),
+        ("custom-LBHNC", "custom-LBNHC", "alone-flash"),
+        ("custom-LBNHC", "custom-LHBNC", "alone-flash"),
+        ("custom-LHBNC", "custom-BLHNC", "alone-flash"),
+        ("custom-BLHNC", "custom-BLNHC", "alone-flash"),
+        ("custom-BLNHC", "custom-BHLNC", "alone-flash"),
+        ("custom-BHLNC", "custom-LBHNC", "alone-flash"),
+        ("custom-triton-LHBNC", "custom-triton-BLNHC", "alone-triton"),
+        ("custom-triton-BLNHC", "custom-triton-LHBNC", "alone-triton"),
+        ("custom-fp8", "flash-fp8", "flash-fp8"),
+        ("flash-fp8", "custom-fp8", "flash-fp8"),
         ("flash-HND", "flash-NHD", "alone-flash"),
         ("flash-NHD", "flash-HND", "alone-flash"),
         ("triton-HND", "triton-NHD", "alone-triton"),
         ("triton-NHD", "triton-HND", "alone-triton"),
-        ("flash-HND", "ours-BLNHC", "alone-flash"),
+        ("flash-HND", "custom-BLNHC", "alone-flash"),
     ],
 )
 def test_pair_matches_the_model_run_alone(engines, prefill, decode, reference):
@@ -163,16 +161,15 @@ def test_one_wrong_cached_token_would_show(engines):
     assert (logprobs - changed).abs().max() > 100 * TOLERANCE
 
 
-def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
-    nbytes = len(PROMPT) * 4 * 2 * 4 * 64
-    with run_pair(tmp_path, "llama", COMMON, FP8_SIDES) as (_, (wide, narrow)):
-        for prefill, decode in [(wide, narrow), (narrow, wide)]:
-            assert_fp8_is_close(prefill, decode, wide, PROMPT, nbytes, FP8_TOLERANCE)
+def test_fp8_comes_back_from_bf16_unchanged(tmp_path):
+    values = 4 * len(PROMPT) * 4 * 128  # layers, tokens, heads, channels of K and V
+    with run_pair(tmp_path, "llama", COMMON, (FP8, BF16, FP8)) as (_, engines):
+        assert_round_trip_is_exact(*engines, PROMPT, values, TOLERANCE)
 
 
 def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
     """With one layer, no key or value depends on what was rounded before it."""
-    with run_pair(tmp_path, "one-layer", COMMON, FP8_SIDES) as (_, pair):
+    with run_pair(tmp_path, "one-layer", COMMON, (BF16, FP8)) as (_, pair):
         assert_matches(*pair, pair[1])
 
 
@@ -193,7 +190,7 @@ def test_default_memory_settings(engines, model, tmp_path):
     engine = start(model, tmp_path, "default-memory", *shape, flags=GRAPHS, connector=connector)
     try:
         wait_until_ready([engine], lambda message: None)
-        assert_matches(engines["ours-LBHNC"], engine, engines["alone-flash"])
+        assert_matches(engines["custom-LBHNC"], engine, engines["alone-flash"])
         log = engine.log.read_text()
         assert re.search("altkv reserved 512 MiB of staging.*Memory after warmup", log, re.S)
     finally:

@@ -1,7 +1,7 @@
 """Every kind of cache, between real vLLM engines of different shapes on the CPU platform.
 
-Each pair has both roles, so it is tried in both directions. A pair takes about a minute on two
-cores, so these run only when asked for.
+Each engine has both roles, so a pair is tried in both directions. A pair takes about a minute on
+two cores. A few that have every kind between them always run, and the rest only when asked for.
 """
 
 import json
@@ -20,7 +20,7 @@ from serving import (
     alone,
     answer,
     assert_blocks_are_freed,
-    assert_fp8_is_close,
+    assert_round_trip_is_exact,
     assert_same_answer,
     at_once,
     received,
@@ -28,22 +28,25 @@ from serving import (
     scored,
 )
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"),
-]
+pytestmark = pytest.mark.long
+on_request = pytest.mark.skipif(
+    os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"
+)
 
 PROMPT = random.Random(0).choices(range(3, 512), k=310)
 TOLERANCE = 1e-4
-FP8_TOLERANCE = 0.5  # rounding transformers' own cache to e4m3 moves this model by 0.32
 COMMON = (
     "--enforce-eager --attention-backend CUSTOM --dtype float32 --max-model-len 512 "
     "--max-num-batched-tokens 256 --kv-cache-memory-bytes 33554432 "
     "ALTKV_CPU=1 VLLM_WORKER_MULTIPROC_METHOD=fork"
 )
-TP2, TP4, PP2 = "--tensor-parallel-size 2", "--tensor-parallel-size 4", "--pipeline-parallel-size 2"
-DCP2, NHD = "--decode-context-parallel-size 2", "VLLM_KV_CACHE_LAYOUT=NHD"
-FP8_SIDES = "--dtype bfloat16", f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
+TP2 = "--tensor-parallel-size 2"
+TP4 = "--tensor-parallel-size 4"
+PP2 = "--pipeline-parallel-size 2"
+DCP2 = "--decode-context-parallel-size 2"
+NHD = "VLLM_KV_CACHE_LAYOUT=NHD"
+BF16 = "--dtype bfloat16 --block-size 16"
+FP8 = f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
 
 
 class Pair(NamedTuple):
@@ -116,9 +119,11 @@ PAIRS = {
         (3 * (3 * 384 + 4 * 64 * 32) + 309 * 2 * 128,) * 2,
     ),
 }
+ALWAYS = ["gemma4-tp", "mimo-tp", "mla-pp-dcp", "mamba-tp-kernel-blocks", "delta-net-tp"]
+OTHERS = [pytest.param(name, marks=on_request) for name in PAIRS if name not in ALWAYS]
 
 
-@pytest.fixture(scope="module", params=PAIRS)
+@pytest.fixture(scope="module", params=ALWAYS + OTHERS)
 def site(request, tmp_path_factory):
     pair = PAIRS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
@@ -127,7 +132,7 @@ def site(request, tmp_path_factory):
 
 
 @pytest.fixture(params=[1, 0], ids=["forth", "back"])
-def way(site, request):
+def direction(site, request):
     """Prefill, decode, the bytes that decode needs, and a check against the first engine alone."""
     pair, _, engines = site
 
@@ -153,9 +158,9 @@ def test_engine_alone_is_right_and_one_wrong_token_would_show(site):
     assert (logprobs - changed).abs().max() > 20 * TOLERANCE
 
 
-def test_pair_matches_one_engine(way):
+def test_pair_matches_one_engine(direction):
     """At 127 tokens the last one's window begins just before a block. 193 is just past one."""
-    prefill, decode, nbytes, check = way
+    prefill, decode, nbytes, check = direction
     prompts = [PROMPT, PROMPT[:127], PROMPT[:193], PROMPT[:2]]
     responses = at_once(lambda prompt: hand_over(prefill, decode, **short(prompt)), prompts)
     assert received(responses[0]) == nbytes
@@ -163,9 +168,9 @@ def test_pair_matches_one_engine(way):
         check(response, prompt)
 
 
-def test_prefix_hits_before_and_after_a_transfer(way):
-    """Afterwards, a window's first block must not serve a hit if the sender had freed its head."""
-    prefill, decode, nbytes, check = way
+def test_prefix_hits_before_and_after_a_transfer(direction):
+    """Afterwards, a window's first block must not serve a hit if the sender had freed its start."""
+    prefill, decode, nbytes, check = direction
     body = short(PROMPT)
     for engine in (prefill, decode):
         engine.complete(**body | {"prompt": PROMPT[:200], "max_tokens": 1})
@@ -175,20 +180,23 @@ def test_prefix_hits_before_and_after_a_transfer(way):
     check(decode.complete(**body), PROMPT)
 
 
-def test_bf16_prefill_to_fp8_decode_and_back(tmp_path):
-    with run_pair(tmp_path, "two-heads", COMMON, FP8_SIDES) as (_, (wide, narrow)):
-        for prefill, decode in [(wide, narrow), (narrow, wide)]:
-            assert_fp8_is_close(prefill, decode, prefill, PROMPT, 5 * 310 * 2 * 64, FP8_TOLERANCE)
-        assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
+@on_request
+def test_fp8_comes_back_from_bf16_unchanged(tmp_path):
+    values = 5 * 193 * 2 * 64  # layers, tokens, heads, channels of K and V
+    with run_pair(tmp_path, "two-heads", COMMON, (FP8, BF16, FP8)) as (_, engines):
+        assert_round_trip_is_exact(*engines, PROMPT[:193], values, TOLERANCE)
 
 
 def test_fp8_decode_holds_what_it_would_have_written_itself(tmp_path):
     """With one layer, no key or value depends on what was rounded before it."""
-    with run_pair(tmp_path, "one-layer", COMMON, FP8_SIDES) as (_, (wide, narrow)):
+    with run_pair(tmp_path, "one-layer", COMMON, (BF16, FP8)) as (_, (wide, narrow)):
         response = hand_over(wide, narrow, **scored(PROMPT[:193]))
         assert_same_answer(response, alone(narrow, PROMPT[:193]), TOLERANCE, "one layer to fp8")
+        assert received(response) == 193 * 8 * 128  # a byte for each value
+        assert "bfloat16 values to its own cache's fp8_e4m3" in narrow.log.read_text()
 
 
+@on_request
 @pytest.mark.parametrize(
     ("model", "prefill", "decode"),
     [
