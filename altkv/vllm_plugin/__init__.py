@@ -5,24 +5,17 @@ Nothing else of the plugin is imported until an engine asks for it by one of tho
 
 import os
 
-_GPU_BACKEND = "vllm_plugin.attention.gpu.Backend"
+_GPU_BACKEND = "altkv.vllm_plugin.attention.gpu.Backend"
+_CPU_BACKEND = "altkv.vllm_cpu.attention.TorchBackend"
 
 
 def register() -> None:
     """Offer `AltKVConnector`, and the `CUSTOM` attention backend unless another plugin has it."""
     try:
-        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+        from altkv.vllm_plugin.compat import registry
 
-        if "AltKVConnector" not in KVConnectorFactory._registry:
-            KVConnectorFactory.register_connector(
-                "AltKVConnector", "altkv.vllm_plugin.connector", "AltKVConnector"
-            )
-
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-
-        if not AttentionBackendEnum.CUSTOM.is_overridden():
-            name = "vllm_cpu.attention.TorchBackend" if _on_cpu() else _GPU_BACKEND
-            register_backend(AttentionBackendEnum.CUSTOM, f"altkv.{name}")
+        registry.add_connector("AltKVConnector", "altkv.vllm_plugin.connector")
+        registry.add_custom_backend(_CPU_BACKEND if _on_cpu() else _GPU_BACKEND)
     except (ImportError, AttributeError):
         # A vLLM too far from the supported one must still start for those who do not use altkv.
         from altkv.vllm_plugin.compat.version import is_supported
@@ -32,7 +25,7 @@ def register() -> None:
 
 
 def cpu_platform() -> str | None:
-    """With `ALTKV_CPU=1`, run the official vLLM wheel on the CPU."""
+    """With `ALTKV_CPU=1`, return the platform that runs the official vLLM wheel on the CPU."""
     if not _on_cpu():
         return None
     # vLLM's model runner is written in Triton, which has to be told before it is imported.

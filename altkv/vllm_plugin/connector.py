@@ -9,27 +9,38 @@ from altkv.vllm_plugin.compat.version import check_version
 check_version()
 
 from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
-from vllm.logger import init_logger
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
 
-from altkv.transfer.data.memory import StagingMemory
-from altkv.transfer.engine.settings import read_settings, staging_pools
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
+from altkv.vllm_plugin.compat import engine, weights
+from altkv.vllm_plugin.compat.engine import model_identity, read_settings
+from altkv.vllm_plugin.compat.log import forward_library_logs
 from altkv.vllm_plugin.compat.support import check_supported
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.scheduler import Scheduler
+from altkv.vllm_plugin.staging import StagingReservation
 from altkv.vllm_plugin.worker import Worker
-
-logger = init_logger(f"vllm.{__name__}")
 
 
 class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
-    """vLLM makes one of these in the scheduler and one in each worker."""
+    """Passes vLLM's calls on. Its base class says what each method takes and returns.
 
-    _early_staging: ClassVar[list[StagingMemory]] = []
+    vLLM makes one in the scheduler and one in each worker, and calls each from that process's main
+    thread.
+
+    Raises:
+        AltKVError: If a setting is bad, or the engine has a feature that altkv refuses.
+    """
+
+    # vLLM asks the class for `kv_cache_access` before it makes the worker's instance.
+    _staging: ClassVar[StagingReservation] = StagingReservation()
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -38,6 +49,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler = Scheduler(admission, PromptRules(vllm_config, kv_cache_config))
         self._cache: EngineCache | None = None
         self._worker: Worker | None = None
+        gpu = engine.worker_gpu() if role is KVConnectorRole.WORKER else None
+        self._step_bytes = engine.profiled_step_bytes(vllm_config, gpu) if gpu else 0
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -47,13 +60,11 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         afterwards. This question is the only one that a worker asks before it measures that
         memory, so staging is set aside here.
         """
-        read_settings(kv_transfer_config)
-        in_gpu_worker = torch.cuda.is_initialized() and model_parallel_is_initialized()
-        if in_gpu_worker and not AltKVConnector._early_staging:
-            device = torch.device("cuda", torch.cuda.current_device())
-            for size in staging_pools(kv_transfer_config, "cuda"):
-                AltKVConnector._early_staging.append(StagingMemory(device, size))
-                logger.info("altkv reserved %d MiB of staging", size >> 20)
+        settings = read_settings(kv_transfer_config)
+        gpu = engine.worker_gpu()
+        if gpu:
+            roles = engine.read_roles(kv_transfer_config)
+            cls._staging.reserve(gpu, settings.staging_sizes(roles, gpu.type))
         return KVCacheAccess.IN_PROCESS
 
     @classmethod
@@ -118,22 +129,30 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        stage, tp_rank = engine.stage_and_tp_rank()
         self._cache = adopt_cache(
-            self._vllm_config,
-            self._kv_cache_config,
-            kv_caches,
-            stage=get_pp_group().rank_in_group,
-            tp_rank=get_tp_group().rank_in_group,
+            self._vllm_config, self._kv_cache_config, kv_caches, stage=stage, tp_rank=tp_rank
         )
 
     def on_kv_cache_ready(self) -> None:
         """The threads start only now, as their CUDA calls could spoil a graph capture."""
         assert self._cache is not None
-        self._worker = Worker(self._vllm_config, self._cache, self._early_staging)
+        forward_library_logs()
+        engine.exempt_transfers_from_jit_monitor()
+        vllm_config, cache = self._vllm_config, self._cache.cache
+        config = engine.read_worker_config(vllm_config, cache.rank)
+        sizes = config.settings.staging_sizes(config.roles, cache.device.type)
+        self._worker = Worker(
+            config,
+            self._cache,
+            model=config.settings.model or model_identity(vllm_config),
+            staging=self._staging.take(cache.device, sizes, self._step_bytes),
+        )
+        weights.watch_weights(vllm_config, self._cache.layer_names, self._worker.on_weight_load)
 
     def get_handshake_metadata(self) -> RankAddress | None:
-        sender = self._worker.sender if self._worker else None
-        return RankAddress(sender.address) if sender else None
+        address = self._worker.address if self._worker else None
+        return RankAddress(address) if address else None
 
     def bind_connector_metadata(self, connector_metadata: StepCommands) -> None:
         """This comes before the step's forward pass, so transfers do not queue behind that."""
@@ -146,9 +165,15 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        if self._worker:
-            return self._worker.results()
-        return super().get_transfer_results(finished_req_ids)
+        results = KVConnectorTransferResults()
+        for ended in self._worker.take_ended() if self._worker else ():
+            if ended.direction == "send":
+                results.finished_sending.add(ended.request_id)
+            else:
+                results.finished_recving.add(ended.request_id)
+                if ended.outcome.failure:
+                    results.failed_recving.add(ended.request_id)
+        return results
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
         return self._worker.take_report() if self._worker else None

@@ -1,7 +1,6 @@
 """What passes between an engine's scheduler and its workers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -9,7 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from altkv.errors import AltKVError, Cause
+from altkv.errors import AltKVError
+from altkv.transfer.engine.rank import Outcome
 from altkv.transfer.engine.tickets import SignedTicket
 
 
@@ -49,18 +49,6 @@ class StepCommands(KVConnectorMetadata):
     releases: list[SignedTicket] = field(default_factory=list)
     edits_blocks: bool = True  # whether work that is queued on the GPU may touch a receive's blocks
     idle: bool = False  # whether the engine has nothing to compute
-
-
-class Outcome(NamedTuple):
-    """How a request's send or receive ended, on one rank or on several."""
-
-    nbytes: int = 0
-    seconds: float = 0.0
-    failure: Cause | None = None
-
-    def join(self, other: "Outcome") -> "Outcome":
-        seconds = max(self.seconds, other.seconds)
-        return Outcome(self.nbytes + other.nbytes, seconds, self.failure or other.failure)
 
 
 @dataclass

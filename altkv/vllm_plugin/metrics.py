@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from altkv.errors import Cause
-from altkv.vllm_plugin.metadata import Outcome
+from altkv.transfer.engine.rank import Outcome
 
 SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)]
 

@@ -15,6 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
+from altkv.transfer.engine.rank import Outcome
 from altkv.transfer.engine.tickets import (
     SignedTicket,
     first_child,
@@ -22,7 +23,7 @@ from altkv.transfer.engine.tickets import (
     read_params,
     write_params,
 )
-from altkv.vllm_plugin.metadata import Outcome, Receive, StepCommands, WorkerReport
+from altkv.vllm_plugin.metadata import Receive, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats
 from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.prompt_rules import PromptRules

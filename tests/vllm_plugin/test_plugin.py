@@ -19,10 +19,10 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 import altkv
 import oracle
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.transfer.engine.settings import staging_pools
 from altkv.vllm_cpu.attention import TorchBackend, TorchImpl
 from altkv.vllm_cpu.mla import TorchMLAImpl
 from altkv.vllm_plugin.compat import version
+from altkv.vllm_plugin.compat.engine import read_roles, read_settings
 from altkv.vllm_plugin.compat.support import check_attention_backend
 from altkv.vllm_plugin.pages import AXES
 
@@ -101,7 +101,7 @@ def test_kernel_block_setting(monkeypatch):
 def test_settings():
     def pools(role, **extra):
         config = KVTransferConfig("AltKVConnector", kv_role=role, kv_connector_extra_config=extra)
-        return staging_pools(config, "cuda")
+        return read_settings(config).staging_sizes(read_roles(config), "cuda")
 
     assert pools("kv_consumer") == [512 << 20]
     assert pools("kv_both", staging_bytes=1 << 20) == [1 << 19] * 2

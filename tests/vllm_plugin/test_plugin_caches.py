@@ -49,7 +49,9 @@ def engine(*groups, tp=1, heads=2, layout="LBHNC", dtype="auto", drafts="", pcp=
     }
     sizes = {"tensor": tp, "pipeline": 1, "decode_context": 1, "prefill_context": pcp}
     config = SimpleNamespace(
-        parallel_config=SimpleNamespace(**{f"{k}_parallel_size": n for k, n in sizes.items()}),
+        parallel_config=SimpleNamespace(
+            **{f"{k}_parallel_size": n for k, n in sizes.items()}, enable_elastic_ep=False
+        ),
         model_config=SimpleNamespace(
             model_arch_config=SimpleNamespace(total_num_kv_heads=heads, per_layer_overrides=None),
             get_sliding_window=lambda: None,

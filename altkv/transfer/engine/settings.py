@@ -1,7 +1,8 @@
-"""The connector's settings, from `kv_connector_extra_config`."""
+"""The settings that every engine's plugin takes."""
 
 import os
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -12,13 +13,27 @@ from altkv.transfer.loop import TIMEOUT_SECONDS
 from altkv.transfer.sender import LEASE_SECONDS
 
 
+class Roles(NamedTuple):
+    """Whether an engine offers caches, takes them, or both."""
+
+    sends: bool
+    receives: bool
+
+
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A plugin's settings. Each means what the argument of `Sender` with its name does.
+
+    Attributes:
+        model: None leaves it to the plugin to name the model.
+        staging_bytes: For each rank, over all of its roles. None takes the device's default.
+    """
+
     model: str | None = None
     staging_bytes: Annotated[int, msgspec.Meta(gt=0)] | None = None
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)] = LEASE_SECONDS
     timeout_seconds: Annotated[float, msgspec.Meta(gt=0)] = TIMEOUT_SECONDS
     checksum: bool = True
-    # vLLM logs its arguments, so the environment is the better place for this one.
+    # Engines log their arguments, so the environment is the better place for this one.
     secret: str | None = msgspec.field(default_factory=lambda: os.getenv("ALTKV_SECRET") or None)
     allowed_peers: list[str] | None = None
 
@@ -26,21 +41,28 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         self.admission()  # refuses a short secret or a bad list
 
     def admission(self) -> Admission:
+        """Return the rules for who may connect."""
         return Admission(self.secret, self.allowed_peers)
 
+    def staging_sizes(self, roles: Roles, device_type: str) -> list[int]:
+        """Return the bytes of a rank's staging for each of its roles, the sender's first."""
+        count = sum(roles)
+        budget = self.staging_bytes or STAGING_BYTES[device_type]
+        return [budget // count] * count
 
-def read_settings(transfer_config: Any) -> Settings:
+
+def parse_settings(given: Mapping[str, Any] | None, source: str) -> Settings:
+    """Check what a user gave.
+
+    Args:
+        given: Values by setting, as decoded from JSON.
+        source: Where the user wrote them, for the error's message.
+
+    Raises:
+        AltKVError: If a key is unknown or a value is bad.
+    """
     try:
-        return msgspec.convert(transfer_config.kv_connector_extra_config or {}, Settings)
+        return msgspec.convert(given or {}, Settings)
     except (msgspec.ValidationError, AltKVError) as error:
-        raise AltKVError(
-            f"bad kv_connector_extra_config for AltKVConnector: {error}. "
-            f"Its settings are {', '.join(Settings.__struct_fields__)}"
-        ) from None
-
-
-def staging_pools(transfer_config: Any, device_type: str) -> list[int]:
-    """The size of a rank's pool for each of its roles. With `kv_both` they share the budget."""
-    roles = transfer_config.is_kv_producer + transfer_config.is_kv_consumer
-    budget = read_settings(transfer_config).staging_bytes or STAGING_BYTES[device_type]
-    return [budget // roles] * roles
+        names = ", ".join(Settings.__struct_fields__)
+        raise AltKVError(f"bad {source}: {error}. Its settings are {names}") from None

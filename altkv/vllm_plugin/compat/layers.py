@@ -1,40 +1,162 @@
-"""What one of vLLM's layers keeps, as the fields of a `CacheSpec` or a `StateSpec`."""
+"""What a worker's layers keep, as altkv's specs.
+
+vLLM groups the layers that share a block table, and altkv those that are alike. So one of vLLM's
+groups can become several.
+"""
 
 import math
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
+from altkv.core.groups import StateSpec
+from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
-from altkv.vllm_plugin.pages import cache_dtype
-from altkv.vllm_plugin.prompt_rules import window_of
+from altkv.vllm_plugin.compat.support import check_attention_backend
+from altkv.vllm_plugin.pages import AXES, cache_dtype
+
+# The heads, and the channels of one head, in each section of a conv state.
+ConvSections = tuple[tuple[int, int], ...]
 
 
-def attention_fields(
+class LayerScales(NamedTuple):
+    """An attention layer's fp8 scales: one number, or one for each of this rank's heads."""
+
+    key: list[float]
+    value: list[float]
+
+
+class AttentionGroup(NamedTuple):
+    """Attention layers that are alike."""
+
+    origin: int  # vLLM's group, whose block table they use
+    spec: CacheSpec
+    pages: list[torch.Tensor]  # for each layer
+    scales: list[LayerScales]  # likewise; empty if the format has none
+
+
+class RecurrentGroup(NamedTuple):
+    """Recurrent layers that are alike."""
+
+    origin: int  # vLLM's group, whose block table they use
+    spec: StateSpec
+    states: list[tuple[torch.Tensor, torch.Tensor]]  # each layer's conv and SSM state
+
+
+class RecurrentKind(NamedTuple):
+    """A row of `RECURRENT_LAYERS`."""
+
+    description: str
+    conv_sections: Callable[[Any], ConvSections]  # of a layer, over all ranks
+
+
+def _mamba2_sections(layer: Any) -> ConvSections:
+    """x, B and C."""
+    # `layer.n_groups` counts the replicas of a single group too. The norm's size does not.
+    groups = (layer.intermediate_size // layer.norm.group_size, layer.ssm_state_size)
+    return (layer.num_heads, layer.head_dim), groups, groups
+
+
+def _delta_net_sections(layer: Any) -> ConvSections:
+    """Q, K and V."""
+    keys = (layer.num_k_heads, layer.head_k_dim)
+    return keys, keys, (layer.num_v_heads, layer.head_v_dim)
+
+
+# By the name of vLLM's class. A subclass may keep something else, so it needs a row of its own.
+RECURRENT_LAYERS = {
+    "MambaMixer2": RecurrentKind("Mamba 2", _mamba2_sections),
+    "QwenGatedDeltaNetAttention": RecurrentKind("Qwen's gated delta nets", _delta_net_sections),
+}
+
+
+def layers_by_name(vllm_config: Any) -> Mapping[str, Any]:
+    """Return this worker's attention and recurrent modules."""
+    layers: Mapping[str, Any] = vllm_config.compilation_config.static_forward_context
+    return layers
+
+
+def read_scales(layer: Any) -> LayerScales:
+    """Copy an attention layer's scales to the host. This waits for the GPU."""
+    return LayerScales(layer._k_scale.flatten().tolist(), layer._v_scale.flatten().tolist())
+
+
+def read_groups(
+    vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, torch.Tensor], stage: int
+) -> list[AttentionGroup | RecurrentGroup]:
+    """Describe the layers of a pipeline stage.
+
+    A worker is told only of its own stage's layers, and not of those that share another's cache.
+
+    Args:
+        tensors: What vLLM gives `register_kv_caches`.
+
+    Raises:
+        AltKVError: If the bytes of some layer cannot be described exactly.
+    """
+    layers = layers_by_name(vllm_config)
+    alike: dict[Any, list[str]] = defaultdict(list)
+    for origin, group in enumerate(kv_cache_config.kv_cache_groups):
+        for name, page in group.kv_cache_specs.items():
+            is_recurrent = isinstance(page, MambaSpec)
+            if is_recurrent:
+                fields = _state_fields(name, layers[name], page)
+            else:
+                check_attention_backend(name, layers[name])
+                fields = _attention_fields(name, layers[name], page, group, vllm_config)
+                fields["layout"] = kv_cache_config.kv_cache_layout
+                fields["kernel_block"] = tensors[name].shape[AXES.index("N")]
+            alike[origin, is_recurrent, tuple(fields.items()), tensors[name].stride()].append(name)
+
+    parallel = vllm_config.parallel_config
+    groups: list[AttentionGroup | RecurrentGroup] = []
+    for (origin, is_recurrent, items, _), names in alike.items():
+        stages = [0] * parallel.pipeline_parallel_size
+        stages[stage] = len(names)
+        fields = dict(items, layers=len(names), layer_names=names, stages=stages)
+        fields |= {"tp": parallel.tensor_parallel_size, "pp": parallel.pipeline_parallel_size}
+        if is_recurrent:
+            states = [layers[name].kv_cache for name in names]
+            groups.append(RecurrentGroup(origin, StateSpec(**fields), states))
+        else:
+            drafts = [name for name in names if layers[name].is_draft_layer]
+            spec = CacheSpec(**fields, draft_layers=drafts)
+            scales = [read_scales(layers[name]) for name in names] if spec.scaled else []
+            groups.append(AttentionGroup(origin, spec, [tensors[name] for name in names], scales))
+    return groups
+
+
+def _attention_fields(
     name: str, layer: Any, page: Any, group: Any, vllm_config: Any
 ) -> dict[str, Any]:
     parallel = vllm_config.parallel_config
     dcp = parallel.decode_context_parallel_size if group.dcp_sharded else 1
-    latent = isinstance(page, MLAAttentionSpec)
+    is_latent = isinstance(page, MLAAttentionSpec)
+    is_windowed = group.manager_cls is SlidingWindowManager
     return {
-        "kv_heads": 1 if latent else _kv_heads(name, layer, page.num_kv_heads, vllm_config),
+        "kv_heads": 1 if is_latent else _kv_heads(name, layer, page.num_kv_heads, vllm_config),
         "head_dim": page.head_size,
         "v_head_dim": page.head_size_v,
         "dtype": cache_dtype(layer.kv_cache_dtype, page.dtype),
         "block_size": group.block_size,
-        "window": window_of(group),
+        # vLLM counts the tokens before the current one, and altkv that one too.
+        "window": group.sliding_window_reach + 1 if is_windowed else None,
         "dcp": dcp,
         "interleave": parallel.cp_kv_cache_interleave_size if dcp > 1 else 1,
     }
 
 
-def _kv_heads(name: str, layer: Any, held: int, vllm_config: Any) -> int:
-    """A layer's heads over all ranks. vLLM tells it only its share, which may be a replica."""
+def _kv_heads(name: str, layer: Any, rank_heads: int, vllm_config: Any) -> int:
+    """A layer's heads over all ranks. vLLM tells it only its shard, which may be a replica."""
     tp = vllm_config.parallel_config.tensor_parallel_size
     if tp == 1:
-        return held
+        return rank_heads
     speculation = vllm_config.speculative_config
     model = speculation.draft_model_config if layer.is_draft_layer else vllm_config.model_config
     architecture = model.model_arch_config
@@ -43,39 +165,31 @@ def _kv_heads(name: str, layer: Any, held: int, vllm_config: Any) -> int:
     total: int = architecture.total_num_kv_heads
     if layer.sliding_window:  # MiMo's count for these layers is not among vLLM's overrides
         total = getattr(model.hf_text_config, "swa_num_key_value_heads", None) or total
-    if held != max(1, total // tp):
+    if rank_heads != max(1, total // tp):
         raise AltKVError(
-            f"{name} has {held} KV heads on each of {tp} ranks but {total} in the model's config, "
-            "so AltKVConnector cannot tell which they are: use --tensor-parallel-size 1"
+            f"{name} has {rank_heads} KV heads on each of {tp} ranks but {total} in the model's "
+            "config, so AltKVConnector cannot tell which they are: use --tensor-parallel-size 1"
         )
     return total
 
 
-def state_fields(name: str, layer: Any, page: Any) -> dict[str, Any]:
-    conv, ssm = page.shapes
+def _state_fields(name: str, layer: Any, page: Any) -> dict[str, Any]:
+    class_name = type(layer).__name__
+    if class_name not in RECURRENT_LAYERS:
+        known = " and of ".join(kind.description for kind in RECURRENT_LAYERS.values())
+        raise AltKVError(
+            f"AltKVConnector knows the state of {known}, but {name} is a {class_name}: "
+            "use another connector for this model"
+        )
+    conv_shape, ssm_shape = page.shapes
+    conv_dtype, ssm_dtype = page.dtypes
     channels_first = is_conv_state_dim_first()
     return {
-        "conv_sections": _conv_sections(name, layer),
-        "conv_rows": conv[channels_first],
+        "conv_sections": RECURRENT_LAYERS[class_name].conv_sections(layer),
+        "conv_rows": conv_shape[1] if channels_first else conv_shape[0],
         "conv_order": "DN" if channels_first else "ND",
-        "conv_dtype": page.dtypes[0],
-        "ssm_heads": ssm[0] * layer.tp_size,
-        "ssm_width": math.prod(ssm[1:]),
-        "ssm_dtype": page.dtypes[1],
+        "conv_dtype": conv_dtype,
+        "ssm_heads": ssm_shape[0] * layer.tp_size,
+        "ssm_width": math.prod(ssm_shape[1:]),
+        "ssm_dtype": ssm_dtype,
     }
-
-
-def _conv_sections(name: str, layer: Any) -> tuple[tuple[int, int], ...]:
-    """The heads and their width in each section: x, B and C, or Q, K and V."""
-    kind = type(layer).__name__
-    if kind == "MambaMixer2":
-        # `layer.n_groups` counts the replicas of a single group too. The norm's size does not.
-        groups = (layer.intermediate_size // layer.norm.group_size, layer.ssm_state_size)
-        return (layer.num_heads, layer.head_dim), groups, groups
-    if kind == "QwenGatedDeltaNetAttention":
-        keys = (layer.num_k_heads, layer.head_k_dim)
-        return keys, keys, (layer.num_v_heads, layer.head_v_dim)
-    raise AltKVError(
-        f"AltKVConnector knows the state of Mamba 2 and of Qwen's gated delta nets, but {name} is "
-        f"a {kind}: use another connector for this model"
-    )

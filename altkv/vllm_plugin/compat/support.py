@@ -1,4 +1,4 @@
-"""Which of vLLM's caches the connector can move exactly. An engine with another does not start."""
+"""Which engines and caches the connector can serve exactly. Any other does not start."""
 
 from typing import Any
 
@@ -45,9 +45,23 @@ KNOWN_BACKENDS = {
 
 
 def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
-    """What the scheduler can tell as well as a worker, from vLLM's description of the cache."""
-    if (size := vllm_config.parallel_config.prefill_context_parallel_size) > 1:
-        raise AltKVError(f"AltKVConnector needs prefill_context_parallel_size=1, not {size}")
+    """Refuse what the scheduler can tell as well as a worker, from the two configs.
+
+    Raises:
+        AltKVError: Naming the feature and the remedy.
+    """
+    parallel = vllm_config.parallel_config
+    if parallel.prefill_context_parallel_size > 1:
+        raise AltKVError(
+            "AltKVConnector needs prefill_context_parallel_size=1, "
+            f"not {parallel.prefill_context_parallel_size}"
+        )
+    if parallel.enable_elastic_ep and not vllm_config.model_config.enforce_eager:
+        raise AltKVError(
+            "--enable-elastic-ep captures CUDA graphs while the engine serves, and a CUDA call by "
+            "AltKVConnector's threads would break that capture: pass --enforce-eager, or leave "
+            "out --enable-elastic-ep"
+        )
     for index, group in enumerate(kv_cache_config.kv_cache_groups):
         for page in group.distinct_specs:
             if obstacle := _obstacle(group, page):
@@ -58,6 +72,7 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
 
 
 def _obstacle(group: Any, page: Any) -> str | None:
+    """Why a group with this kind of page cannot be moved, if it cannot."""
     if type(page) not in PAGE_TYPES.get(group.manager_cls, ()):
         return f"it does not know {type(page).__name__} under {group.manager_cls.__name__}"
     if group.host_resident or not group.enable_kv_transfer or not group.prefix_cacheable:
@@ -71,6 +86,7 @@ def _obstacle(group: Any, page: Any) -> str | None:
 
 
 def check_attention_backend(name: str, layer: Any) -> None:
+    """Raise `AltKVError` unless altkv knows the bytes that this layer's backend stores."""
     backend = layer.get_attn_backend()
     path = f"{backend.__module__}.{backend.__qualname__}"
     if path not in KNOWN_BACKENDS:

@@ -1,0 +1,136 @@
+"""An engine's settings, and a worker's place in it: its rank, its address and its GPU."""
+
+import os
+import socket
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
+from vllm.utils import jit_monitor
+from vllm.utils.network_utils import get_ip
+
+from altkv.errors import AltKVError
+from altkv.transfer.control.addresses import is_loopback
+from altkv.transfer.engine.settings import Roles, Settings, parse_settings
+
+TRANSFER_THREAD_PREFIX = "altkv-"
+
+
+class WorkerConfig(NamedTuple):
+    """What a rank's transfers depend on.
+
+    Attributes:
+        host: The rank's own address.
+        port: Where it listens, or 0 for a free port.
+        steps_alone: Whether a step that is empty here is empty on every rank. With pipeline or data
+            parallelism it can be part of other ranks' real one.
+    """
+
+    settings: Settings
+    roles: Roles
+    host: str
+    port: int
+    steps_alone: bool
+
+
+def read_settings(transfer_config: Any) -> Settings:
+    """Return the settings in a `KVTransferConfig`, or raise `AltKVError` if one is bad."""
+    source = "kv_connector_extra_config for AltKVConnector"
+    return parse_settings(transfer_config.kv_connector_extra_config, source)
+
+
+def read_roles(transfer_config: Any) -> Roles:
+    """Return what a `KVTransferConfig`'s `kv_role` asks for."""
+    return Roles(sends=transfer_config.is_kv_producer, receives=transfer_config.is_kv_consumer)
+
+
+def read_worker_config(vllm_config: Any, rank: int) -> WorkerConfig:
+    """Return the config of one of an engine's ranks.
+
+    Raises:
+        AltKVError: If a setting or `VLLM_NIXL_SIDE_CHANNEL_PORT` is bad.
+    """
+    parallel = vllm_config.parallel_config
+    roles = read_roles(vllm_config.kv_transfer_config)
+    host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
+    port = 0  # tickets carry every rank's address, so any port serves
+    if roles.sends and rank == 0:
+        port = _side_channel_port(parallel.data_parallel_index)
+    elif roles.sends and not is_loopback(host) and not _is_local(host):
+        host = get_ip()  # this rank is on another of the engine's nodes
+
+    one_replica = parallel.data_parallel_size == 1 and not parallel.enable_elastic_ep
+    steps_alone = one_replica and parallel.pipeline_parallel_size == 1
+    settings = read_settings(vllm_config.kv_transfer_config)
+    return WorkerConfig(settings, roles, host, port, steps_alone)
+
+
+def _side_channel_port(data_parallel_index: int) -> int:
+    text = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT") or "0"
+    if not text.strip().isdecimal():
+        raise AltKVError(f"VLLM_NIXL_SIDE_CHANNEL_PORT must be a port's number, not {text!r}")
+    return int(text) + data_parallel_index if int(text) else 0
+
+
+def _is_local(host: str) -> bool:
+    try:
+        family = socket.getaddrinfo(host, 0)[0][0]
+        socket.create_server((host, 0), family=family).close()
+    except OSError:
+        return False
+    return True
+
+
+def stage_and_tp_rank() -> tuple[int, int]:
+    """Return this worker's pipeline stage, and its rank in that stage."""
+    return get_pp_group().rank_in_group, get_tp_group().rank_in_group
+
+
+def worker_gpu() -> torch.device | None:
+    """Return this process's GPU, or None if it is not a worker that has one."""
+    if torch.cuda.is_initialized() and model_parallel_is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return None
+
+
+def profiled_step_bytes(vllm_config: Any, gpu: torch.device) -> int:
+    """Return the memory that vLLM's largest step takes and gives back, or 0 if it was not measured.
+
+    Call this after vLLM's profiling run and before the cache is allocated, while torch's record of
+    the peak is still that run's.
+    """
+    cache_config = vllm_config.cache_config
+    if cache_config.kv_cache_memory_bytes or cache_config.enable_extensible_kv_cache:
+        return 0
+    return torch.cuda.max_memory_allocated(gpu) - torch.cuda.memory_allocated(gpu)
+
+
+def exempt_transfers_from_jit_monitor() -> None:
+    """Keep vLLM from taking a transfer thread's compile for one that delays a step.
+
+    After warm-up, vLLM warns of each Triton compile in the process, or with `--jit-monitor-mode
+    error` fails it. But the endpoints start after warm-up, and what a peer needs is known only once
+    it connects. Every other thread stays monitored.
+    """
+    if not jit_monitor.is_active():
+        return
+    from triton import knobs
+
+    monitor = knobs.runtime.jit_post_compile_hook
+    if monitor is None:  # vLLM leaves Triton alone where it finds no driver
+        return
+
+    def on_compile(**details: Any) -> Any:
+        if threading.current_thread().name.startswith(TRANSFER_THREAD_PREFIX):
+            return None
+        return monitor(**details)
+
+    knobs.runtime.jit_post_compile_hook = on_compile
+
+
+def model_identity(vllm_config: Any) -> str:
+    """The model's name or path, and its revision when that is known."""
+    config = vllm_config.model_config
+    revision = getattr(config.hf_config, "_commit_hash", None) or config.revision
+    return f"{config.model}@{revision}" if revision else str(config.model)
