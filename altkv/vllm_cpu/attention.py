@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
 from altkv.errors import AltKVError
 from altkv.vllm_cpu.pages import PageReader, attend
 from altkv.vllm_plugin.attention.cache_update import CacheUpdate
-from altkv.vllm_plugin.attention.kernel_blocks import KernelBlocks
+from altkv.vllm_plugin.attention.options import KernelBlocks
 
 
 class TorchAttention(AttentionImpl):

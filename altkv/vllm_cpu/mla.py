@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
 from altkv.vllm_cpu.attention import TorchBackend, TorchMetadataBuilder
 from altkv.vllm_cpu.pages import PageReader, attend
 from altkv.vllm_plugin.attention.cache_update import LatentUpdate
-from altkv.vllm_plugin.attention.kernel_blocks import KernelBlocks
+from altkv.vllm_plugin.attention.options import KernelBlocks
 
 
 class TorchMLA(MLAAttentionImpl):

@@ -14,7 +14,7 @@ AXES = "BHNC"
 
 
 def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> str:
-    """altkv's name for what `--kv-cache-dtype` stores."""
+    """Return altkv's name for what `--kv-cache-dtype` stores, or raise `AltKVError`."""
     try:
         return dtype_name(model_dtype if kv_cache_dtype == "auto" else kv_cache_dtype)
     except AltKVError:
@@ -25,7 +25,13 @@ def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> str:
 
 
 def layer_regions(kv_cache: torch.Tensor, widths: tuple[int, int]) -> list[Region[torch.Tensor]]:
-    """Describe one layer. vLLM swaps its tensors during start-up, so none is kept."""
+    """Return the regions of K and V in one layer's pages, given the channels of each.
+
+    vLLM swaps its tensors during start-up, so none is kept.
+
+    Raises:
+        AltKVError: If the pages have another shape.
+    """
     parts = _describe(kv_cache.shape, kv_cache.stride(), widths)
     return [Region((kv_cache,), (offset,), strides) for offset, strides in parts]
 

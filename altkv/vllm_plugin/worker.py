@@ -6,7 +6,7 @@ from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.engine.rank import EndedTransfer, RankEndpoints
-from altkv.vllm_plugin.attention.cache_update import kernel_backend
+from altkv.vllm_plugin.attention.options import kernel_backend
 from altkv.vllm_plugin.caches import EngineCache
 from altkv.vllm_plugin.compat.engine import WorkerConfig
 from altkv.vllm_plugin.compat.log import get_logger

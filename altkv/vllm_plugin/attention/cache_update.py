@@ -1,48 +1,43 @@
 """The cache update that altkv's attention backends share."""
 
-import os
 from functools import partial
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
-from vllm.logger import init_logger
-from vllm.v1.attention.backend import AttentionType
 
-from altkv.backends import Relaunch, check_backend, require_jax
+from altkv.backends import Relaunch
 from altkv.backends.watch import watch_pallas
 from altkv.cache.paged import TORCH_DTYPES
 from altkv.errors import AltKVError
 from altkv.ops.api import write_regions
 from altkv.ops.launch_cache import Rewrites, whereabouts
+from altkv.vllm_plugin.attention.options import kernel_backend
+from altkv.vllm_plugin.compat.attention import CACHELESS_TYPES, may_capture_graphs, scale_tensors
+from altkv.vllm_plugin.compat.log import get_logger
 from altkv.vllm_plugin.pages import cache_dtype, layer_regions
 
-logger = init_logger(f"vllm.{__name__}")
+logger = get_logger(__name__)
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-WITHOUT_CACHE = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
+class PageWriter:
+    """Writes one layer's new tokens into vLLM's pages, on the thread that runs the model.
 
-def kernel_backend() -> str | None:
-    """The kernels that `ALTKV_BACKEND` names, for the cache update and the connector."""
-    if not (name := os.environ.get("ALTKV_BACKEND")):
-        return None
-    if (name := check_backend(name)) == "pallas":
-        require_jax()
-    return name
+    List a subclass before a vLLM attention implementation among a class's bases, and it replaces
+    that one's writer. It keeps no scale: the kernel reads the layer's own tensors at each write, so
+    it follows a weight reload.
 
-
-class Writer:
-    """Goes before a vLLM attention implementation, whose writer its subclasses replace."""
+    Raises:
+        AltKVError: If `ALTKV_BACKEND` is bad, or names kernels that a CUDA graph cannot capture.
+    """
 
     kv_cache_dtype: str
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.backend = kernel_backend()
-        model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-        if self.backend == "pallas" and model and not model.enforce_eager:
+        if self.backend == "pallas" and may_capture_graphs():
             raise AltKVError(
                 "a CUDA graph cannot capture ALTKV_BACKEND=pallas: pass --enforce-eager"
             )
@@ -76,7 +71,9 @@ class Writer:
         return None
 
 
-class CacheUpdate(Writer):
+class CacheUpdate(PageWriter):
+    """For attention with a K and a V."""
+
     attn_type: str
 
     def do_kv_cache_update(
@@ -87,20 +84,22 @@ class CacheUpdate(Writer):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        if self.attn_type in WITHOUT_CACHE:
+        """Write `key` and `value`, each `[tokens, heads, channels]`. Slot -1 is skipped."""
+        if self.attn_type in CACHELESS_TYPES:
             return
-        place, scales = whereabouts(kv_cache), None
+        scales = None
+        cache_key = whereabouts(kv_cache)
         if self.fp8:
-            scales = layer._k_scale, layer._v_scale
-            place = place, whereabouts(scales[0]), whereabouts(scales[1])
+            scales = scale_tensors(layer)
+            cache_key = cache_key, whereabouts(scales[0]), whereabouts(scales[1])
 
         def checked() -> Relaunch | None:
             return self._write(kv_cache, (key, value), slot_mapping, scales)
 
-        self._rewrites.write(place, key, value, slot_mapping, checked)
+        self._rewrites.write(cache_key, key, value, slot_mapping, checked)
 
 
-class LatentUpdate(Writer):
+class LatentUpdate(PageWriter):
     """MLA's latent arrives in two pieces. Written as if they were K and V, they need no joining."""
 
     def do_kv_cache_update(
@@ -113,14 +112,17 @@ class LatentUpdate(Writer):
         k_scale: torch.Tensor,
         skip_scale: bool = False,  # only a hint that the scale is 1
     ) -> None:
+        """Write each token's two pieces as one row. Slot -1 is skipped."""
         if not kv_cache.numel():  # a profiling run has none
             return
-        place, scales = whereabouts(kv_cache), None
+        scales = None
+        cache_key = whereabouts(kv_cache)
         if self.fp8:
-            place, scales = (place, whereabouts(k_scale)), (k_scale, k_scale)
+            scales = k_scale, k_scale
+            cache_key = cache_key, whereabouts(k_scale)
 
         def checked() -> Relaunch | None:
             rows = compressed[:, None], rope
             return self._write(kv_cache[:, None], rows, slot_mapping.flatten(), scales)
 
-        self._rewrites.write(place, compressed, rope, slot_mapping, checked)
+        self._rewrites.write(cache_key, compressed, rope, slot_mapping, checked)
