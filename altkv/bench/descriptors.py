@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import nixl
 import numpy as np
@@ -18,26 +18,51 @@ Runs: TypeAlias = npt.NDArray[np.int64]  # rows of source offset, destination of
 
 
 def contiguous_runs(
-    specs: tuple[CacheSpec, CacheSpec], pool: int, tables: tuple[list[int], list[int]]
+    specs: tuple[CacheSpec, CacheSpec], pool_blocks: int, tables: tuple[list[int], list[int]]
 ) -> Runs:
-    """The bytes of some whole blocks, merged wherever they are contiguous on both sides."""
+    """List the bytes of some whole blocks, merged wherever they are contiguous on both sides.
+
+    Args:
+        specs: The source's and the destination's. They differ at most in being HND or NHD.
+        pool_blocks: How many blocks each cache has.
+        tables: The request's blocks in each.
+    """
+    # The unit is a layer's block if the layouts are alike, and otherwise one head of one token.
     alike = specs[0].layout == specs[1].layout
-    offsets = []
+    unit_offsets = []
     for spec, table in zip(specs, tables, strict=True):
-        starts, strides = Layout.parse(spec.layout).dense(spec.shape(pool))[0]
-        found = np.add.outer(starts, np.array(table) * strides.block)
-        for axis in () if alike else (strides.head, strides.token):
-            found = np.add.outer(found, np.arange(axis.size) * axis.stride)
-        offsets.append(found.ravel() * spec.itemsize)
-    unit = (strides.block if alike else sum(spec.widths)) * spec.itemsize
-    breaks = (np.diff(offsets[0]) != unit) | (np.diff(offsets[1]) != unit)
-    firsts = np.flatnonzero(np.concatenate([[True], breaks]))
-    lengths = np.diff(firsts, append=len(offsets[0])) * unit
-    return np.stack([offsets[0][firsts], offsets[1][firsts], lengths], 1)
+        layer_starts, strides = Layout.parse(spec.layout).dense(spec.shape(pool_blocks))[0]
+        offsets = np.add.outer(layer_starts, np.array(table) * strides.block)
+        if not alike:
+            for axis in (strides.head, strides.token):
+                offsets = np.add.outer(offsets, np.arange(axis.size) * axis.stride)
+        unit_offsets.append(offsets.ravel() * spec.itemsize)
+    unit_bytes = (strides.block if alike else sum(spec.widths)) * spec.itemsize
+    sources, targets = unit_offsets
+    breaks = (np.diff(sources) != unit_bytes) | (np.diff(targets) != unit_bytes)
+    run_starts = np.flatnonzero(np.concatenate([[True], breaks]))
+    lengths = np.diff(run_starts, append=len(sources)) * unit_bytes
+    return np.stack([sources[run_starts], targets[run_starts], lengths], 1)
 
 
-class Direct:
-    """An agent with a whole cache registered, at the best settings known for it."""
+class RegisteredCache(NamedTuple):
+    """What a `DescriptorBaseline` must know of its peer."""
+
+    agent_metadata: bytes
+    address: int
+    gpu: int
+
+
+class DescriptorBaseline:
+    """A NIXL agent with a whole cache registered, at the best settings known for it.
+
+    The sending one calls `connect` once, `prepare` for each request, and then `write`.
+
+    Args:
+        memory: The cache's buffer.
+        threads: NIXL's `num_threads`.
+        receiving: Whether to run NIXL's progress thread, as nothing else polls a receiver.
+    """
 
     def __init__(self, memory: torch.Tensor, threads: int, *, receiving: bool) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
@@ -45,29 +70,40 @@ class Direct:
         config = nixl.nixl_agent_config(enable_prog_thread=receiving, num_threads=threads)
         self._agent = nixl.nixl_agent(uuid.uuid4().hex, config)
         self._agent.register_memory(memory)
-        self._kind = "VRAM" if memory.is_cuda else "DRAM"
-        self._place = memory.data_ptr(), memory.device.index or 0
+        self._memory_type = "VRAM" if memory.is_cuda else "DRAM"
+        self._address = memory.data_ptr()
+        self._gpu = memory.device.index or 0
 
-    def describe(self) -> tuple[bytes, tuple[int, int]]:
-        return self._agent.get_agent_metadata(), self._place
+    def describe(self) -> RegisteredCache:
+        """Return what the other end's `connect` takes."""
+        return RegisteredCache(self._agent.get_agent_metadata(), self._address, self._gpu)
 
-    def meet(self, metadata: bytes, place: tuple[int, int]) -> None:
-        self._remote, self._remote_place = self._agent.add_remote_agent(metadata), place
+    def connect(self, remote: RegisteredCache) -> None:
+        """Make `remote` the target of later writes."""
+        self._remote = remote
+        self._remote_name = self._agent.add_remote_agent(remote.agent_metadata)
 
     def prepare(self, runs: Runs) -> None:
-        """Not timed, as vLLM does this once for each peer."""
+        """Make the descriptors. That is not timed, as vLLM does it once for each peer."""
+        sources, targets, lengths = runs.T
         self._indices = np.arange(len(runs), dtype=np.int32)
-        self._lists = [
-            self._prepared(name, runs[:, column] + address, runs[:, 2], gpu)
-            for column, (name, (address, gpu)) in enumerate(
-                [("NIXL_INIT_AGENT", self._place), (self._remote, self._remote_place)]
-            )
-        ]
+        self._sources = self._prepared(
+            "NIXL_INIT_AGENT", sources + self._address, lengths, self._gpu
+        )
+        self._targets = self._prepared(
+            self._remote_name, targets + self._remote.address, lengths, self._remote.gpu
+        )
 
     def write(self) -> float:
-        """The seconds until every run has landed."""
-        started, (ours, theirs) = time.perf_counter(), self._lists
-        handle = self._agent.make_prepped_xfer("WRITE", ours, self._indices, theirs, self._indices)
+        """Write the prepared runs, and return the seconds until all have landed.
+
+        Raises:
+            TransferError: NIXL reported a failure.
+        """
+        started = time.perf_counter()
+        handle = self._agent.make_prepped_xfer(
+            "WRITE", self._sources, self._indices, self._targets, self._indices
+        )
         state = self._agent.transfer(handle)
         while state == "PROC":
             state = self._agent.check_xfer_state(handle)
@@ -77,6 +113,6 @@ class Direct:
             raise TransferError(f"NIXL's write of {len(self._indices)} descriptors failed")
         return seconds
 
-    def _prepared(self, name: str, addresses: Runs, lengths: Runs, gpu: int) -> Any:
+    def _prepared(self, agent_name: str, addresses: Runs, lengths: Runs, gpu: int) -> Any:
         table = np.stack([addresses, lengths, np.full_like(lengths, gpu)], 1).astype(np.uint64)
-        return self._agent.prep_xfer_dlist(name, table, self._kind)
+        return self._agent.prep_xfer_dlist(agent_name, table, self._memory_type)

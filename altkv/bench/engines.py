@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from altkv.bench.report import OURS
-from altkv.bench.shapes import BLOCK, LLAMA
-from altkv.bench.traffic import OTHERS
+from altkv.bench.report import ALTKV
+from altkv.bench.traffic import BACKGROUND_REQUESTS
+from altkv.bench.workload import BLOCK, LLAMA
 from altkv.core.spec import CacheSpec
 from altkv.deploy.serve import ROLES
 from altkv.harness.engine import CPU_ENVIRONMENT, Engine, reserve_port
@@ -18,7 +18,9 @@ POOL_BLOCKS = 2048
 
 
 @dataclass(frozen=True)
-class Connector:
+class ConnectorChoice:
+    """One of vLLM's KV connectors, with the settings that it is timed at."""
+
     name: str
     kind: str  # vLLM's name for it
     env: dict[str, str] = field(default_factory=dict)
@@ -26,20 +28,25 @@ class Connector:
 
     @property
     def pushes(self) -> bool:
+        """Whether decode's request may be sent before prefill has answered."""
         return self.kind == "NixlPushConnector"
 
 
-ALTKV = Connector(OURS, "AltKVConnector")
-PULL = Connector("NixlConnector", "NixlConnector")
-IPC = Connector(
+ALTKV_CONNECTOR = ConnectorChoice(ALTKV, "AltKVConnector")
+PULL = ConnectorChoice("NixlConnector", "NixlConnector")
+IPC = ConnectorChoice(
     "NixlConnector, IPC reads", "NixlConnector", {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 )
 # On an H100, its default of no threads takes twice as long over 1 GiB of a used pool.
-PUSH = Connector("NixlPushConnector, 4 threads", "NixlPushConnector", settings={"num_threads": 4})
-CONNECTORS = [ALTKV, PULL, IPC, PUSH]
+PUSH = ConnectorChoice(
+    "NixlPushConnector, 4 threads", "NixlPushConnector", settings={"num_threads": 4}
+)
+CONNECTORS = [ALTKV_CONNECTOR, PULL, IPC, PUSH]
 
 
-class Setup(NamedTuple):
+class EngineSetup(NamedTuple):
+    """What all the engines on one kind of device have in common."""
+
     spec: CacheSpec
     sizes: tuple[int, ...]  # of the prompts, in tokens
     flags: list[str]
@@ -47,34 +54,35 @@ class Setup(NamedTuple):
 
     @property
     def token_bytes(self) -> int:
+        """The size of one token's cache."""
         return self.spec.token_bytes(self.spec.holding(0))
 
     @property
     def long_prompt(self) -> int:
-        """Two of prefill's steps, so that one is still to come whenever another request ends."""
+        """The tokens of two prefill steps, so that one is to come when another request ends."""
         return 2 * self.sizes[-1]
 
 
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 SETUPS = {
-    "cuda": Setup(
+    "cuda": EngineSetup(
         CacheSpec(**LLAMA),
         (128, 1024, 8192),
         [
             *("--attention-backend", "TRITON_ATTN"),
             *("--compilation-config", json.dumps(_GRAPHS)),
             *("--gpu-memory-utilization", "0.05"),  # vLLM checks that this is free
-            *("--scheduler-cls", "altkv.bench.pool_scheduler.AsyncArranged"),
+            *("--scheduler-cls", "altkv.bench.pool_scheduler.AsyncArrangedScheduler"),
             "--async-scheduling",
         ],
         {"ALTKV_CPU": "0"},
     ),
-    "cpu": Setup(
+    "cpu": EngineSetup(
         CacheSpec(layers=4, kv_heads=2, head_dim=128, dtype="float32", layout="HND"),
         (128, 1024),
         [
             *("--attention-backend", "CUSTOM"),
-            *("--scheduler-cls", "altkv.bench.pool_scheduler.Arranged"),
+            *("--scheduler-cls", "altkv.bench.pool_scheduler.ArrangedScheduler"),
             "--enforce-eager",
         ],
         CPU_ENVIRONMENT,
@@ -82,8 +90,8 @@ SETUPS = {
 }
 
 
-def save_model(setup: Setup, folder: Path) -> str:
-    """A Llama that is small in everything but its cache."""
+def save_model(setup: EngineSetup, folder: Path) -> str:
+    """Save a Llama that is small in everything but its cache, and return its path."""
     spec = setup.spec
     settings = {
         "num_hidden_layers": spec.layers,
@@ -98,9 +106,21 @@ def save_model(setup: Setup, folder: Path) -> str:
 
 
 def start_engine(
-    stack: contextlib.ExitStack, connector: Connector, role: str, setup: Setup, model: str
+    stack: contextlib.ExitStack,
+    connector: ConnectorChoice,
+    role: str,
+    setup: EngineSetup,
+    model: str,
 ) -> Engine:
-    """Its log goes beside the model's folder."""
+    """Start an engine without waiting for it. The caller stops it.
+
+    Args:
+        stack: Holds the port of the stock connectors' side channel.
+        connector: The engine's KV connector.
+        role: "prefill" or "decode".
+        setup: The device's flags and cache.
+        model: The path from `save_model`. The engine's log goes beside it.
+    """
     transfer = {
         "kv_connector": connector.kind,
         "kv_role": ROLES[role],
@@ -113,12 +133,13 @@ def start_engine(
         *("--block-size", str(BLOCK)),
         *("--kv-cache-memory-bytes", str(POOL_BLOCKS * BLOCK * setup.token_bytes)),
         *("--max-num-batched-tokens", str(setup.sizes[-1])),
-        *("--max-num-seqs", str(OTHERS + 8)),
+        *("--max-num-seqs", str(BACKGROUND_REQUESTS + 8)),
         *("--kv-transfer-config", json.dumps(transfer)),
     ]
+    side_channel_port = stack.enter_context(reserve_port()).getsockname()[1]
     env = {
         "VLLM_KV_CACHE_LAYOUT": "HND",  # which the stock connectors ask for
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(stack.enter_context(reserve_port()).getsockname()[1]),
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channel_port),
         "UCX_NET_DEVICES": "lo",
         "OMP_NUM_THREADS": "1",
     }

@@ -13,29 +13,32 @@ from typing import Any, NamedTuple
 import torch
 
 from altkv.bench.engines import (
-    ALTKV,
+    ALTKV_CONNECTOR,
     CONNECTORS,
     IPC,
     POOL_BLOCKS,
     PULL,
     SETUPS,
-    Connector,
-    Setup,
+    ConnectorChoice,
+    EngineSetup,
     save_model,
     start_engine,
 )
-from altkv.bench.pair import Counts, Pair, Round
-from altkv.bench.pools import free_blocks
-from altkv.bench.report import CEILING, OURS, Report, Row, Timing
+from altkv.bench.pair import EngineCounts, EnginePair, HandoverRound
+from altkv.bench.report import ALTKV, CEILING, BenchReport, BenchRow, Timing
 from altkv.bench.timing import Progress
-from altkv.bench.traffic import OTHERS, Others
+from altkv.bench.traffic import BACKGROUND_REQUESTS, BackgroundLoad
+from altkv.bench.workload import free_blocks
 from altkv.deploy.serve import ROLES
 from altkv.errors import AltKVError
 from altkv.harness.engine import Engine, log_folder, stop_all, wait_until_ready
 from altkv.vllm_plugin.compat.version import check_version
 
-ALONE, DECODE_BUSY, PREFILL_BUSY = "alone", f"beside {OTHERS} others", "prefill busy"
-TURNS, ROUNDS = 3, 5  # each contender's turns in a case, and the most rounds in one
+ALONE = "alone"
+DECODE_BUSY = f"beside {BACKGROUND_REQUESTS} others"
+PREFILL_BUSY = "prefill busy"
+TURNS = 3  # of each contender in a case
+ROUNDS = 5  # at most, in a turn
 TURN_SECONDS = {ALONE: 0.3, DECODE_BUSY: 0.45, PREFILL_BUSY: 0.6}  # after which no round begins
 SLOW_SECONDS = 2.0  # a peer whose handover takes longer has only one turn
 METHOD = (
@@ -45,7 +48,9 @@ METHOD = (
 )
 
 
-class Case(NamedTuple):
+class HandoverCase(NamedTuple):
+    """One prompt's length, the state of both pools, and what else the engines are doing."""
+
     pool: str  # "fresh" or "used"
     tokens: int
     load: str = ALONE
@@ -55,61 +60,70 @@ class Case(NamedTuple):
         return f"{self.pool} pool, {self.tokens} tokens, {self.load}"
 
 
-def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+def cases(device: torch.device, quick: bool) -> Iterator[HandoverCase]:
+    """Yield the cases for that device."""
     sizes = SETUPS[device.type].sizes
     ends = sizes[0], sizes[-1]
     if quick:
-        yield from (Case("used", tokens, quick=True) for tokens in ends)
+        yield from (HandoverCase("used", tokens, quick=True) for tokens in ends)
         return
-    yield from itertools.starmap(Case, itertools.product(("fresh", "used"), sizes))
+    yield from itertools.starmap(HandoverCase, itertools.product(("fresh", "used"), sizes))
     for tokens, load in itertools.product(ends, (DECODE_BUSY, PREFILL_BUSY)):
-        yield Case("used", tokens, load)
+        yield HandoverCase("used", tokens, load)
 
 
-def run_all(chosen: Sequence[Case], device: torch.device, progress: Progress) -> Report:
+def measure(report: BenchReport, chosen: Sequence[HandoverCase], progress: Progress) -> None:
+    """Add the rows of each case. A stock connector that fails is listed as missing.
+
+    Raises:
+        AltKVError: vLLM is not a supported version, or altkv's own pair fails.
+    """
     check_version()
-    report = Report("handover", device, [], {}, remarks=[METHOD])
+    report.remarks.append(METHOD)
     with log_folder(report.missing.values()) as folder:
         fill(report, chosen, folder, progress)
-    return report
 
 
-def fill(report: Report, chosen: Sequence[Case], folder: Path, progress: Progress) -> None:
-    """Rows are added as they are measured. The model and the engines' logs go in `folder`."""
+def fill(
+    report: BenchReport, chosen: Sequence[HandoverCase], folder: Path, progress: Progress
+) -> None:
+    """Do `measure`'s work, with the model and the engines' logs in `folder`."""
     setup = SETUPS[report.device.type]
     connectors = _connectors(report.device, chosen[0].quick, report.missing)
     sizes = sorted({case.tokens for case in chosen})
     with _running(connectors, setup, sizes, folder, report.missing, progress) as pairs:
         for number, case in enumerate(chosen):
             progress(f"{number + 1} of {len(chosen)}: {case}")
-            samples = _measure(case, setup, pairs, report.missing)
+            samples = _take_turns(case, setup, pairs, report.missing)
             rows, remark = summarise(case, case.tokens * setup.token_bytes, samples)
             report.rows.extend(rows)
             report.remarks.append(remark)
 
 
-def _connectors(device: torch.device, quick: bool, missing: dict[str, str]) -> list[Connector]:
+def _connectors(
+    device: torch.device, quick: bool, missing: dict[str, str]
+) -> list[ConnectorChoice]:
     on_gpu = device.type == "cuda"
     for connector in CONNECTORS:
         if connector is IPC and not on_gpu:
             missing[connector.name] = "it needs a GPU"
-        elif quick and connector not in (ALTKV, IPC if on_gpu else PULL):
+        elif quick and connector not in (ALTKV_CONNECTOR, IPC if on_gpu else PULL):
             missing[connector.name] = "--quick starts only one stock pair"
     return [connector for connector in CONNECTORS if connector.name not in missing]
 
 
 @contextlib.contextmanager
 def _running(
-    connectors: Sequence[Connector],
-    setup: Setup,
+    connectors: Sequence[ConnectorChoice],
+    setup: EngineSetup,
     sizes: Sequence[int],
     folder: Path,
     missing: dict[str, str],
     progress: Progress,
-) -> Iterator[list[Pair]]:
-    """The pairs that have started and passed their check, asleep."""
+) -> Iterator[list[EnginePair]]:
+    """Yield the pairs that have started and passed their check, asleep."""
 
-    def prepare(pair: Pair) -> None:
+    def prepare(pair: EnginePair) -> None:
         wait_until_ready([pair.prefill, pair.decode], progress)
         progress(f"Checking {pair.connector.name}")
         pair.check(sizes)
@@ -118,12 +132,12 @@ def _running(
     progress("Making a model")
     model = save_model(setup, folder / "model")
     engines: list[Engine] = []
-    pairs: list[Pair] = []
+    pairs: list[EnginePair] = []
     with ThreadPoolExecutor(len(connectors)) as threads, contextlib.ExitStack() as stack:
         stack.callback(stop_all, engines)
         for connector in connectors:
             engines.extend(start_engine(stack, connector, role, setup, model) for role in ROLES)
-            pairs.append(Pair(connector, setup, *engines[-2:]))
+            pairs.append(EnginePair(connector, setup, *engines[-2:]))
         for pair, prepared in [(pair, threads.submit(prepare, pair)) for pair in pairs]:
             with _dropped_on_failure(pair, pairs, missing):
                 prepared.result()
@@ -131,11 +145,13 @@ def _running(
 
 
 @contextlib.contextmanager
-def _dropped_on_failure(pair: Pair, pairs: list[Pair], missing: dict[str, str]) -> Iterator[None]:
+def _dropped_on_failure(
+    pair: EnginePair, pairs: list[EnginePair], missing: dict[str, str]
+) -> Iterator[None]:
     try:
         yield
     except AltKVError as error:
-        if pair.connector is ALTKV:
+        if pair.connector is ALTKV_CONNECTOR:
             raise
         missing[pair.connector.name] = str(error)
         pairs.remove(pair)
@@ -146,40 +162,48 @@ def _dropped_on_failure(pair: Pair, pairs: list[Pair], missing: dict[str, str]) 
 class Samples:
     """One contender's rounds in one case."""
 
-    rounds: list[Round] = field(default_factory=list)
+    rounds: list[HandoverRound] = field(default_factory=list)
     gaps: list[list[float]] = field(default_factory=list)  # the other requests', in each round
-    counts: list[Counts] = field(default_factory=list)  # for each turn
+    counts: list[EngineCounts] = field(default_factory=list)  # for each turn
 
     @property
     def seconds(self) -> list[float]:
+        """For each round, the time from prefill's answer to decode's first token."""
         return [one.first_token - one.answered for one in self.rounds]
 
 
-def _measure(
-    case: Case, setup: Setup, pairs: list[Pair], missing: dict[str, str]
+def _take_turns(
+    case: HandoverCase, setup: EngineSetup, pairs: list[EnginePair], missing: dict[str, str]
 ) -> dict[str, Samples]:
     samples: dict[str, Samples] = {}
     orders = [free_blocks(case.pool, POOL_BLOCKS, seed) for seed in range(2)]
     for turn in range(TURNS):
         for pair in pairs[:: -1 if turn % 2 else 1]:
             name = pair.connector.name
-            if name != OURS and name in samples and min(samples[name].seconds) > SLOW_SECONDS:
+            if name != ALTKV and name in samples and min(samples[name].seconds) > SLOW_SECONDS:
                 continue
-            names = [name, *[CEILING] * (name == OURS), *[f"{name}, early"] * pair.connector.pushes]
+            contenders = [name]
+            if name == ALTKV:
+                contenders.append(CEILING)
+            if pair.connector.pushes:
+                contenders.append(f"{name}, early")
             with _dropped_on_failure(pair, pairs, missing), pair.awake():
-                for contender in names:
+                for contender in contenders:
                     _take_turn(
                         case, pair, contender, orders, samples.setdefault(contender, Samples())
                     )
-    return {name: found for name, found in samples.items() if found.counts}
+    return {name: taken for name, taken in samples.items() if taken.counts}
 
 
 def _take_turn(
-    case: Case, pair: Pair, name: str, orders: list[list[int]], samples: Samples
+    case: HandoverCase, pair: EnginePair, name: str, orders: list[list[int]], samples: Samples
 ) -> None:
-    """Its rounds count only once the engines' metrics have borne them out."""
-    busy, rounds, gaps = case.load == PREFILL_BUSY, [], []
-    with Others(pair.decode) if case.load == DECODE_BUSY else contextlib.nullcontext() as others:
+    """Add one turn's rounds to `samples`, once the engines' metrics have borne them out."""
+    busy = case.load == PREFILL_BUSY
+    rounds = []
+    gaps = []
+    load = BackgroundLoad(pair.decode) if case.load == DECODE_BUSY else contextlib.nullcontext()
+    with load as background:
         deadline = time.monotonic() + TURN_SECONDS[case.load]
         for _ in range(ROUNDS):
             if name == CEILING:
@@ -190,41 +214,45 @@ def _take_turn(
             if one.overtaken:
                 continue
             rounds.append(one)
-            if others:
-                gaps.append(others.gaps(one.answered, one.first_token))
+            if background:
+                gaps.append(background.gaps(one.answered, one.first_token))
             if time.monotonic() > deadline:
                 break
     if not rounds:
         raise pair.prefill.failure("it always ran the long prompt first")
-    samples.counts.append(pair.settle())
+    samples.counts.append(pair.reconcile())
     samples.rounds += rounds
     samples.gaps += gaps
 
 
-def summarise(case: Case, nbytes: int, samples: dict[str, Samples]) -> tuple[list[Row], str]:
-    """The case's rows, and a remark on them. Every contender has the same step taken off."""
-    raw = {name: _micros(found.seconds) for name, found in samples.items()}
+def summarise(
+    case: HandoverCase, nbytes: int, samples: dict[str, Samples]
+) -> tuple[list[BenchRow], str]:
+    """Return the case's rows and a remark on them. Every contender has the same step taken off."""
+    raw = {name: _micros(taken.seconds) for name, taken in samples.items()}
     step = _micros([one.step for one in samples[CEILING].rounds]).median
-    details = {name: _details(found, nbytes) for name, found in samples.items()}
-    runs = " and ".join(f"{count:g}" for count in details[OURS]["block_runs"])
+    details = {name: _details(taken, nbytes) for name, taken in samples.items()}
+    runs = " and ".join(f"{count:g}" for count in details[ALTKV]["block_runs"])
     remark = f"{case}: the blocks lie in {runs} runs; a step takes {step:,.0f} µs"
-    less = step
+    subtracted = step
     if any(timing.low <= step for timing in raw.values()):
-        less, remark = 0, f"{remark}, but varies too much to be taken off"
-    timings = {name: Timing(*(t - less for t in timing)) for name, timing in raw.items()}
-    facts = {"step_microseconds": step, "less_microseconds": less, "contenders": details}
-    rows = [Row(str(case), nbytes, timings, facts)]
+        subtracted = 0
+        remark += ", but varies too much to be taken off"
+    timings = {name: Timing(*(t - subtracted for t in timing)) for name, timing in raw.items()}
+    facts = {"step_microseconds": step, "less_microseconds": subtracted, "contenders": details}
+    rows = [BenchRow(str(case), nbytes, timings, facts)]
     if case.load == DECODE_BUSY:
-        waits = {name: _micros(list(map(max, found.gaps))) for name, found in samples.items()}
-        rows.append(Row(f"{case}: their longest gap", nbytes, waits))
+        waits = {name: _micros(list(map(max, taken.gaps))) for name, taken in samples.items()}
+        rows.append(BenchRow(f"{case}: their longest gap", nbytes, waits))
     return rows, remark
 
 
 def _details(samples: Samples, nbytes: int) -> dict[str, Any]:
-    total = Counts(*map(sum, zip(*samples.counts, strict=True)))
+    total = EngineCounts(*map(sum, zip(*samples.counts, strict=True)))
     handovers = total.nbytes / nbytes
     details: dict[str, Any] = {"raw_microseconds": [round(s * 1e6) for s in samples.seconds]}
-    if runs := [one.block_runs for one in samples.rounds if one.block_runs]:
+    runs = [one.block_runs for one in samples.rounds if one.block_runs]
+    if runs:
         details["block_runs"] = [statistics.median(side) for side in zip(*runs, strict=True)]
         details["connector_microseconds"] = total.seconds * 1e6 / handovers
     if total.descriptors:

@@ -13,19 +13,24 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 
 def arrange(pool: Any, order: Sequence[int]) -> None:
-    """`order` names every block of the pool. Those in use are left alone."""
-    queue, places = pool.free_block_queue, {block: place for place, block in enumerate(order)}
+    """Sort a vLLM pool's free blocks into `order`, which names every block, free or not."""
+    queue = pool.free_block_queue
+    places = {block: place for place, block in enumerate(order)}
     free = queue.popleft_n(queue.num_free_blocks)
     queue.append_n(sorted(free, key=lambda block: places[block.block_id]))
 
 
 def count_runs(blocks: Sequence[int]) -> int:
+    """Count the runs of adjacent blocks in a table."""
     return 1 + sum(after != before + 1 for before, after in itertools.pairwise(blocks))
 
 
-class Arranged(Scheduler):
+class ArrangedScheduler(Scheduler):
+    """Reads `free_blocks` from a request's `vllm_xargs`, and answers with `block_runs`."""
+
     def add_request(self, request: Any) -> None:
-        if order := (request.sampling_params.extra_args or {}).get("free_blocks"):
+        order = (request.sampling_params.extra_args or {}).get("free_blocks")
+        if order:
             arrange(self.kv_cache_manager.block_pool, order)
         super().add_request(request)
 
@@ -38,5 +43,5 @@ class Arranged(Scheduler):
         return keep, params
 
 
-class AsyncArranged(Arranged, AsyncScheduler):
-    pass
+class AsyncArrangedScheduler(ArrangedScheduler, AsyncScheduler):
+    """The same with async scheduling, which is vLLM's default on a GPU."""

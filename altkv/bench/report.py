@@ -1,26 +1,26 @@
-"""A benchmark's rows, as a table and as JSON."""
+"""A benchmark's rows, as a table, as JSON and as a picture."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from rich import box
 from rich.table import Table
 
+from altkv.bench import BENCHMARKS
 from altkv.cache.paged import hardware_name
 from altkv.core.extras import installed
+from altkv.harness.plots import save_figure
 
-OURS, CEILING = "altkv", "ceiling"
-UNITS = {"µs": 1, "ms": 1000}
-CEILINGS = {
-    "write": "a plain copy of as many bytes",
-    "reshard": "a plain copy of as many bytes",
-    "transfer": "one NIXL WRITE of as many bytes",
-    "handover": "the same request, with the cache on decode already",
-}
+# The names of two contenders. Any other that does not start with altkv's is a peer's.
+ALTKV = "altkv"
+CEILING = "ceiling"
+MICROSECONDS = {"µs": 1, "ms": 1000}
 PACKAGES = ("torch", "triton", "jax", "vllm", "nixl")
+MARKERS = "sD^vPX"
 
 
 class Timing(NamedTuple):
@@ -32,70 +32,87 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
+        """Summarise one or more samples."""
         if len(samples) == 1:
-            return cls(*[samples[0]] * 3)
+            return cls(samples[0], samples[0], samples[0])
         low, median, high = statistics.quantiles(samples, method="inclusive")
         return cls(median, low, high)
 
     def text(self, unit: str) -> str:
-        median = self.median / UNITS[unit]
+        """Write the median in that unit, with half the interquartile range as a percentage."""
+        median = self.median / MICROSECONDS[unit]
         spread = (self.high - self.low) / 2 / self.median
-        return f"{median:,.{2 if median < 100 else 0}f}" + (f" ±{spread:.0%}" if spread else "")
+        decimals = 2 if median < 100 else 0
+        return f"{median:,.{decimals}f}" + (f" ±{spread:.0%}" if spread else "")
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchRow:
+    """Every contender's time in one case."""
+
     case: str
     nbytes: int  # moved by one call
-    timings: dict[str, Timing]  # a name that is neither altkv's nor the ceiling is a peer's
-    facts: dict[str, Any] = field(default_factory=dict)
+    timings: dict[str, Timing]  # by contender
+    facts: dict[str, Any] = field(default_factory=dict)  # further keys for the JSON
 
     @property
     def best_peer(self) -> str | None:
-        peers = [name for name in self.timings if name != CEILING and not name.startswith(OURS)]
+        """The name of the fastest peer, if any ran."""
+        peers = [name for name in self.timings if name != CEILING and not name.startswith(ALTKV)]
         return min(peers, key=lambda name: self.timings[name].median, default=None)
 
-    def relative_to(self, name: str | None) -> float | None:
-        """How many times as fast as that altkv is."""
+    @property
+    def speedup(self) -> float | None:
+        """How many times as fast as the best peer altkv is."""
+        return self._relative_to(self.best_peer)
+
+    @property
+    def of_ceiling(self) -> float | None:
+        """altkv's speed as a fraction of the ceiling's."""
+        return self._relative_to(CEILING)
+
+    def _relative_to(self, name: str | None) -> float | None:
         if name is None or name not in self.timings:
             return None
-        return self.timings[name].median / self.timings[OURS].median
+        return self.timings[name].median / self.timings[ALTKV].median
 
 
-@dataclass(frozen=True)
-class Report:
-    benchmark: str
+@dataclass
+class BenchReport:
+    """The result of one benchmark, which its `measure` fills in."""
+
+    benchmark: str  # a key of `BENCHMARKS`
     device: torch.device
-    rows: list[Row]
-    missing: dict[str, str]  # the peers that did not run, and why
+    rows: list[BenchRow] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)  # the peers that did not run, and why
     idle_percent: float | None = None  # of a core, for a sender or receiver with nothing to do
     remarks: list[str] = field(default_factory=list)
 
     @property
     def hardware(self) -> str:
+        """The name of the GPU or processor."""
         return hardware_name(self.device)
 
     @property
-    def unit(self) -> str:
-        return "ms" if self.benchmark in ("transfer", "handover") else "µs"
-
-    @property
-    def names(self) -> list[str]:
-        found = dict.fromkeys(name for row in self.rows for name in row.timings)
-        return sorted(found, key=CEILING.__eq__)
+    def contenders(self) -> list[str]:
+        """Their names in the order that they first ran, with the ceiling last."""
+        names = dict.fromkeys(name for row in self.rows for name in row.timings)
+        return sorted(names, key=lambda name: name == CEILING)
 
     @property
     def mean_speedup(self) -> float | None:
-        speedups = [ratio for row in self.rows if (ratio := row.relative_to(row.best_peer))]
+        """The geometric mean over the rows in which a peer ran."""
+        speedups = [row.speedup for row in self.rows if row.speedup]
         return statistics.geometric_mean(speedups) if speedups else None
 
     def as_json(self) -> dict[str, Any]:
+        """Return the object that `--json` prints."""
         rows = [
             {
                 "case": row.case,
-                "speedup": row.relative_to(row.best_peer),
+                "speedup": row.speedup,
                 "best_peer": row.best_peer,
-                "of_ceiling": row.relative_to(CEILING),
+                "of_ceiling": row.of_ceiling,
                 "bytes": row.nbytes,
                 "microseconds": {name: timing._asdict() for name, timing in row.timings.items()},
                 **row.facts,
@@ -114,36 +131,44 @@ class Report:
         }
 
     def table(self) -> Table:
+        """Return a Markdown table, with a line for each case and a column for each contender."""
+        unit = BENCHMARKS[self.benchmark].unit
+        names = self.contenders
         table = Table(box=box.MARKDOWN)
-        table.add_column(f"case, in {self.unit}", no_wrap=True)
-        for heading in (*self.names, "speed-up", "of ceiling"):
+        table.add_column(f"case, in {unit}", no_wrap=True)
+        for heading in (*names, "speed-up", "of ceiling"):
             table.add_column(heading, justify="right", no_wrap=True)
         for row in self.rows:
-            speedup, share = row.relative_to(row.best_peer), row.relative_to(CEILING)
             table.add_row(
                 row.case,
-                *(row.timings[n].text(self.unit) if n in row.timings else "" for n in self.names),
-                f"{speedup:.2f}" if speedup else "",
-                f"{share:.0%}" if share else "",
+                *(row.timings[name].text(unit) if name in row.timings else "" for name in names),
+                f"{row.speedup:.2f}" if row.speedup else "",
+                f"{row.of_ceiling:.0%}" if row.of_ceiling else "",
             )
         return table
 
-    def by_case(self) -> Table:
-        """The same for a narrow terminal, with a line for each contender."""
+    def narrow_table(self) -> Table:
+        """Return the same for a narrow terminal, with a line for each contender."""
+        unit = BENCHMARKS[self.benchmark].unit
         table = Table.grid(padding=(0, 2))
         table.add_column(no_wrap=True)
         table.add_column(justify="right", no_wrap=True)
         for row in self.rows:
-            speedup = row.relative_to(row.best_peer)
-            table.add_row(row.case, f"speed-up {speedup:.2f}" if speedup else "", style="bold")
-            for name in filter(row.timings.__contains__, self.names):
-                table.add_row(f"  {name}", f"{row.timings[name].text(self.unit)} {self.unit}")
+            speedup = f"speed-up {row.speedup:.2f}" if row.speedup else ""
+            table.add_row(row.case, speedup, style="bold")
+            for name in self.contenders:
+                if name in row.timings:
+                    table.add_row(f"  {name}", f"{row.timings[name].text(unit)} {unit}")
         return table
 
     def notes(self) -> list[str]:
+        """Return the lines that go under the table."""
         versions = ", ".join(f"{name} {version}" for name, version in _versions().items())
-        notes = [f"{self.hardware}; {versions}", "the median ± half the interquartile range"]
-        notes.append(f"the ceiling is {CEILINGS[self.benchmark]}")
+        notes = [
+            f"{self.hardware}; {versions}",
+            "the median ± half the interquartile range",
+            f"the ceiling is {BENCHMARKS[self.benchmark].ceiling}",
+        ]
         if self.device.type == "cpu":
             notes.append("no GPU: this times the torch backend, not the Triton kernels")
         if self.mean_speedup:
@@ -155,6 +180,39 @@ class Report:
         notes += self.remarks
         return notes + [f"missing: {name}: {reason}" for name, reason in self.missing.items()]
 
+    def save_plot(self, path: Path) -> None:
+        """Draw each contender's time as a multiple of altkv's, with its quartiles.
+
+        Raises:
+            AltKVError: The file cannot be written.
+        """
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(10, 1.6 + 0.22 * len(self.rows)), layout="constrained")
+        axes = figure.subplots()
+        axes.axvline(1, color="black", linewidth=1, label=ALTKV)
+        for number, name in enumerate(name for name in self.contenders if name != ALTKV):
+            ratios = {
+                line: [time / row.timings[ALTKV].median for time in row.timings[name]]
+                for line, row in enumerate(self.rows)
+                if name in row.timings
+            }
+            medians, lows, highs = zip(*ratios.values(), strict=True)
+            marker = "*" if name == CEILING else MARKERS[number % len(MARKERS)]
+            colour = "dimgray" if name == CEILING else f"C{number}"
+            axes.hlines(list(ratios), lows, highs, color=colour)
+            axes.plot(medians, list(ratios), marker, markersize=5, color=colour, label=name)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
+        axes.set_yticks(range(len(self.rows)), [row.case for row in self.rows], fontsize=8)
+        axes.set_ylim(len(self.rows) - 0.5, -0.5)
+        axes.set_xlabel("time as a multiple of altkv's: to the right is slower")
+        axes.grid(alpha=0.25)
+        figure.suptitle(f"altkv bench {self.benchmark} on {self.hardware}")
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        save_figure(figure, path)
+
 
 def _versions() -> dict[str, str]:
-    return {name: version for name in PACKAGES if (version := installed(name))}
+    versions = {name: installed(name) for name in PACKAGES}
+    return {name: version for name, version in versions.items() if version}

@@ -10,9 +10,9 @@ import torch
 
 from altkv.backends.slots import expand
 from altkv.bench import sglang, timing
-from altkv.bench.report import OURS, Row
-from altkv.bench.shapes import LLAMA
-from altkv.bench.timing import Call
+from altkv.bench.report import ALTKV, BenchReport, BenchRow
+from altkv.bench.timing import Call, Progress
+from altkv.bench.workload import LLAMA
 from altkv.bridge.pages import page_index, page_view
 from altkv.cache.paged import PagedCache
 from altkv.core.layout import Slots
@@ -20,13 +20,15 @@ from altkv.core.spec import CacheSpec
 from altkv.ops.api import reshard
 
 TOKENS = {"cuda": 8192, "cpu": 256}
-BLOCKS, SCALES = (16, 64), (0.7, 1.3)  # of the source and the destination
+BLOCK_SIZES = 16, 64  # of the source and the destination
+SCALES = 0.7, 1.3  # likewise, of K in fp8. V's are twice these
 POSTPROCESSING = "vLLM's post-processing"
 POSTPROCESS = (
     "vllm.distributed.kv_transfer.kv_connector.utils:kv_postprocess_blksize_and_layout_on_receive"
 )
 
 MLA = {"layers": 61, "kv_heads": 1, "head_dim": 576, "v_head_dim": 0}
+FP8_MLA = MLA | {"dtype": "fp8_ds_mla"}
 NHD = {"layout": "NHD"}
 # How the source and the destination differ from Llama-3-8B's cache.
 SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -45,10 +47,10 @@ SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "HND to tpu": ({}, {"layout": "tpu"}),
     "HND to LBKHDN": ({}, {"layout": "LBKHDN"}),
     "DeepSeek-V3 latents": (MLA, MLA),
-    "DeepSeek-V3 latents, fp8_ds_mla": (MLA | {"dtype": "fp8_ds_mla"},) * 2,
+    "DeepSeek-V3 latents, fp8_ds_mla": (FP8_MLA, FP8_MLA),
 }
-PAGES: dict[str, Any] = {"layout": sglang.PAGES}
-STAGING: dict[str, Any] = {"layout": sglang.STAGING}
+PAGES: dict[str, Any] = {"layout": sglang.PAGES_LAYOUT}
+STAGING: dict[str, Any] = {"layout": sglang.STAGING_LAYOUT}
 # SGLang's gather waits for the GPU, so these are compared by device time alone.
 STAGED = {
     "NHD to staging": (PAGES, STAGING),
@@ -58,86 +60,110 @@ STAGED = {
 WITH_PALLAS = ("HND to NHD", "HND to NHD, 4 of 8 heads", "bf16 to e4m3", "DeepSeek-V3 latents")
 
 
-class Case(NamedTuple):
-    sides: str
-    profiled: bool = False
+class ReshardCase(NamedTuple):
+    """One move of a request between two caches on a device."""
+
+    sides: str  # a key of `SIDES` or `STAGED`
+    profiled: bool = False  # whether only the GPU's work counts
 
     def __str__(self) -> str:
-        return self.sides + ", device time" * self.profiled
+        return f"{self.sides}, device time" if self.profiled else self.sides
 
 
-class _Side(NamedTuple):
+class _CacheAndBlocks(NamedTuple):
     cache: PagedCache
     blocks: list[int]
 
-    def places(self, part: int, tokens: int) -> tuple[torch.Tensor, ...]:
-        """Of each token, into a part's `page_view`."""
+    def page_indices(self, part: int, tokens: int) -> tuple[torch.Tensor, ...]:
+        """Return each token's index into that part's `page_view`."""
         slots = Slots(np.array(self.blocks), self.cache.spec.block_size, range(tokens))
         return page_index(self.cache.regions[part], expand(slots, self.cache.device))
 
 
-def cases(device: torch.device, quick: bool) -> Iterator[Case]:
-    yield from map(Case, list(SIDES)[: 3 if quick else None])
+def cases(device: torch.device, quick: bool) -> Iterator[ReshardCase]:
+    """Yield the cases for that device."""
+    yield from map(ReshardCase, list(SIDES)[:3] if quick else SIDES)
     if device.type == "cuda" and not quick:
-        yield from (Case(sides, profiled=True) for sides in (*WITH_PALLAS, *STAGED))
+        yield from (ReshardCase(sides, profiled=True) for sides in (*WITH_PALLAS, *STAGED))
 
 
-def run(case: Case, device: torch.device, missing: dict[str, str]) -> Row:
+def measure(report: BenchReport, chosen: Sequence[ReshardCase], progress: Progress) -> None:
+    """Add a row for each case."""
+    timing.measure_each(measure_case, report, chosen, progress)
+
+
+def measure_case(case: ReshardCase, device: torch.device, missing: dict[str, str]) -> BenchRow:
+    """Check each contender against the torch backend and time it. Absent ones go in `missing`.
+
+    Raises:
+        TransferError: A contender gave the wrong bytes.
+    """
     tokens = TOKENS[device.type]
-    src, dst = map(partial(_side, tokens, device), (SIDES | STAGED)[case.sides], BLOCKS, SCALES)
+    src_fields, dst_fields = (SIDES | STAGED)[case.sides]
+    src = _allocate(src_fields, BLOCK_SIZES[0], SCALES[0], tokens, device)
+    dst = _allocate(dst_fields, BLOCK_SIZES[1], SCALES[1], tokens, device)
     src.cache.buffer.random_(0x47)  # no NaN, and nothing too large for fp16
-    ours = partial(reshard, *src, *dst, range(tokens))
-    moves: dict[str, Call] = {OURS: ours, "torch indexing": _indexing(src, dst, tokens)}
+
+    with_altkv = partial(reshard, *src, *dst, range(tokens))
+    moves: dict[str, Call] = {ALTKV: with_altkv, "torch indexing": _indexing(src, dst, tokens)}
     if case.sides in STAGED:
-        if staged := sglang.staging_move(*src, *dst, missing):
-            moves[sglang.NAME] = staged
+        with_sglang = sglang.staging_move(*src, *dst, missing)
+        if with_sglang:
+            moves[sglang.NAME] = with_sglang
     elif case.profiled and timing.load_peer("Pallas", "jax:jit", missing):
-        moves[f"{OURS} Pallas"] = partial(ours, backend="pallas")
-    ours(backend="torch")
+        moves[f"{ALTKV} Pallas"] = partial(with_altkv, backend="pallas")
+
+    with_altkv(backend="torch")
     expected = dst.cache.buffer.clone()
     for name, move in moves.items():
-        move()  # the next is like those that are timed, while a first takes another path
+        move()  # a first call takes another path than those that are timed
         dst.cache.buffer.zero_()
         move()
         timing.check_same(name, dst.cache.buffer, expected)
-    if case == Case("HND to NHD") and (
-        theirs := timing.load_peer(POSTPROCESSING, POSTPROCESS, missing)
-    ):
-        moves[POSTPROCESSING] = _postprocessing(theirs, src, dst)
-        moves[POSTPROCESSING]()
-        timing.check_same(POSTPROCESSING, dst.cache.buffer, expected)
+    if case == ReshardCase("HND to NHD"):
+        postprocess = timing.load_peer(POSTPROCESSING, POSTPROCESS, missing)
+        if postprocess:
+            moves[POSTPROCESSING] = _postprocessing(postprocess, src, dst)
+            moves[POSTPROCESSING]()
+            timing.check_same(POSTPROCESSING, dst.cache.buffer, expected)
 
     # Half of what is read and written. It is far more than the L2 holds, so nothing rotates.
-    nbytes = (
-        sum(side.cache.spec.token_bytes(dst.cache.holding) for side in (src, dst)) * tokens // 2
-    )
-    runs = {name: [move] for name, move in moves.items()} | timing.copies(nbytes, 1, device)
+    token_bytes = sum(side.cache.spec.token_bytes(dst.cache.holding) for side in (src, dst))
+    nbytes = token_bytes * tokens // 2
+    contenders = {name: [move] for name, move in moves.items()} | timing.copies(nbytes, 1, device)
     if case.profiled:
-        return Row(str(case), nbytes, timing.device_times(runs))
+        return BenchRow(str(case), nbytes, timing.device_times(contenders))
     repeats = 3 if device.type == "cuda" else 1
-    return Row(
-        str(case), nbytes, timing.in_turns({n: r * repeats for n, r in runs.items()}, device)
-    )
+    repeated = {name: calls * repeats for name, calls in contenders.items()}
+    return BenchRow(str(case), nbytes, timing.in_turns(repeated, device))
 
 
-def _side(tokens: int, device: torch.device, fields: Any, block: int, scale: float) -> _Side:
-    spec, used = CacheSpec(**LLAMA | fields, block_size=block), tokens // block
-    dense = spec.layout == sglang.STAGING
-    pool = used if dense else 2 * used
+def _allocate(
+    fields: dict[str, Any], block_size: int, scale: float, tokens: int, device: torch.device
+) -> _CacheAndBlocks:
+    """Make a side's last rank. The request is a shuffled half of its pool, or all of staging."""
+    spec = CacheSpec(**LLAMA | fields, block_size=block_size)
+    used = tokens // block_size
+    if spec.layout == sglang.STAGING_LAYOUT:
+        pool = used
+        blocks = list(range(used))
+    else:
+        pool = 2 * used
+        blocks = random.Random(block_size).sample(range(pool), used)
     scales: dict[str, Any] = {"k_scale": scale, "v_scale": 2 * scale} if spec.scaled else {}
     cache = PagedCache.allocate(spec, spec.tp - 1, num_blocks=pool, device=device, **scales)
-    return _Side(cache, [*range(used)] if dense else random.Random(block).sample(range(pool), used))
+    return _CacheAndBlocks(cache, blocks)
 
 
-def _indexing(src: _Side, dst: _Side, tokens: int) -> Call:
-    """A gather and a scatter for each layer and part, over views and indices made in advance."""
+def _indexing(src: _CacheAndBlocks, dst: _CacheAndBlocks, tokens: int) -> Call:
+    """Return a gather and a scatter for each layer and part, with views and indices made now."""
     steps = []
-    for part, regions in enumerate(
-        zip(src.cache.select(dst.cache.holding), dst.cache.regions, strict=True)
-    ):
-        indices = [side.places(part, tokens) for side in (src, dst)]
+    region_pairs = zip(src.cache.select(dst.cache.holding), dst.cache.regions, strict=True)
+    for part, regions in enumerate(region_pairs):
+        indices = [side.page_indices(part, tokens) for side in (src, dst)]
         scales = [
-            torch.tensor(s.cache.scales[part, 0, :1], device=s.cache.device) for s in (src, dst)
+            torch.tensor(side.cache.scales[part, 0, :1], device=side.cache.device)
+            for side in (src, dst)
         ]
         for layer in range(dst.cache.spec.layers):
             steps.append(([page_view(region, layer) for region in regions], indices, scales))
@@ -145,25 +171,26 @@ def _indexing(src: _Side, dst: _Side, tokens: int) -> Call:
     limit = torch.finfo(dst.cache.dtype).max if dst.cache.dtype.is_floating_point else 0
 
     def move() -> None:
-        for (source, target), (sources, targets), (old, new) in steps:
-            rows = source[sources]
+        for (source, target), (src_index, dst_index), (src_scale, dst_scale) in steps:
+            rows = source[src_index]
             if src.cache.dtype != dst.cache.dtype:
-                real = rows.view(src.cache.dtype).float() * old / new
+                real = rows.view(src.cache.dtype).float() * src_scale / dst_scale
                 rows = real.clamp(-limit, limit).to(dst.cache.dtype)
-            target[targets] = rows.view(target.dtype).reshape(tokens, *target.shape[3:])
+            target[dst_index] = rows.view(target.dtype).reshape(tokens, *target.shape[3:])
 
     return move
 
 
-def _postprocessing(postprocess: Any, src: _Side, dst: _Side) -> Call:
-    """It works in place, so the source's blocks first land as they are, as they would from NIXL."""
-    ratio, layers = BLOCKS[1] // BLOCKS[0], dst.cache.spec.layers
+def _postprocessing(postprocess: Any, src: _CacheAndBlocks, dst: _CacheAndBlocks) -> Call:
+    """Return vLLM's step. It works in place, so the source's blocks land first, as from NIXL."""
+    block_ratio = BLOCK_SIZES[1] // BLOCK_SIZES[0]
+    layers = dst.cache.spec.layers
     source, target = (
         side.cache.buffer.view(side.cache.dtype).view(layers, side.cache.num_blocks, -1)
         for side in (src, dst)
     )
     target[:, dst.blocks] = source[:, src.blocks].view(layers, len(dst.blocks), -1)
-    shape = BLOCKS[1], dst.cache.spec.kv_heads, -1
+    shape = BLOCK_SIZES[1], dst.cache.spec.kv_heads, -1
     views: Sequence[torch.Tensor] = target.unflatten(2, shape).transpose(2, 3).unbind()
     indices = torch.tensor(dst.blocks, device=dst.cache.device)
-    return lambda: [postprocess(view, indices, ratio) for view in views]
+    return lambda: [postprocess(view, indices, block_ratio) for view in views]

@@ -2,36 +2,38 @@
 
 import importlib
 import importlib.util
-from typing import Any
 
 import torch
 
 from altkv.backends import require_jax
-from altkv.bench.report import Report
+from altkv.bench.report import BenchReport
 from altkv.bench.timing import Progress
 from altkv.errors import AltKVError
 
 
-def run_bench(name: str, device: str, *, quick: bool, only: str, progress: Progress) -> Report:
-    """`only` keeps the cases that have it in their names."""
-    place = torch.device("cuda:0" if device == "cuda" else device)
-    module: Any = importlib.import_module(f"altkv.bench.{name}")
-    known = list(module.cases(place, quick))
-    if not (chosen := [case for case in known if only.lower() in str(case).lower()]):
+def run_bench(name: str, device: str, *, quick: bool, only: str, progress: Progress) -> BenchReport:
+    """Run one benchmark, and return its report.
+
+    Args:
+        name: A key of `BENCHMARKS`.
+        device: "cpu", or "cuda" for the first GPU.
+        quick: Choose from a few cases instead of all.
+        only: Keep the cases that have this text in their names, in any letter case.
+        progress: Called with a line about each stage.
+
+    Raises:
+        AltKVError: No case has that name, or the GPU is too small for one.
+        TransferError: A contender gave the wrong bytes, or a process failed.
+    """
+    report = BenchReport(name, torch.device("cuda:0" if device == "cuda" else device))
+    benchmark = importlib.import_module(f"altkv.bench.{name}")
+    known = list(benchmark.cases(report.device, quick))
+    chosen = [case for case in known if only.lower() in str(case).lower()]
+    if not chosen:
         raise AltKVError(f"no case has {only!r} in its name: the first is {str(known[0])!r}")
     if importlib.util.find_spec("jax"):
         require_jax()  # before any peer imports it
     torch.manual_seed(0)
     torch.set_num_threads(1)  # as an engine's rank has, and far steadier
-    if name in ("transfer", "handover"):  # their cases share processes
-        report: Report = module.run_all(chosen, place, progress)
-        return report
-    missing: dict[str, str] = {}
-    rows = []
-    try:
-        for number, case in enumerate(chosen):
-            progress(f"{number + 1} of {len(chosen)}: {case}")
-            rows.append(module.run(case, place, missing))
-    except torch.OutOfMemoryError:
-        raise AltKVError(f"{case}: the GPU ran out of memory: use --quick or --case") from None
-    return Report(name, place, rows, missing)
+    benchmark.measure(report, chosen, progress)
+    return report

@@ -1,26 +1,48 @@
 """How calls are checked and timed, and the copy that is their ceiling."""
 
 import importlib
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from altkv.bench.report import CEILING, Timing
+from altkv.bench.report import CEILING, BenchReport, BenchRow, Timing
 from altkv.errors import AltKVError, TransferError
 
 Call: TypeAlias = Callable[[], object]
+Contenders: TypeAlias = Mapping[str, Sequence[Call]]  # by name, the calls of one round
 Progress: TypeAlias = Callable[[str], None]
+C = TypeVar("C")
 
 ROTATION_BYTES = {"cuda": 1 << 28, "cpu": 1 << 25}  # several times an L2 cache
 ROUNDS = {"cuda": 15, "cpu": 5}
 PROFILED_ROUNDS = 3
 
 
+def measure_each(
+    measure_case: Callable[[C, torch.device, dict[str, str]], BenchRow],
+    report: BenchReport,
+    chosen: Sequence[C],
+    progress: Progress,
+) -> None:
+    """Add the row that `measure_case(case, device, missing)` returns for each case.
+
+    Raises:
+        AltKVError: The GPU is too small for a case.
+    """
+    for number, case in enumerate(chosen):
+        progress(f"{number + 1} of {len(chosen)}: {case}")
+        try:
+            report.rows.append(measure_case(case, report.device, report.missing))
+        except torch.OutOfMemoryError:
+            raise AltKVError(f"{case}: the GPU ran out of memory: use --quick or --case") from None
+
+
 def load_peer(name: str, path: str, missing: dict[str, str]) -> Any:
-    """Import `module:attribute` from an installed package, or record why that cannot be done."""
+    """Import `path`, a `module:attribute`, or return None and say why in `missing[name]`."""
     module, _, attribute = path.partition(":")
     try:
         return getattr(importlib.import_module(module), attribute)
@@ -29,48 +51,58 @@ def load_peer(name: str, path: str, missing: dict[str, str]) -> Any:
         return None
 
 
-def check_same(name: str, found: torch.Tensor, expected: torch.Tensor) -> None:
-    if not torch.equal(found, expected):
-        raise TransferError(f"{name} gave the wrong bytes, so nothing is reported")
+def wrong_bytes_error(name: str) -> TransferError:
+    """Return the error that ends a benchmark when that contender fails its check."""
+    return TransferError(f"{name} gave the wrong bytes, so nothing is reported")
 
 
-def in_turns(runs: Mapping[str, Sequence[Call]], device: torch.device) -> dict[str, Timing]:
-    """The time of one call of each run. Runs take turns, so that drift is shared among them."""
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+def check_same(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """Raise `TransferError` unless that contender's result is the expected one."""
+    if not torch.equal(actual, expected):
+        raise wrong_bytes_error(name)
+
+
+def in_turns(contenders: Contenders, device: torch.device) -> dict[str, Timing]:
+    """Time one call of each contender. They take turns, so that drift affects them alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS[device.type]):
-        for name, calls in runs.items():
+        for name, calls in contenders.items():
             run = partial(_each, calls)
             micros = _on_gpu(run) if device.type == "cuda" else _on_host(run)
             samples[name].append(micros / len(calls))
     return _with_one_ceiling({name: Timing.of(times) for name, times in samples.items()})
 
 
-def in_graphs(runs: Mapping[str, Sequence[Call]], device: torch.device) -> dict[str, Timing]:
-    """The same, replayed from CUDA graphs, which leave out the host's time."""
-    graphs = {name: torch.cuda.CUDAGraph() for name in runs}
+def in_graphs(contenders: Contenders, device: torch.device) -> dict[str, Timing]:
+    """Time the same calls replayed from CUDA graphs, which leave out the host's time."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
     for name, graph in graphs.items():
         with torch.cuda.graph(graph):
-            _each(runs[name])
-    count = len(next(iter(runs.values())))
+            _each(contenders[name])
+    count = len(next(iter(contenders.values())))
     timings = in_turns({name: [graph.replay] for name, graph in graphs.items()}, device)
     return {name: Timing(*(t / count for t in timing)) for name, timing in timings.items()}
 
 
-def host_times(runs: Mapping[str, Sequence[Call]]) -> dict[str, Timing]:
-    """How long the host takes over an eager call, with the GPU keeping up."""
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+def host_times(contenders: Contenders) -> dict[str, Timing]:
+    """Time the host's work for an eager call, with the GPU keeping up."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS["cuda"]):
-        for name, calls in runs.items():
+        for name, calls in contenders.items():
             torch.cuda.synchronize()
             samples[name].append(_on_host(partial(_each, calls)) / len(calls))
     return {name: Timing.of(times) for name, times in samples.items()}
 
 
-def device_times(runs: Mapping[str, Sequence[Call]]) -> dict[str, Timing]:
-    """How long the GPU works for a call. No graph can capture JAX, so this asks the profiler."""
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+def device_times(contenders: Contenders) -> dict[str, Timing]:
+    """Time the GPU's work for a call, by the profiler, as no graph can capture JAX.
+
+    Raises:
+        AltKVError: The profiler saw fewer kernels than calls.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(PROFILED_ROUNDS):
-        for name, calls in runs.items():
+        for name, calls in contenders.items():
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
                 _each(calls)
                 torch.cuda.synchronize()
@@ -82,8 +114,8 @@ def device_times(runs: Mapping[str, Sequence[Call]]) -> dict[str, Timing]:
 
 
 def copies(nbytes: int, count: int, device: torch.device) -> dict[str, list[Call]]:
-    """Two ways to copy that much, between `count` pairs of buffers. The faster is the ceiling."""
-    shape = (count, -(-nbytes // 16) * 4)
+    """Return two ways to copy between `count` pairs of buffers. The faster is the ceiling."""
+    shape = (count, math.ceil(nbytes / 16) * 4)  # of int32, in whole runs of 16 bytes
     source = torch.randint(1 << 31, shape, dtype=torch.int32, device=device)
     pairs = list(zip(source, torch.zeros_like(source), strict=True))
     return {
@@ -93,6 +125,7 @@ def copies(nbytes: int, count: int, device: torch.device) -> dict[str, list[Call
 
 
 def _with_one_ceiling(timings: dict[str, Timing]) -> dict[str, Timing]:
+    """Replace the ceiling's candidates with the fastest of them."""
     ceilings = [timings.pop(name) for name in list(timings) if name.startswith(CEILING)]
     return timings | ({CEILING: min(ceilings)} if ceilings else {})
 
@@ -103,6 +136,7 @@ def _each(calls: Sequence[Call]) -> None:
 
 
 def _on_gpu(run: Call) -> float:
+    """Return the microseconds between two events on the current stream."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     run()  # keeps the GPU busy while the timed run is queued
     start.record()

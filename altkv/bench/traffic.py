@@ -13,39 +13,48 @@ from typing import Any
 
 import msgspec
 
-from altkv.harness.engine import Server
+from altkv.harness.engine import JSON_HEADERS, Server
 
 PATIENCE_SECONDS = 120
-OTHERS, OTHERS_TOKENS = 32, 512
+BACKGROUND_REQUESTS = 32
+BACKGROUND_TOKENS = 512  # that each of them generates
 
 
-class Request:
-    """A greedy completion. It connects before it is sent, as a router keeps its connections."""
+class TimedRequest:
+    """A greedy completion. It connects before it is sent, as a router keeps its connections.
+
+    If the engine fails or does not answer in time, its methods raise `TransferError`.
+
+    Attributes:
+        times: When each part of the response came, by `perf_counter`.
+    """
 
     def __init__(self, engine: Server) -> None:
         self._engine = engine
-        self.times: list[float] = []  # when each part of the response came
-        self._connection = http.client.HTTPConnection("127.0.0.1", engine.port, PATIENCE_SECONDS)
+        self.times: list[float] = []
+        self._connection = engine.connection(PATIENCE_SECONDS)
         with self._failures():
             self._connection.connect()
         self._socket = self._connection.sock
 
-    def send(self, **body: Any) -> "Request":
+    def send(self, **body: Any) -> "TimedRequest":
+        """Post `body` without waiting for the answer, and return this request."""
         data = msgspec.json.encode({"temperature": 0, "ignore_eos": True} | body)
         with self._failures():
-            headers = {"Content-Type": "application/json"}
-            self._connection.request("POST", "/v1/completions", data, headers)
+            self._connection.request("POST", "/v1/completions", data, JSON_HEADERS)
         return self
 
     def is_unanswered(self) -> bool:
+        """Tell whether no byte of the response has come yet."""
         return not select.select([self._socket], [], [], 0)[0]
 
     def result(self) -> Any:
-        """The response, or the last part of a streamed one."""
+        """Wait for the response, and return its JSON, or the last part of a streamed one."""
         with self._failures(), contextlib.closing(self._connection):
-            response, last = self._connection.getresponse(), b""
-            for line in response:
-                if (part := line.removeprefix(b"data: ")).startswith(b"{"):
+            last = b""
+            for line in self._connection.getresponse():
+                part = line.removeprefix(b"data: ")
+                if part.startswith(b"{"):
                     self.times.append(time.perf_counter())
                     last = part
             answer = msgspec.json.decode(last)
@@ -54,7 +63,7 @@ class Request:
         return answer
 
     def abort(self) -> None:
-        """Another thread may be waiting for the result."""
+        """Hang up. Another thread may be waiting for the result, and then fails."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -66,8 +75,8 @@ class Request:
             raise self._engine.failure(str(error)) from None
 
 
-class Others(contextlib.ExitStack):
-    """Keeps an engine decoding other requests.
+class BackgroundLoad(contextlib.ExitStack):
+    """While entered, keeps an engine decoding other requests, from two threads of its own.
 
     They all get a token at each step, so only one is streamed: with steps this short, streaming
     them all would time vLLM's HTTP server.
@@ -75,20 +84,24 @@ class Others(contextlib.ExitStack):
 
     def __init__(self, engine: Server) -> None:
         super().__init__()
-        self._engine, self._stopping = engine, False
-        self._sent: dict[bool, list[Request]] = {True: [], False: []}  # by whether it is streamed
+        self._engine = engine
+        self._stopping = False
+        self._sent: dict[bool, list[TimedRequest]] = {
+            True: [],
+            False: [],
+        }  # by whether it is streamed
 
-    def __enter__(self) -> "Others":
+    def __enter__(self) -> "BackgroundLoad":
         with contextlib.ExitStack() as stack:
             threads = stack.enter_context(ThreadPoolExecutor(len(self._sent)))
             stack.callback(self._stop)
             self._loops = [threads.submit(self._keep_sending, stream) for stream in self._sent]
-            wait_for(self._all_run, self._engine, f"{OTHERS} requests to run")
+            wait_for(self._all_run, self._engine, f"{BACKGROUND_REQUESTS} requests to run")
             self.push(stack.pop_all())
         return self
 
     def gaps(self, start: float, end: float) -> list[float]:
-        """The seconds between their tokens during a handover, which ends with its first token."""
+        """Return the seconds between their tokens, from a handover's start to its first token."""
 
         def times() -> list[float]:
             self._raise_failures()
@@ -98,11 +111,13 @@ class Others(contextlib.ExitStack):
         return gaps_before_joining(times(), start, end)
 
     def _keep_sending(self, stream: bool) -> None:
-        prompts = [[token] for token in range(1 if stream else OTHERS - 1)]
+        prompts = [[token] for token in range(1 if stream else BACKGROUND_REQUESTS - 1)]
         # The streamed one outlasts the rest, as the wait for a new request's first token is long.
-        tokens = OTHERS_TOKENS * (8 if stream else 1)
+        tokens = BACKGROUND_TOKENS * (8 if stream else 1)
         while not self._stopping:
-            request = Request(self._engine).send(prompt=prompts, max_tokens=tokens, stream=stream)
+            request = TimedRequest(self._engine).send(
+                prompt=prompts, max_tokens=tokens, stream=stream
+            )
             self._sent[stream].append(request)
             if self._stopping:
                 request.abort()
@@ -111,7 +126,9 @@ class Others(contextlib.ExitStack):
     def _all_run(self) -> bool:
         self._raise_failures()
         running = self._engine.metrics().total("num_requests_running")
-        return running == OTHERS and any(len(request.times) > 2 for request in self._sent[True])
+        return running == BACKGROUND_REQUESTS and any(
+            len(request.times) > 2 for request in self._sent[True]
+        )
 
     def _raise_failures(self) -> None:
         for loop in self._loops:
@@ -125,13 +142,17 @@ class Others(contextlib.ExitStack):
 
 
 def gaps_before_joining(times: Sequence[float], start: float, end: float) -> list[float]:
-    """The step that ends nearest to `end` is left out: the new request's attention slows that."""
+    """Return the gaps between `times` from `start` on, until a new request joins the batch.
+
+    That is in the step that ends nearest to `end`, which is left out: its attention slows that.
+    """
     joined = min(range(len(times)), key=lambda step: abs(times[step] - end))
     first = min(bisect.bisect(times, start), joined - 1)
-    return [b - a for a, b in itertools.pairwise(times[first - 1 : joined])]
+    return [later - earlier for earlier, later in itertools.pairwise(times[first - 1 : joined])]
 
 
 def wait_for(condition: Callable[[], bool], engine: Server, what: str) -> None:
+    """Poll `condition`. After `PATIENCE_SECONDS`, raise a `TransferError` that names `what`."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > deadline:

@@ -8,28 +8,34 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from altkv.bench import rank
 from altkv.bench.descriptors import Runs, contiguous_runs
-from altkv.bench.pools import free_blocks
-from altkv.bench.report import CEILING, OURS, Report, Row, Timing
-from altkv.bench.shapes import BLOCK, LLAMA
-from altkv.bench.timing import Progress
+from altkv.bench.rank import BenchRank
+from altkv.bench.report import ALTKV, CEILING, BenchReport, BenchRow, Timing
+from altkv.bench.timing import Progress, wrong_bytes_error
+from altkv.bench.workload import BLOCK, LLAMA, free_blocks
 from altkv.core.spec import CacheSpec
-from altkv.errors import TransferError
-from altkv.harness.processes import Child
+from altkv.harness.ranks.group import RankGroup
+from altkv.harness.ranks.rank import RankConfig
 
-MAX_DESCRIPTORS = 1 << 18  # more take many seconds a round
-ROUNDS, FEWEST_ROUNDS, SECONDS = 21, 3, 0.5  # a slow contender stops early
-THREADS = 4
-DIRECT = "NIXL descriptors"
+Move: TypeAlias = Callable[[], float]  # moves the request, and returns the seconds that it took
+
+MAX_TIMED_DESCRIPTORS = 1 << 18  # more take many seconds a round
+ROUNDS = 21
+FEWEST_ROUNDS = 3  # for a contender that has used up its time
+CONTENDER_SECONDS = 0.5
+BASELINE = "NIXL descriptors"
+BASELINE_THREADS = 4
+CHECKSUMS = False, True  # each rank has an endpoint for each, on the same cache
 
 
-class Case(NamedTuple):
+class TransferCase(NamedTuple):
+    """One request of Llama-3-8B's cache."""
+
     layout: str  # the receiver's. The sender's is HND
     pool: str  # "fresh", "used" or "shuffled"
     tokens: int
@@ -38,128 +44,177 @@ class Case(NamedTuple):
         return f"HND to {self.layout}, {self.pool} pool, {self.tokens} tokens"
 
 
-def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+def cases(device: torch.device, quick: bool) -> Iterator[TransferCase]:
+    """Yield the cases for that device, with those of one layout together."""
     if quick:
-        yield from (Case("HND", "used", 1024), Case("NHD", "shuffled", 16))
-        yield Case("NHD", "shuffled", 256)
+        yield TransferCase("HND", "used", 1024)
+        yield TransferCase("NHD", "shuffled", 16)
+        yield TransferCase("NHD", "shuffled", 256)
         return
-    sizes = (16, 128, 1024, *((8192, 131072) if device.type == "cuda" else ()))
+    sizes = [16, 128, 1024]
+    if device.type == "cuda":
+        sizes += [8192, 131072]
     for pool, tokens in itertools.product(("fresh", "used", "shuffled"), sizes):
-        yield Case("HND", pool, tokens)
-    yield from (Case("NHD", "shuffled", tokens) for tokens in sizes)
+        yield TransferCase("HND", pool, tokens)
+    for tokens in sizes:
+        yield TransferCase("NHD", "shuffled", tokens)
 
 
-def run_all(chosen: Sequence[Case], device: torch.device, progress: Progress) -> Report:
-    rows: list[Row] = []
-    missing: dict[str, str] = {}
-    for layout, same in itertools.groupby(chosen, lambda case: case.layout):
-        group = list(same)
+def measure(report: BenchReport, chosen: Sequence[TransferCase], progress: Progress) -> None:
+    """Add a row for each case. Cases of one layout share a pair of processes.
+
+    Raises:
+        TransferError: A contender gave the wrong bytes, or a rank died.
+    """
+    for layout, same_layout in itertools.groupby(chosen, lambda case: case.layout):
+        batch = list(same_layout)
         progress(f"Starting two ranks, for HND to {layout}")
-        with _Pair(layout, max(case.tokens for case in group), device) as pair:
-            rows += _rows(pair, group, missing, progress)
-            idle = max(pair.ask(number, "idle_percent") for number in range(2))
-    return Report("transfer", device, rows, missing, idle)
+        with _start_pair(layout, max(case.tokens for case in batch), report.device) as pair:
+            runs = {case: pair.runs(case) for case in batch}
+            rows = {}
+            for case in batch:
+                progress(f"{case}: altkv")
+                rows[case] = _time_altkv(pair, case, runs[case])
+            for threads in _baseline_threads(report.missing):
+                with pair.baseline(threads):
+                    for case, row in rows.items():
+                        progress(f"{case}: {BASELINE}")
+                        _time_ceiling(pair, row)
+                        row.timings.update(
+                            _time_baseline(pair, case, runs[case], threads, report.missing)
+                        )
+            report.rows.extend(rows.values())
+            report.idle_percent = max(
+                pair.on_sender("idle_percent"), pair.on_receiver("idle_percent")
+            )
 
 
-def _rows(
-    pair: "_Pair", group: list[Case], missing: dict[str, str], progress: Progress
-) -> Iterator[Row]:
-    def table(case: Case, seed: int) -> list[int]:
-        return free_blocks(case.pool, pair.pool, seed)[: case.tokens // BLOCK]
+class _RankPair:
+    """One sender rank and one receiver rank, as the parent's main thread drives them."""
 
-    tables = {case: (table(case, 0), table(case, 1)) for case in group}
-    rows, runs = {}, {}
-    for case in group:
-        progress(f"{case}: altkv")
-        runs[case] = contiguous_runs(pair.specs, pair.pool, tables[case])
-        moves = {
-            name: partial(pair.move, checksum, tables[case])
-            for name, checksum in ((OURS, True), (f"{OURS}, no checksum", False))
-        }
-        lengths = runs[case][:, 2]
-        facts = {"longest_run_bytes": int(lengths.max()), "descriptors": len(lengths)}
-        rows[case] = Row(str(case), int(lengths.sum()), pair.timed(moves, tables[case]), facts)
+    def __init__(
+        self, group: RankGroup, specs: tuple[CacheSpec, CacheSpec], pool_blocks: int
+    ) -> None:
+        self._group = group
+        self._specs = specs
+        self._pool_blocks = pool_blocks
+        self._tokens = range(0)
+        self._addresses = []
+        for checksum in CHECKSUMS:
+            settings = {"model": "bench", "checksum": checksum}
+            address, _ = group.call(group.senders + group.receivers, "open_endpoint", settings)
+            self._addresses.append(address)
 
-    write = partial(pair.ask, 0, "direct", "write")
-    enough_cores = len(os.sched_getaffinity(0)) > 2 * THREADS
-    if not enough_cores:
-        missing[f"{DIRECT}, {THREADS} threads"] = f"it needs more than {2 * THREADS} cores"
-    for threads in (0, THREADS)[: 1 + enough_cores]:
-        with pair.direct(threads):
-            for case, row in rows.items():
-                progress(f"{case}: {DIRECT}")
-                pair.prepare(np.array([[0, 0, row.nbytes]]))
-                write()
-                ceiling = pair.timed({CEILING: write}, None)[CEILING]
-                row.timings[CEILING] = min(ceiling, row.timings.get(CEILING, ceiling))
-                if len(runs[case]) > MAX_DESCRIPTORS:
-                    missing[f"{DIRECT}, {case}"] = f"it would take {len(runs[case]):,} of them"
-                    continue
-                pair.prepare(runs[case])
-                name = DIRECT + (f", {threads} threads" if threads else "")
-                row.timings.update(pair.timed({name: write}, tables[case]))
-    yield from rows.values()
+    def on_sender(self, method: str, *arguments: object) -> Any:
+        """Call a method of the sending `BenchRank`, and return its result."""
+        return self._group.call(self._group.senders, method, *arguments)[0]
 
+    def on_receiver(self, method: str, *arguments: object) -> Any:
+        """Call a method of the receiving `BenchRank`, and return its result."""
+        return self._group.call(self._group.receivers, method, *arguments)[0]
 
-class _Pair(contextlib.ExitStack):
-    """Rank 0 sends Llama-3-8B's cache, and rank 1 receives it."""
+    def runs(self, case: TransferCase) -> Runs:
+        """Return the runs of bytes that the baseline would write for that case."""
+        return contiguous_runs(self._specs, self._pool_blocks, self._tables(case))
 
-    def __init__(self, layout: str, tokens: int, device: torch.device) -> None:
-        super().__init__()
-        self.specs = CacheSpec(**LLAMA), replace(CacheSpec(**LLAMA), layout=layout)
-        self.pool, self._device = tokens // BLOCK * 5 // 4 + 16, str(device)
+    def set_request(self, case: TransferCase) -> None:
+        """Make that case's request the one that later moves send and checks expect."""
+        sender_table, receiver_table = self._tables(case)
+        self.on_sender("set_request", [sender_table], case.tokens)
+        self.on_receiver("set_request", [receiver_table], case.tokens)
+        self._tokens = range(case.tokens)
 
-    def __enter__(self) -> "_Pair":
-        with contextlib.ExitStack() as stack:
-            self._ranks = [Child(rank.serve) for _ in range(2)]
-            for number, child in enumerate(self._ranks):
-                stack.callback(child.stop)
-                child.connection.send(
-                    ("start", self.specs[number], self.pool, self._device, not number)
-                )
-            self._addresses, _ = map(self._answer, range(2))
-            self.push(stack.pop_all())
-        return self
-
-    def ask(self, number: int, method: str, *arguments: object) -> Any:
-        with contextlib.suppress(OSError):  # `_answer` reports a death
-            self._ranks[number].connection.send((method, *arguments))
-        return self._answer(number)
-
-    def move(self, checksum: bool, tables: tuple[list[int], list[int]]) -> float:
+    def move(self, checksum: bool) -> float:
+        """Move the request with altkv, and return the seconds from `receive` to its result."""
+        endpoint = CHECKSUMS.index(checksum)
         ticket = secrets.token_hex(16)
-        self.ask(0, "offer", checksum, ticket, tables[0])
-        return float(self.ask(1, "receive", checksum, ticket, tables[1], self._addresses[checksum]))
+        senders = [self._addresses[endpoint]]
+        self.on_sender("offer", ticket, endpoint)
+        arrival = self.on_receiver("receive", ticket, senders, self._tokens, endpoint)
+        return float(arrival.ended - arrival.started)
+
+    def check(self, name: str, move: Move) -> None:
+        """Run a move once, which also warms it up, and check every byte of the receiver's pool."""
+        self.on_receiver("wipe")
+        move()
+        if self.on_receiver("wrong_bytes"):
+            raise wrong_bytes_error(name)
 
     @contextlib.contextmanager
-    def direct(self, threads: int) -> Iterator[None]:
-        self.ask(0, "open_direct", threads)
-        self.ask(0, "direct", "meet", *self.ask(1, "open_direct", 0))
+    def baseline(self, threads: int) -> Iterator[None]:
+        """Keep a connected `DescriptorBaseline` on each rank, the sender's with those threads."""
+        self.on_sender("open_baseline", threads)
+        self.on_sender("connect_baseline", self.on_receiver("open_baseline", 0))
         yield
-        for number in range(2):
-            self.ask(number, "close_direct")
+        self.on_sender("close_baseline")
+        self.on_receiver("close_baseline")
 
-    def prepare(self, runs: Runs) -> None:
-        self.ask(0, "direct", "prepare", runs)
+    def _tables(self, case: TransferCase) -> tuple[list[int], list[int]]:
+        count = case.tokens // BLOCK
+        return (
+            free_blocks(case.pool, self._pool_blocks, seed=0)[:count],
+            free_blocks(case.pool, self._pool_blocks, seed=1)[:count],
+        )
 
-    def timed(
-        self, moves: Mapping[str, Callable[[], float]], tables: tuple[list[int], list[int]] | None
-    ) -> dict[str, Timing]:
-        """Each move is checked once, which also warms it up, and then they take turns."""
-        for name, move in moves.items():
-            if tables:
-                self.ask(1, "wipe")
-                move()
-                if self.ask(0, "digest", tables[0]) != self.ask(1, "digest", tables[1]):
-                    raise TransferError(f"{name} gave the wrong bytes, so nothing is reported")
-        rounds: list[dict[str, float]] = []
-        deadline = time.monotonic() + SECONDS * len(moves)
-        while len(rounds) < (ROUNDS if time.monotonic() < deadline else FEWEST_ROUNDS):
-            rounds.append({name: move() * 1e6 for name, move in moves.items()})
-        return {name: Timing.of([times[name] for times in rounds]) for name in moves}
 
-    def _answer(self, number: int) -> Any:
-        try:
-            return self._ranks[number].answer()
-        except (EOFError, OSError):
-            raise TransferError(f"the {('sending', 'receiving')[number]} rank died") from None
+@contextlib.contextmanager
+def _start_pair(layout: str, max_tokens: int, device: torch.device) -> Iterator[_RankPair]:
+    specs = CacheSpec(**LLAMA), replace(CacheSpec(**LLAMA), layout=layout)
+    pool_blocks = max_tokens // BLOCK * 5 // 4 + 16  # room to spare, so that tables have gaps
+    configs = [
+        RankConfig(role, 0, specs, (pool_blocks,), str(device)) for role in ("prefill", "decode")
+    ]
+    with RankGroup(configs, BenchRank) as group:
+        yield _RankPair(group, specs, pool_blocks)
+
+
+def _time_altkv(pair: _RankPair, case: TransferCase, runs: Runs) -> BenchRow:
+    moves = {ALTKV: partial(pair.move, True), f"{ALTKV}, no checksum": partial(pair.move, False)}
+    pair.set_request(case)
+    for name, move in moves.items():
+        pair.check(name, move)
+    lengths = runs[:, 2]
+    facts = {"longest_run_bytes": int(lengths.max()), "descriptors": len(lengths)}
+    return BenchRow(str(case), int(lengths.sum()), _in_turns(moves), facts)
+
+
+def _baseline_threads(missing: dict[str, str]) -> list[int]:
+    if len(os.sched_getaffinity(0)) > 2 * BASELINE_THREADS:
+        return [0, BASELINE_THREADS]
+    missing[_baseline_name(BASELINE_THREADS)] = f"it needs more than {2 * BASELINE_THREADS} cores"
+    return [0]
+
+
+def _baseline_name(threads: int) -> str:
+    return f"{BASELINE}, {threads} threads" if threads else BASELINE
+
+
+def _time_ceiling(pair: _RankPair, row: BenchRow) -> None:
+    """Time one WRITE of the row's bytes, and keep it if no other agent's was faster."""
+    write = partial(pair.on_sender, "write_baseline")
+    pair.on_sender("prepare_baseline", np.array([[0, 0, row.nbytes]]))
+    write()
+    ceiling = _in_turns({CEILING: write})[CEILING]
+    row.timings[CEILING] = min(ceiling, row.timings.get(CEILING, ceiling))
+
+
+def _time_baseline(
+    pair: _RankPair, case: TransferCase, runs: Runs, threads: int, missing: dict[str, str]
+) -> dict[str, Timing]:
+    if len(runs) > MAX_TIMED_DESCRIPTORS:
+        missing[f"{BASELINE}, {case}"] = f"it would take {len(runs):,} of them"
+        return {}
+    name = _baseline_name(threads)
+    write = partial(pair.on_sender, "write_baseline")
+    pair.set_request(case)
+    pair.on_sender("prepare_baseline", runs)
+    pair.check(name, write)
+    return _in_turns({name: write})
+
+
+def _in_turns(moves: Mapping[str, Move]) -> dict[str, Timing]:
+    rounds: list[dict[str, float]] = []
+    deadline = time.monotonic() + CONTENDER_SECONDS * len(moves)
+    while len(rounds) < (ROUNDS if time.monotonic() < deadline else FEWEST_ROUNDS):
+        rounds.append({name: move() * 1e6 for name, move in moves.items()})
+    return {name: Timing.of([times[name] for times in rounds]) for name in moves}

@@ -19,12 +19,22 @@ def _scatter(pages: jax.Array, key: jax.Array, value: jax.Array, slots: jax.Arra
 
 
 def scatters(
-    pages: torch.Tensor,  # [layer, block, token, head, K and V]
+    pages: torch.Tensor,
     rows: Sequence[Sequence[torch.Tensor]],
     slots: torch.Tensor,
-    expected: torch.Tensor,  # the bits of layer 1
+    expected: torch.Tensor,
 ) -> list[Call]:
-    """For each layer, a call that writes its rows into HND pages that JAX holds."""
+    """Return for each layer a call that writes its rows into HND pages that JAX holds.
+
+    Args:
+        pages: `[layer, block, token, head, K and V]`. Only its shape, dtype and device are used.
+        rows: For each layer, its keys and values as `[token, head, channel]`.
+        slots: `[token]`, where each goes.
+        expected: The bits of layer 1's pages after its write.
+
+    Raises:
+        TransferError: The scatter gives other bytes.
+    """
     caches = [jnp.zeros_like(array_of(page.transpose(1, 2).contiguous())) for page in pages]
     inputs = [[array_of(t.contiguous()) for t in (*layer, slots.int())] for layer in rows]
 
@@ -32,6 +42,6 @@ def scatters(
         caches[layer] = _scatter(caches[layer], *inputs[layer]).block_until_ready()
 
     scatter(1)
-    found = from_dlpack(caches[1].view(jnp.uint8)).view(expected.dtype)
-    check_same("XLA's scatter", found.transpose(1, 2), expected)
+    written = from_dlpack(caches[1].view(jnp.uint8)).view(expected.dtype)
+    check_same("XLA's scatter", written.transpose(1, 2), expected)
     return [partial(scatter, layer) for layer in range(len(pages))]

@@ -1,34 +1,27 @@
 """`altkv bench`: its options and output. The measuring is in `altkv.bench`."""
 
 import contextlib
-import enum
 import json
 import sys
 from typing import Annotated
 
 import typer
 
+from altkv.bench import BENCHMARKS
 from altkv.cli.options import AnyGpu, Device, Json, Plot, choose_device
 from altkv.cli.output import show_progress, show_table, stdout
 from altkv.core.validate import choose
 
 
-class Benchmark(enum.StrEnum):
-    WRITE = "write"
-    RESHARD = "reshard"
-    TRANSFER = "transfer"
-    HANDOVER = "handover"
-
-
-def _benchmark(text: str) -> Benchmark:
-    return Benchmark(choose("benchmark", text, Benchmark))
-
-
 def bench(
     what: Annotated[
-        Benchmark,
-        typer.Argument(help="What to time.", metavar="|".join(Benchmark), parser=_benchmark),
-    ] = Benchmark.RESHARD,
+        str,
+        typer.Argument(
+            help="What to time.",
+            metavar="|".join(BENCHMARKS),
+            parser=lambda text: choose("benchmark", text, BENCHMARKS),
+        ),
+    ] = "reshard",
     quick: Annotated[
         bool, typer.Option("--quick", help="A few cases: a minute, besides starting any engines.")
     ] = False,
@@ -46,17 +39,16 @@ def bench(
 
     Example: altkv bench transfer --quick
     """
-    from altkv.bench.plot import save_plot
     from altkv.bench.run import run_bench
 
     chosen = choose_device(device, gpus_wanted=1)
     # vLLM logs to standard output.
     with show_progress() as progress, contextlib.redirect_stdout(sys.stderr):
-        report = run_bench(what.value, chosen, quick=quick, only=case, progress=progress)
+        report = run_bench(what, chosen, quick=quick, only=case, progress=progress)
     if as_json:
         print(json.dumps(report.as_json()))
     else:
-        show_table(report.table(), narrow=report.by_case())
+        show_table(report.table(), narrow=report.narrow_table())
         stdout.print(*report.notes(), sep="\n", soft_wrap=True)
     if plot:
-        save_plot(report, plot)
+        report.save_plot(plot)

@@ -1,6 +1,7 @@
-"""A `vllm serve` process on loopback."""
+"""Start, query and stop a `vllm serve` process, or another HTTP server, on loopback."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -10,8 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,8 @@ from altkv.errors import AltKVError, TransferError
 
 START_SECONDS = 1800
 REQUEST_SECONDS = 1800
+HEALTH_SECONDS = 5
+JSON_HEADERS = {"Content-Type": "application/json"}
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -33,18 +34,21 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_LOGGING_COLOR": "0",
     "PYTHONUNBUFFERED": "1",
-    # In altkv's checkout, vLLM would otherwise import our triton_kernels/ as OpenAI's.
+    # In altkv's checkout, vLLM would otherwise import its triton_kernels/ as OpenAI's.
     "PYTHONSAFEPATH": "1",
 }
 # `vllm serve` would spawn, and each worker would then import vLLM all over again.
 CPU_ENVIRONMENT = {"ALTKV_CPU": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
-_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# As in "(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] ".
 _LOG_PREFIX = re.compile(r"^(\(.*? pid=\d+\) *)*(\w+ [\d-]+ [\d:]+ \[.*?\] *)?")
+_ALTKV_ERROR = re.compile(r"altkv could not|altkv\.errors\.")
+# pydantic's count of errors says nothing: the cause follows it, as "Value error, ...".
+_ANY_ERROR = re.compile(r"[\w.]*(Error|Exception): (?!\d+ validation)|Value error")
 
 
 def reserve_port(port: int = 0) -> socket.socket:
-    """Held open without listening, so that no other process is given this port meanwhile."""
+    """Bind a loopback port without listening, so that no other process is given it meanwhile."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1", port))
@@ -53,8 +57,12 @@ def reserve_port(port: int = 0) -> socket.socket:
 
 @contextlib.contextmanager
 def log_folder(messages: Iterable[str] = ()) -> Iterator[Path]:
-    """It is kept only if an error, or by then one of `messages`, may point to it."""
-    folder, keep = Path(tempfile.mkdtemp(prefix="altkv-")), False
+    """Yield a new folder, and delete it afterwards unless something may point the user to it.
+
+    That is an `AltKVError` that passes through, or one of `messages`, which is read on leaving.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="altkv-"))
+    keep = False
     try:
         yield folder
     except AltKVError:
@@ -65,13 +73,14 @@ def log_folder(messages: Iterable[str] = ()) -> Iterator[Path]:
             shutil.rmtree(folder)
 
 
-class Metrics:
+class MetricsSnapshot:
     """An engine's Prometheus metrics at one moment."""
 
     def __init__(self, text: str) -> None:
         self._lines = text.splitlines()
 
     def values(self, name: str, **labels: str) -> list[float]:
+        """Return the samples of `vllm:<name>` that have these labels."""
         from prometheus_client.parser import text_string_to_metric_families
 
         text = "\n".join(line for line in self._lines if name in line)
@@ -83,21 +92,34 @@ class Metrics:
         ]
 
     def total(self, name: str, **labels: str) -> float:
+        """Return the sum of those samples, which is 0 if there are none."""
         return sum(self.values(name, **labels))
 
 
 class Server:
-    """Starts at once. `stop` ends all its processes, and so does the death of this one."""
+    """An HTTP server that starts at once, under a watchdog.
+
+    `stop` ends all its processes, and so does the death of this one. Any number of threads may
+    send it requests, and one thread pauses and stops it.
+
+    Args:
+        name: What messages call it.
+        command: Its command line, to which `--host` and `--port` are added.
+        env: Environment variables, over this process's and `ENVIRONMENT`.
+        log: The file for its output.
+        port: Its port on loopback, or 0 for any that is free.
+    """
 
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str], log: Path, port: int = 0
     ) -> None:
-        self.name, self.log = name, log
+        self.name = name
+        self.log = log
         self._reservation = reserve_port(port)
         self._paused: list[psutil.Process] = []
-        port = self.port = self._reservation.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        serve = [*command, "--host", "127.0.0.1", "--port", str(port)]
+        self.port = self._reservation.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        serve = [*command, "--host", "127.0.0.1", "--port", str(self.port)]
         # A key meant for the user's own servers would lock this process out of these.
         inherited = {key: value for key, value in os.environ.items() if key != "VLLM_API_KEY"}
         with log.open("wb") as output:
@@ -111,92 +133,119 @@ class Server:
             )
         self.pid = self._process.pid
 
+    def connection(self, timeout: float) -> http.client.HTTPConnection:
+        """Return a new connection to it, not yet opened. It ignores any proxy settings."""
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout)
+
     def is_ready(self) -> bool:
+        """Tell whether it answers its health check. Raises `AltKVError` if it has exited."""
         if self._process.poll() is not None:
             raise AltKVError(f"the {self.name} engine did not start: {self._cause()}")
         try:
-            _http.open(f"{self.url}/health", timeout=5).close()
-        except OSError:
+            response, _ = self._exchange("/health", None, HEALTH_SECONDS)
+        except (OSError, http.client.HTTPException):
             return False
-        return True
+        return response.status == http.HTTPStatus.OK
 
     def complete(self, **body: Any) -> Any:
-        """Post to `/v1/completions`, and return the response's JSON."""
-        headers = {"Content-Type": "application/json"}
-        data = json.dumps(body).encode()
-        request = urllib.request.Request(f"{self.url}/v1/completions", data, headers)
-        try:
-            with _http.open(request, timeout=REQUEST_SECONDS) as response:
-                return json.load(response)
-        except OSError as error:
-            if isinstance(error, urllib.error.HTTPError) and error.code == 400:
-                reason = json.load(error)["error"]["message"]
-                raise AltKVError(f"the {self.name} engine refused the request: {reason}") from None
-            raise self.failure(str(error)) from None
+        """Post to `/v1/completions`, and return the response's JSON.
 
-    def metrics(self) -> Metrics:
-        try:
-            with _http.open(f"{self.url}/metrics", timeout=REQUEST_SECONDS) as response:
-                return Metrics(response.read().decode())
-        except OSError as error:
-            raise self.failure(str(error)) from None
+        Raises:
+            AltKVError: It refused the request.
+            TransferError: It failed in any other way.
+        """
+        return json.loads(self._fetch("/v1/completions", json.dumps(body).encode()))
+
+    def metrics(self) -> MetricsSnapshot:
+        """Read its Prometheus metrics. Raises `TransferError` if it does not answer."""
+        return MetricsSnapshot(self._fetch("/metrics").decode())
 
     def failure(self, symptom: str) -> TransferError:
+        """Return an error that names the symptom, the cause in the log, and the log's path."""
         return TransferError(f"the {self.name} engine failed ({symptom}): {self._cause()}")
 
     def processes(self) -> list[psutil.Process]:
-        """Without the leash, which must stay awake to end them."""
+        """Return its processes, without the watchdog, which must stay awake to end them."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._process.poll() is None:
                 return psutil.Process(self.pid).children(recursive=True)
         return []
 
     def pause(self, paused: bool) -> None:
-        for process in self.processes() if paused else self._paused:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if paused:
-                    self._paused.append(process)
+        """Suspend or resume its processes."""
+        if paused:
+            for process in self.processes():
+                self._paused.append(process)
+                with contextlib.suppress(psutil.NoSuchProcess):
                     process.suspend()
-                else:
+        else:
+            for process in self._paused:
+                with contextlib.suppress(psutil.NoSuchProcess):
                     process.resume()
-        if not paused:
             self._paused = []
 
     def last_log_line(self) -> str:
+        """Return what it logged last, to show progress."""
         return next(reversed(self._log_lines()), "importing vLLM")
 
     def begin_stop(self) -> None:
+        """Tell the watchdog to end it, without waiting."""
         assert self._process.stdin is not None
         self.pause(False)
         self._process.stdin.close()
         self._reservation.close()
 
     def stop(self) -> None:
+        """End all its processes, and wait until they have gone."""
         self.begin_stop()
         self._process.wait()
 
+    def _exchange(
+        self, path: str, body: bytes | None, timeout: float
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        with contextlib.closing(self.connection(timeout)) as connection:
+            connection.request("GET" if body is None else "POST", path, body, JSON_HEADERS)
+            response = connection.getresponse()
+            return response, response.read()
+
+    def _fetch(self, path: str, body: bytes | None = None) -> bytes:
+        try:
+            response, content = self._exchange(path, body, REQUEST_SECONDS)
+        except (OSError, http.client.HTTPException) as error:
+            raise self.failure(str(error)) from None
+        if response.status == http.HTTPStatus.BAD_REQUEST:
+            reason = json.loads(content)["error"]["message"]
+            raise AltKVError(f"the {self.name} engine refused the request: {reason}")
+        if response.status != http.HTTPStatus.OK:
+            raise self.failure(f"HTTP Error {response.status}: {response.reason}")
+        return content
+
     def _log_lines(self, having: str = "") -> list[str]:
-        lines = [
-            line for line in self.log.read_text(errors="replace").splitlines() if having in line
-        ]
-        return [text for line in lines if (text := _LOG_PREFIX.sub("", line).strip())]
+        """Return the log's lines that have that text, without their prefixes."""
+        lines = self.log.read_text(errors="replace").splitlines()
+        texts = [_LOG_PREFIX.sub("", line).strip() for line in lines if having in line]
+        return [text for text in texts if text]
 
     def _cause(self) -> str:
-        """The first error that vLLM logs as one: later ones only report that a subprocess failed.
+        """Find the line of the log that best explains a failure.
 
-        Failing that it is the last traceback, as an optional import that fails prints one too.
+        That is altkv's first error, or else the first that vLLM logs as one: later ones only say
+        that a subprocess failed. Failing both it is the last traceback, as an optional import
+        that fails prints one too.
         """
         lines = self._log_lines()
-        ours = [line for line in lines if re.match(r"altkv could not|altkv\.errors\.", line)]
-        others = [
-            line
-            for line in [*self._log_lines(" ERROR "), *reversed(lines)]
-            if re.match(r"[\w.]*(Error|Exception): (?!\d+ validation)|Value error", line)
+        candidates = [
+            *filter(_ALTKV_ERROR.match, lines),
+            *filter(_ANY_ERROR.match, self._log_lines(" ERROR ")),
+            *filter(_ANY_ERROR.match, reversed(lines)),
+            self.last_log_line(),
         ]
-        return f"{next(iter(ours + others), self.last_log_line())} (its log is {self.log})"
+        return f"{candidates[0]} (its log is {self.log})"
 
 
 class Engine(Server):
+    """A `Server` that runs `vllm serve MODEL ARGUMENTS...` with this process's Python."""
+
     def __init__(
         self,
         name: str,
@@ -211,9 +260,15 @@ class Engine(Server):
 
 
 def wait_until_ready(engines: Sequence[Server], progress: Callable[[str], None]) -> None:
+    """Wait until all are healthy, and meanwhile call `progress` with their latest log lines.
+
+    Raises:
+        AltKVError: One has exited, or is not up after `START_SECONDS`.
+    """
     started = time.monotonic()
     while waiting := [engine for engine in engines if not engine.is_ready()]:
-        if (elapsed := time.monotonic() - started) > START_SECONDS:
+        elapsed = time.monotonic() - started
+        if elapsed > START_SECONDS:
             late = waiting[0]
             raise AltKVError(
                 f"the {late.name} engine is not up after {elapsed:.0f} s: see {late.log}"
@@ -223,6 +278,7 @@ def wait_until_ready(engines: Sequence[Server], progress: Callable[[str], None])
 
 
 def stop_all(engines: Sequence[Server]) -> None:
+    """Stop them side by side, and wait until all have gone."""
     for engine in engines:
         engine.begin_stop()
     for engine in engines:

@@ -19,7 +19,9 @@ from altkv.vllm_plugin.compat.version import check_version
 
 
 @dataclass(frozen=True)
-class Result:
+class GenerateResult:
+    """What `altkv generate` reports. The fields are its JSON keys."""
+
     text: str
     token_ids: list[int]
     prompt_tokens: int
@@ -34,11 +36,26 @@ def run_generate(
     max_tokens: int,
     device: str,
     progress: Callable[[str], None],
-) -> Result:
+) -> GenerateResult:
+    """Start an engine for each side, complete one prompt through both, and stop them.
+
+    Args:
+        model: The model that both serve.
+        sides: Prefill's and decode's.
+        prompt: The text to complete.
+        max_tokens: How many tokens to generate, greedily.
+        device: "cpu" or "cuda".
+        progress: Called with a line about each stage.
+
+    Raises:
+        AltKVError: vLLM cannot run a side or refused the prompt, or an engine did not start.
+        TransferError: An engine failed, or the cache did not arrive.
+    """
     check_version()
     check_compatible(sides[0].spec, sides[1].spec)
     for side in sides:
-        if problem := next(_problems(side, device), None):
+        problem = next(_problems(side, device), None)
+        if problem:
             raise AltKVError(f"--{side.role}: {problem}")
     if not prompt:
         raise AltKVError("--prompt is empty: give some text to complete")
@@ -50,7 +67,7 @@ def run_generate(
         stack.callback(stop_all, engines)
         for side in sides:
             arguments = small_arguments(side, capacity)
-            if device == "cuda":  # vLLM checks that this share is free, though it takes no more
+            if device == "cuda":  # vLLM checks that this fraction is free, though it takes no more
                 arguments += ["--gpu-memory-utilization", "0.1"]
             env = small_environment(side, _gpus(side, sides) if device == "cuda" else None)
             engines.append(Engine(side.role, model.name, arguments, env, logs / f"{side.role}.log"))
@@ -58,7 +75,7 @@ def run_generate(
         progress("Generating")
         response = hand_over(*engines, prompt=prompt, max_tokens=max_tokens, ignore_eos=True)
         progress("Stopping the engines")
-    return Result(
+    return GenerateResult(
         text=response["choices"][0]["text"],
         token_ids=response["choices"][0]["token_ids"],
         prompt_tokens=response["usage"]["prompt_tokens"],
@@ -67,7 +84,7 @@ def run_generate(
 
 
 def _gpus(side: Side, sides: tuple[Side, Side]) -> list[str]:
-    """With too few GPUs, the two sides share them."""
+    """Return a side's `CUDA_VISIBLE_DEVICES`. With too few GPUs, the two sides share them."""
     count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = named.split(",") if named else [str(index) for index in range(count)]
@@ -76,5 +93,6 @@ def _gpus(side: Side, sides: tuple[Side, Side]) -> list[str]:
 
 def _problems(side: Side, device: str) -> Iterator[str]:
     yield from side_problems(side, device)
-    if device == "cuda" and (ranks := side.spec.ranks) > torch.cuda.device_count():
+    ranks = side.spec.ranks
+    if device == "cuda" and ranks > torch.cuda.device_count():
         yield f"vLLM needs a GPU for each of {ranks} ranks: use fewer, or pass --device cpu"

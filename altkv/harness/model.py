@@ -6,17 +6,26 @@ from typing import Any
 import torch
 
 # Weights large enough for every cached token to matter.
-COMMON = {"vocab_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.08}
+COMMON_SETTINGS = {"vocab_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.08}
 
 
 def save_seeded(kind: str, settings: dict[str, Any], folder: Path) -> str:
-    """A model of that transformers type with seeded weights. Its words are w0, w1 and so on."""
+    """Save a bf16 model with seeded weights, and a tokenizer whose words are w0, w1 and so on.
+
+    Args:
+        kind: Its `model_type` in transformers.
+        settings: Its config, over `COMMON_SETTINGS`.
+        folder: Where to save it.
+
+    Returns:
+        The path to give vLLM.
+    """
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    config = AutoConfig.for_model(kind, **COMMON | settings)
+    config = AutoConfig.for_model(kind, **COMMON_SETTINGS | settings)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for key, weight in model.named_parameters():

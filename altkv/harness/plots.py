@@ -14,7 +14,11 @@ FORMATS = (".png", ".svg", ".pdf")
 
 
 def plot_path(text: str) -> Path:
-    """Where to save a picture. Call this before the work, so that none is lost."""
+    """Return the path that `--plot` names. Call this before the work, so that none is lost.
+
+    Raises:
+        AltKVError: matplotlib is missing, or no picture can be saved there.
+    """
     path = Path(os.path.expanduser(text))
     check_extra("plots", "matplotlib", "--plot needs matplotlib")
     if path.suffix.lower() not in FORMATS or not os.path.isdir(path.parent) or os.path.isdir(path):
@@ -25,6 +29,7 @@ def plot_path(text: str) -> Path:
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
+    """Save in the format of the path's suffix, or raise `AltKVError`."""
     try:
         figure.savefig(path)
     except OSError as error:

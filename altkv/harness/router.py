@@ -7,7 +7,17 @@ from altkv.harness.engine import Engine
 
 
 def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
-    """Do what a router does for one greedy request, and return decode's response."""
+    """Do what a router does for one greedy request, and return decode's response.
+
+    Args:
+        prefill: Computes the prompt's cache.
+        decode: Receives it, and generates.
+        **request: The body of a `/v1/completions` request.
+
+    Raises:
+        AltKVError: An engine refused the request, or the prompt leaves nothing to move.
+        TransferError: An engine failed, or decode answered without receiving the cache.
+    """
     request = {"temperature": 0, "repetition_penalty": 1, "return_token_ids": True} | request
     first = prefill.complete(
         **request | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}

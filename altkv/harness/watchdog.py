@@ -14,8 +14,9 @@ GRACE_SECONDS = 10  # for the command to tidy up after SIGTERM
 
 
 def main(command: list[str]) -> None:
+    """Run `command`. Once it has ended, kill this process group, this process included."""
     if os.getpgrp() != os.getpid():
-        sys.exit("the leash must be started in a session of its own")
+        sys.exit("the watchdog must be started in a session of its own")
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
 
     def stop_at_end_of_input() -> None:

@@ -1,5 +1,6 @@
 """`altkv bench`: what it reports and what it refuses to. No test here depends on a time."""
 
+import importlib
 import itertools
 import json
 import subprocess
@@ -11,18 +12,18 @@ import torch
 
 import altkv
 import oracle
-from altkv.bench import reshard, sglang, write
+from altkv.bench import BENCHMARKS, reshard, sglang, transfer, write
 from altkv.bench.descriptors import contiguous_runs
-from altkv.bench.report import Report, Row, Timing
+from altkv.bench.report import BenchReport, BenchRow, Timing
 
 CPU = torch.device("cpu")
 
 
 def test_speedup_is_over_the_best_peer_and_never_over_altkv_or_the_ceiling():
     times = {"altkv": 4, "altkv Pallas": 1, "slow": 40, "fast": 8, "ceiling": 3}
-    rows = [Row("a", 1, {name: Timing.of([t - 1, t, t + 1]) for name, t in times.items()})]
-    rows.append(Row("alone", 1, {"altkv": Timing(1, 1, 1)}))
-    first, alone = Report("write", CPU, rows, {}).as_json()["rows"]
+    rows = [BenchRow("a", 1, {name: Timing.of([t - 1, t, t + 1]) for name, t in times.items()})]
+    rows.append(BenchRow("alone", 1, {"altkv": Timing(1, 1, 1)}))
+    first, alone = BenchReport("write", CPU, rows, {}).as_json()["rows"]
     assert (first["speedup"], first["best_peer"], first["of_ceiling"]) == (2, "fast", 0.75)
     assert first["microseconds"]["fast"] == {"median": 8, "low": 7.5, "high": 8.5}
     assert alone["speedup"] is None
@@ -43,14 +44,17 @@ def test_descriptors_move_the_request_in_the_fewest_runs(layout, lengths):
 
 
 def test_a_contender_that_is_wrong_is_never_timed(monkeypatch):
-    monkeypatch.setattr(write._Scene, "indexing", lambda scene, layer: None)
+    monkeypatch.setattr(write._WriteWorkload, "with_indexing", lambda work, layer: None)
     with pytest.raises(altkv.TransferError, match="torch indexing gave the wrong bytes"):
-        write.run(write.Case(2048, heads=1, head_dim=64), CPU, {})
+        write.measure_case(write.WriteCase(2048, heads=1, head_dim=64), CPU, {})
 
 
 @pytest.mark.parametrize(
     ("bench", "case"),
-    [(write, write.Case(2048, heads=1, head_dim=64)), (reshard, reshard.Case("bf16 to e4m3"))],
+    [
+        (write, write.WriteCase(2048, heads=1, head_dim=64)),
+        (reshard, reshard.ReshardCase("bf16 to e4m3")),
+    ],
     ids=["write", "reshard"],
 )
 def test_a_kernel_that_is_right_only_at_first_is_never_timed(bench, case, monkeypatch):
@@ -63,49 +67,79 @@ def test_a_kernel_that_is_right_only_at_first_is_never_timed(bench, case, monkey
     monkeypatch.setattr(bench, name, right_once)
     monkeypatch.setitem(reshard.TOKENS, "cpu", 64)
     with pytest.raises(altkv.TransferError, match="altkv gave the wrong bytes"):
-        bench.run(case, CPU, {})
+        bench.measure_case(case, CPU, {})
 
 
 def test_a_peer_that_is_not_installed_is_reported_as_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, reshard.POSTPROCESS.partition(":")[0], None)
     monkeypatch.setitem(reshard.TOKENS, "cpu", 64)
-    row = reshard.run(reshard.Case("HND to NHD"), CPU, missing := {})
+    row = reshard.measure_case(reshard.ReshardCase("HND to NHD"), CPU, missing := {})
     assert list(row.timings) == ["altkv", "torch indexing", "ceiling"]
     assert list(missing) == ["vLLM's post-processing"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("what", "case", "peer"),
-    [
-        ("write", "2048 tokens, 8 x 128, bf16, NHD", "torch indexing"),
-        ("reshard", "bf16 to e4m3", "torch indexing"),
-        ("transfer", "NHD, shuffled pool, 16", "NIXL descriptors"),
-    ],
-)
-def test_command(what, case, peer, device, tmp_path):
-    options = ["--quick", "--case", case, "--device", device, "--plot", tmp_path / "plot.svg"]
-    output = subprocess.check_output(
-        [sys.executable, "-m", "altkv", "bench", what, *options, "--json"]
+def test_command(device, tmp_path):
+    options = ["--quick", "--case", "NHD, shuffled pool, 16", "--device", device]
+    command = [sys.executable, "-m", "altkv", "bench", "transfer", *options]
+    report = json.loads(subprocess.check_output([*command, "--plot", tmp_path / "a.svg", "--json"]))
+    (row,) = report["rows"]
+    assert {"altkv", "altkv, no checksum", "NIXL descriptors", "ceiling"} <= set(
+        row["microseconds"]
     )
-    (row,) = json.loads(output)["rows"]
-    assert {"altkv", peer, "ceiling"} <= set(row["microseconds"])
-    medians = [row["microseconds"][name]["median"] for name in (row["best_peer"], "altkv")]
-    assert row["speedup"] == medians[0] / medians[1]
-    assert row.get("longest_run_bytes") == (512 if what == "transfer" else None)
-    assert row["case"] in (tmp_path / "plot.svg").read_text()
+    # Each of 16 tokens has 8 heads in 32 layers, and a head's K and V are 512 bytes.
+    assert (row["descriptors"], row["longest_run_bytes"], row["bytes"]) == (4096, 512, 2 << 20)
+    assert report["idle_percent"] is not None
+    assert row["case"] in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("what", "case", "nbytes"),
+    [("write", "16 tokens, 8 x 128, bf16, HND", 16 * 4096), ("reshard", "bf16 to e4m3", 6 << 20)],
+)
+def test_a_kernels_benchmark_prints_its_table(what, case, nbytes, device, run_here, monkeypatch):
+    monkeypatch.setitem(reshard.TOKENS, device, 64)
+    options = [what, "--quick", "--case", case, "--device", device]
+    (row,) = json.loads(run_here("bench", *options, "--json")[1])["rows"]
+    assert (row["case"], row["bytes"]) == (case, nbytes)
+    assert {"altkv", "torch indexing", "ceiling"} <= set(row["microseconds"])
+    status, out, _ = run_here("bench", *options)
+    assert (status, f"| {case} |" in out, "case, in µs" in out) == (0, True, True)
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_each_benchmark_has_cases_whose_names_differ(name):
+    benchmark = importlib.import_module(f"altkv.bench.{name}")
+    for device, quick in itertools.product(("cpu", "cuda"), (False, True)):
+        names = [str(case) for case in benchmark.cases(torch.device(device), quick)]
+        assert len(set(names)) == len(names) > 1
+
+
+@pytest.mark.slow
+def test_a_transfer_that_leaves_out_one_descriptor_is_never_timed(monkeypatch):
+    monkeypatch.setattr(transfer, "contiguous_runs", lambda *args: contiguous_runs(*args)[1:])
+    report = BenchReport("transfer", CPU)
+    with pytest.raises(altkv.TransferError, match="NIXL descriptors gave the wrong bytes"):
+        transfer.measure(report, [transfer.TransferCase("HND", "used", 16)], print)
+    assert not report.rows
 
 
 def test_sglang_is_reported_as_missing_where_it_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, sglang.MODULE, None)
     monkeypatch.setitem(reshard.TOKENS, "cpu", 64)
-    row = reshard.run(reshard.Case("NHD to staging, 4 of 8 heads"), CPU, missing := {})
+    row = reshard.measure_case(
+        reshard.ReshardCase("NHD to staging, 4 of 8 heads"), CPU, missing := {}
+    )
     assert list(row.timings) == ["altkv", "torch indexing", "ceiling"]
     assert list(missing) == ["SGLang's staging"]
 
 
-@pytest.mark.parametrize("case", [write.Case(16, dtype="fp8"), write.Case(16, 1, write.LATENT)])
+@pytest.mark.parametrize(
+    "case", [write.WriteCase(16, dtype="fp8"), write.WriteCase(16, 1, write.LATENT)]
+)
 def test_host_time_is_of_a_call_that_writes_as_vllm_would(case, monkeypatch):
-    monkeypatch.setitem(write.MAX_LAYERS, "cpu", 2)
-    scene = write._Scene(case, CPU)
-    assert torch.equal(scene.result_of(write._in_vllm(scene, {})), scene.result_of(scene.indexing))
+    monkeypatch.setitem(write.MAX_ROTATED_LAYERS, "cpu", 2)
+    work = write._WriteWorkload(case, CPU)
+    assert torch.equal(
+        work.result_of(write._altkv_in_vllm(work, {})), work.result_of(work.with_indexing)
+    )

@@ -10,10 +10,10 @@ import torch
 
 import altkv
 from altkv.bench import engines, handover
-from altkv.bench.pair import Counts, Round
-from altkv.bench.report import Report
+from altkv.bench.pair import EngineCounts, HandoverRound
+from altkv.bench.report import BenchReport
 from altkv.bench.traffic import gaps_before_joining
-from altkv.harness.engine import Engine, log_folder
+from altkv.harness.engine import Engine
 
 CPU = torch.device("cpu")
 real_engines = pytest.mark.skipif(
@@ -22,19 +22,19 @@ real_engines = pytest.mark.skipif(
 
 
 def samples(*seconds, step, runs=(3, 4), gaps=()):
-    rounds = [Round(100, 100 + wait, step, runs) for wait in seconds]
-    return handover.Samples(rounds, list(gaps), [Counts(0, 0, 64 * len(rounds), 0, 0)])
+    rounds = [HandoverRound(100, 100 + wait, step, runs) for wait in seconds]
+    return handover.Samples(rounds, list(gaps), [EngineCounts(0, 0, 64 * len(rounds), 0, 0)])
 
 
-def rows_of(case, found):
-    rows, remark = handover.summarise(case, 64, found)
-    return Report("handover", CPU, rows, {}).as_json()["rows"], remark
+def rows_of(case, taken):
+    rows, remark = handover.summarise(case, 64, taken)
+    return BenchReport("handover", CPU, rows, {}).as_json()["rows"], remark
 
 
 def test_the_step_of_an_engine_with_nothing_to_receive_is_taken_off_every_contender():
-    found = {"altkv": samples(3, 4, 5, step=3), "peer": samples(10, step=1)}
-    found["ceiling"] = samples(3, 3, step=2, runs=None)
-    (row,), remark = rows_of(handover.Case("used", 128), found)
+    taken = {"altkv": samples(3, 4, 5, step=3), "peer": samples(10, step=1)}
+    taken["ceiling"] = samples(3, 3, step=2, runs=None)
+    (row,), remark = rows_of(handover.HandoverCase("used", 128), taken)
     assert (row["speedup"], row["of_ceiling"], row["less_microseconds"]) == (4, 0.5, 2e6)
     assert row["microseconds"]["altkv"] == {"median": 2e6, "low": 1.5e6, "high": 2.5e6}
     assert row["contenders"]["altkv"]["raw_microseconds"] == [3e6, 4e6, 5e6]
@@ -42,17 +42,17 @@ def test_the_step_of_an_engine_with_nothing_to_receive_is_taken_off_every_conten
 
 
 def test_a_step_longer_than_a_handover_is_left_in_and_the_report_says_so():
-    found = {"altkv": samples(1, step=1), "peer": samples(4, step=1)}
-    found["ceiling"] = samples(3, step=2, runs=None)
-    (row,), remark = rows_of(handover.Case("used", 128), found)
+    taken = {"altkv": samples(1, step=1), "peer": samples(4, step=1)}
+    taken["ceiling"] = samples(3, step=2, runs=None)
+    (row,), remark = rows_of(handover.HandoverCase("used", 128), taken)
     assert (row["speedup"], row["less_microseconds"]) == (4, 0)
     assert "varies too much" in remark
 
 
 def test_the_other_requests_longest_wait_in_each_round_has_a_row_of_its_own():
     waits = {"altkv": [[1, 2], [4, 1]], "peer": [[1, 9, 1], [9]], "ceiling": [[1], [1]]}
-    found = {name: samples(5, 5, step=1, gaps=gaps) for name, gaps in waits.items()}
-    (first, second), _ = rows_of(handover.Case("used", 128, handover.DECODE_BUSY), found)
+    taken = {name: samples(5, 5, step=1, gaps=gaps) for name, gaps in waits.items()}
+    (first, second), _ = rows_of(handover.HandoverCase("used", 128, handover.DECODE_BUSY), taken)
     assert first["contenders"]["altkv"]["others_mean_gap_microseconds"] == 2e6
     assert (second["microseconds"]["altkv"]["median"], second["speedup"]) == (3e6, 3)
 
@@ -62,16 +62,6 @@ def test_the_other_requests_longest_wait_in_each_round_has_a_row_of_its_own():
 )
 def test_gaps_stop_before_the_step_that_the_new_request_joins(start, end, gaps):
     assert gaps_before_joining([0, 1, 3, 6, 10, 20, 30], start, end) == gaps
-
-
-def test_logs_are_kept_only_if_a_message_points_to_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    missing = {"one": "it needs a GPU"}
-    with log_folder(missing.values()):
-        pass
-    with log_folder(missing.values()) as folder:
-        missing["another"] = f"see {folder / 'its.log'}"
-    assert list(tmp_path.iterdir()) == [folder]
 
 
 @pytest.mark.slow
@@ -101,23 +91,29 @@ def test_command(device, tmp_path):
     for row in report["rows"]:
         assert set(row["microseconds"]) == {"altkv", row["best_peer"], "ceiling"}
         assert row["case"] in (tmp_path / "plot.svg").read_text()
-    ours, theirs = (row["contenders"][name] for name in ("altkv", row["best_peer"]))
-    assert ours["block_runs"] == theirs["block_runs"]
-    assert min(ours["block_runs"]) > 4
-    assert theirs["descriptors"] >= max(theirs["block_runs"]) * engines.SETUPS[device].spec.layers
+    by_altkv, by_peer = (row["contenders"][name] for name in ("altkv", row["best_peer"]))
+    assert by_altkv["block_runs"] == by_peer["block_runs"]
+    assert min(by_altkv["block_runs"]) > 4
+    assert by_peer["descriptors"] >= max(by_peer["block_runs"]) * engines.SETUPS[device].spec.layers
 
 
 @real_engines
 @pytest.mark.slow
 def test_a_peer_that_cannot_start_is_missing_and_the_rest_go_on(tmp_path, monkeypatch):
-    unknown = engines.Connector("unknown", "NoSuchConnector")
-    monkeypatch.setattr(handover, "CONNECTORS", [engines.ALTKV, unknown, engines.PUSH])
+    unknown = engines.ConnectorChoice("unknown", "NoSuchConnector")
+    monkeypatch.setattr(handover, "CONNECTORS", [engines.ALTKV_CONNECTOR, unknown, engines.PUSH])
     monkeypatch.setattr(handover, "TURNS", 1)
-    cases = [handover.Case("fresh", 128, load) for load in handover.TURN_SECONDS]
-    handover.fill(report := Report("handover", CPU, [], {}), cases, tmp_path, print)
+    cases = [handover.HandoverCase("fresh", 128, load) for load in handover.TURN_SECONDS]
+    report = BenchReport("handover", CPU)
+    handover.fill(report, cases, tmp_path, print)
     assert list(report.missing) == ["unknown"]
     assert "NoSuchConnector" in report.missing["unknown"]
-    assert report.names == ["altkv", engines.PUSH.name, f"{engines.PUSH.name}, early", "ceiling"]
+    assert report.contenders == [
+        "altkv",
+        engines.PUSH.name,
+        f"{engines.PUSH.name}, early",
+        "ceiling",
+    ]
     assert len(report.rows) == 4
     assert report.rows[0].facts["contenders"]["altkv"]["block_runs"] == [1, 1]
 
@@ -133,8 +129,8 @@ def test_a_connector_that_delivers_the_wrong_cache_is_never_timed(tmp_path, monk
     (tmp_path / "spoil").touch()
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(os.path.dirname(__file__)), prepend=os.pathsep)
     monkeypatch.setattr(engines, "Engine", spoiling)
-    monkeypatch.setattr(handover, "CONNECTORS", [engines.ALTKV])
-    report = Report("handover", CPU, [], {})
+    monkeypatch.setattr(handover, "CONNECTORS", [engines.ALTKV_CONNECTOR])
+    report = BenchReport("handover", CPU)
     with pytest.raises(altkv.TransferError, match="log-probabilities are off"):
-        handover.fill(report, [handover.Case("fresh", 128)], tmp_path, print)
+        handover.fill(report, [handover.HandoverCase("fresh", 128)], tmp_path, print)
     assert not report.rows

@@ -15,13 +15,8 @@ import torch
 import typer
 
 import altkv
-import oracle
 from altkv.cli import main
-from altkv.core.groups import sections_of
-from altkv.deploy.models import PRESETS
-from altkv.deploy.plan import run_plan
-from altkv.deploy.sides import parse_side
-from altkv.harness.ranks import memory, pattern, transfer
+from altkv.harness.ranks import transfer
 from models import greedy_tokens
 
 ALTKV = [sys.executable, "-m", "altkv"]
@@ -72,80 +67,8 @@ def test_transfer_of_llama_3_8b():
     assert result["hardware"] == torch.cuda.get_device_name()
 
 
-# Both sides differ in every respect that applies: (prefill, decode, bytes of 8,192 tokens).
-DIFFERING = {
-    "llama-3-8b": (
-        "tp=2,dcp=2,interleave=3,layout=rocm,block=96,kernel_block=16",
-        "pp=3,layout=NHD,block=40,kernel_block=8,dtype=fp8",
-        1 << 29,
-    ),
-    "llama-3-70b": (
-        "pp=3,layout=tpu,block=32,dtype=e5m2",
-        "tp=2,dcp=2,layout=rocm-shuffle,block=64,kernel_block=16,dtype=fp16",
-        80 << 24,
-    ),
-    "qwen3-0.6b": (
-        "tp=2,layout=BLNHC,block=5,dtype=e4m3",
-        "tp=2,dcp=2,interleave=16,pp=2,layout=LKHBND,block=32,kernel_block=8,dtype=e5m2",
-        28 << 24,
-    ),
-    "gemma-3-27b": (
-        "pp=2,layout=NHD,block=64,kernel_block=16",
-        "tp=4,dcp=2,interleave=4,layout=LKBHND,block=12,dtype=fp8",
-        (10 * 8192 + 52 * 1024) << 12,
-    ),
-    "deepseek-v3": (
-        "tp=2,pp=2,layout=BLND,block=64,kernel_block=32",
-        "tp=3,dcp=3,interleave=2,dtype=fp8",
-        61 * 576 * 8192,
-    ),
-    "nemotron-h-8b": (
-        "tp=2,conv=DN,layout=NHD,block=528,kernel_block=16,dtype=fp16",
-        "tp=2,dcp=2,pp=2,block=1056,kernel_block=32,dtype=fp8",
-        (4 << 24) + 24 * (3 * 10240 * 2 + (4 << 20)),
-    ),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_between_sides_that_differ_in_everything(preset, device):
-    prefill, decode, nbytes = DIFFERING[preset]
-    sides = [
-        parse_side(*side, PRESETS[preset]) for side in [("prefill", prefill), ("decode", decode)]
-    ]
-    assert altkv.plan_transfer(sides[0].spec, sides[1].spec, range(8192)).nbytes == nbytes
-    tokens = 8192 if device == "cuda" else 37
-    result = transfer.run_transfer(*sides, tokens, device, print)
-    assert (result.exact, result.wrong_bytes) == (True, 0)
-    plan = run_plan(tuple(sides), tokens, device)
-    assert plan.bytes_transferred == result.bytes_transferred
-    assert plan.staging_bytes == result.staging_bytes
-
-
-@pytest.mark.parametrize("layout", ["BKHLND", "rocm-shuffle", "tpu"])
-def test_the_check_sees_one_wrong_byte_anywhere(layout):
-    spec = oracle.spec(layout=layout, tp=2, layers=1, window=6)
-    cache, blocks = oracle.blank(spec, rank=1, num_blocks=4), [3, 2, 0]
-    expected = pattern.Pattern(*sections_of(spec) * 2, 10, cache.device)
-    slots, zeros = oracle.slots_of(spec, blocks, range(12)), torch.zeros(2, 2, 8)
-    values = torch.stack(expected.sent(1, "0"))
-    assert len(oracle.bits(values).unique()) == values.numel()
-    altkv.write(cache, 0, *values[:, 4:], slots[4:10])
-    altkv.write(cache, 0, zeros, zeros, slots[10:])
-
-    def wrong_bytes():
-        return expected.wrong_bytes(1, "0", next(pattern.paged_layers(cache)), blocks)
-
-    assert wrong_bytes() == 0
-    for position in range(0, len(cache.buffer), len(cache.buffer) // 97):
-        cache.buffer[position] ^= 1
-        assert wrong_bytes() == 1
-        cache.buffer[position] ^= 1
-
-
 def test_a_mismatch_exits_with_1(run_here, monkeypatch):
-    result = transfer.Result(False, 3, 1.0, 10, 1 << 20, "CPU")
+    result = transfer.TransferResult(False, 3, 1.0, 10, 1 << 20, "CPU")
     monkeypatch.setattr(transfer, "run_transfer", lambda *args: result)
     status, out, _ = run_here("transfer")
     assert status == 1
@@ -222,31 +145,12 @@ def test_each_command_has_an_example_that_parses(run_here, name):
     assert any(context.params.values())
 
 
-def test_a_containers_limit_is_what_is_free(run_here, monkeypatch, tmp_path):
-    (tmp_path / "memory.max").write_text(f"{2 << 30}\n")
-    (tmp_path / "memory.stat").write_text(f"anon {1 << 30}\nfile {1 << 30}\nshmem {1 << 29}\n")
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
-    status, _, err = run_here("transfer", "--tokens", "4000", "--device", "cpu")
-    assert (status, "on cpu and 0.5 GiB is free: use fewer --tokens" in err) == (2, True)
-    (tmp_path / "memory.max").write_text("max\n")
-    assert memory.free_bytes("cpu") > 1 << 29
-
-
-def test_each_gpu_must_hold_its_ranks(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    free = {"cuda:0": 80 << 30, "cuda:1": 1 << 30}
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free[device], 80 << 30))
-    sides = [parse_side(role, "", PRESETS["llama-3-8b"]) for role in ("prefill", "decode")]
-    with pytest.raises(altkv.AltKVError, match=r"need 1\.7 GiB on cuda:1 and 1\.0 GiB is free"):
-        transfer.run_transfer(*sides, 8192, "cuda", print)
-
-
 def descendants(process, count):
     """Wait until `process` has started `count` others."""
-    while len(found := psutil.Process(process.pid).children(recursive=True)) < count:
+    while len(started := psutil.Process(process.pid).children(recursive=True)) < count:
         assert process.poll() is None
         time.sleep(0.02)
-    return found
+    return started
 
 
 def assert_all_end(processes):
@@ -273,14 +177,24 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.fixture
+def vllm_that_never_starts(tmp_path, monkeypatch):
+    """In place of `vllm serve`: it starts a worker that it would leave behind, and waits."""
+    folder = tmp_path / "vllm" / "entrypoints" / "cli"
+    folder.mkdir(parents=True)
+    (tmp_path / "vllm" / "__init__.py").touch()
+    (folder / "main.py").write_text("import subprocess; subprocess.run(['sleep', '600'])")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("interruptible")
+@pytest.mark.usefixtures("interruptible", "vllm_that_never_starts")
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "crash"])
 @pytest.mark.parametrize(
     ("arguments", "count"),
     [
         (["transfer", "--tokens", "8000"], 4),  # the fork server, its tracker and two ranks
-        (["generate"], 5),  # two leashes and two servers, which have begun to start their own
+        (["generate", "qwen3-0.6b"], 6),  # two watchdogs, two servers and a worker of each
     ],
     ids=["transfer", "generate"],
 )

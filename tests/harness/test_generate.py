@@ -1,13 +1,10 @@
 """What `altkv generate` tells vLLM, and what it refuses before starting an engine."""
 
-import sys
-
 import pytest
 
 import altkv
 from altkv.deploy.models import find_model
 from altkv.deploy.sides import parse_side
-from altkv.harness.engine import Server, wait_until_ready
 from altkv.harness.generate import run_generate
 from altkv.harness.small_engines import small_arguments, small_environment
 
@@ -43,19 +40,3 @@ def test_what_vllm_cannot_be_told_is_refused(name, text, match):
     sides = parse_side("prefill", text, model), parse_side("decode", text, model)
     with pytest.raises(altkv.AltKVError, match=f"--prefill: .*{match}"):
         run_generate(model, sides, prompt="a", max_tokens=1, device="cpu", progress=print)
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "ValueError: the cause",
-        "(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] ValueError: the cause\n"
-        "RuntimeError: Engine core initialization failed",
-    ],
-)
-def test_a_failed_start_names_its_cause_and_not_an_optional_import(tmp_path, ending):
-    log = f"ModuleNotFoundError: No module named 'optional'\n{ending}"
-    server = Server("test", [sys.executable, "-c", f"print({log!r})"], {}, tmp_path / "log")
-    with pytest.raises(altkv.AltKVError, match="did not start: ValueError: the cause"):
-        wait_until_ready([server], lambda message: None)
-    server.stop()

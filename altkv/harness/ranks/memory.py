@@ -1,4 +1,4 @@
-"""Whether `altkv transfer` fits in memory. On the CPU, running out would kill some process."""
+"""Whether a transfer's ranks fit in memory. On the CPU, running out would kill some process."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,21 +8,23 @@ import psutil
 import torch
 
 from altkv.core.groups import sections_of
-from altkv.deploy.sides import staging_bytes
+from altkv.core.layout import Layout
 from altkv.errors import AltKVError
-from altkv.harness.ranks.holders import cache_bytes
-from altkv.harness.ranks.rank import Job
+from altkv.harness.ranks.rank import RankConfig
 
 CGROUP = Path("/sys/fs/cgroup")
 SCRATCH_BYTES = 24  # for each element of the layer that a rank is making or checking: 3 of int64
 
 
-def check_memory(jobs: Sequence[Job]) -> None:
+def check_memory(configs: Sequence[RankConfig], num_tokens: int, staging_bytes: int) -> None:
+    """Raise `AltKVError` unless each device has room for its ranks' caches, staging and checks."""
     needed: Counter[str] = Counter()
-    for job in jobs:
-        needed[job.device] += _rank_bytes(job)
+    for config in configs:
+        needed[config.device] += _cache_bytes(config) + _scratch_bytes(config, num_tokens)
+        needed[config.device] += staging_bytes
     for device, size in needed.items():
-        if size > (free := free_bytes(device)):
+        free = free_bytes(device)
+        if size > free:
             raise AltKVError(
                 f"the ranks need {size / 2**30:,.1f} GiB on {device} and {free / 2**30:,.1f} GiB "
                 "is free: use fewer --tokens, or smaller blocks"
@@ -30,6 +32,7 @@ def check_memory(jobs: Sequence[Job]) -> None:
 
 
 def free_bytes(device: str) -> int:
+    """Return the free memory of a GPU, or for "cpu", of the host or this container."""
     if device != "cpu":
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
@@ -41,11 +44,15 @@ def free_bytes(device: str) -> int:
     return min(free, limit - int(used["anon"]) - int(used["shmem"]))
 
 
-def _rank_bytes(job: Job) -> int:
-    specs = [section.spec for section in sections_of(job.side.spec) if not section.state]
-    row = max((len(s.heads(job.rank)) * max(s.widths) // s.dcp for s in specs), default=0)
-    return (
-        cache_bytes(job.side, job.rank, job.num_tokens)
-        + staging_bytes(job.sides, torch.device(job.device).type)
-        + SCRATCH_BYTES * row * job.num_tokens
-    )
+def _cache_bytes(config: RankConfig) -> int:
+    total = 0
+    for section in sections_of(config.spec):
+        shape = section.spec.shape(config.pool_blocks[section.group], config.rank)
+        total += Layout.parse(section.spec.layout).extent(shape) * shape.itemsize
+    return total
+
+
+def _scratch_bytes(config: RankConfig, num_tokens: int) -> int:
+    specs = [section.spec for section in sections_of(config.spec) if not section.state]
+    row_elements = [len(spec.heads(config.rank)) * max(spec.widths) // spec.dcp for spec in specs]
+    return SCRATCH_BYTES * max(row_elements, default=0) * num_tokens

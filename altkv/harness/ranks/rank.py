@@ -1,111 +1,156 @@
-"""One rank of `altkv transfer`, in a process of its own. It reports to its parent at each stage."""
+"""One rank of a local transfer: what runs in each process of a `RankGroup`."""
 
-import threading
+import contextlib
+import socket
+import struct
 import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
-from altkv.core.groups import sections_of
-from altkv.deploy.sides import Side, staging_bytes
-from altkv.errors import AltKVError
-from altkv.harness.ranks.holders import TorchHolder, make_holder
-from altkv.harness.ranks.pattern import Pattern
-from altkv.harness.ranks.sockets import tcp_bytes_received
+from altkv.core.groups import AnySpec, MixedSpec, sections_of
+from altkv.harness.ranks.holders import holder_class
+from altkv.harness.ranks.pattern import Pattern, slots_of
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 
-MODEL = "altkv transfer"
-PATIENCE_SECONDS = 600.0  # the parent watches for ranks that die; an interpreted kernel is slow
+_TCP_INFO = struct.Struct("128xQ")  # Linux's tcp_info, up to tcpi_bytes_received
 
 
 @dataclass(frozen=True)
-class Job:
-    sides: tuple[Side, Side]
-    side: Side  # this rank's
+class RankConfig:
+    """What a rank allocates, and where it runs."""
+
+    role: str  # "prefill" sends and "decode" receives
     rank: int
-    device: str
-    threads: int
-    num_tokens: int
-    warm_up: int  # tokens
+    specs: tuple[AnySpec, AnySpec]  # prefill's and decode's
+    pool_blocks: tuple[int, ...]  # for each group
+    device: str  # "cpu", or with an index, as in "cuda:0"
+    backend: str | None = None
+    threads: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.role} rank {self.rank}"
+
+    @property
+    def sends(self) -> bool:
+        """Whether this is a sender."""
+        return self.role == "prefill"
+
+    @property
+    def spec(self) -> AnySpec:
+        """The cache of this rank's side."""
+        return self.specs[0 if self.sends else 1]
 
 
 class Arrival(NamedTuple):
-    started: float  # on the monotonic clock, which the processes of one host share
+    """One timed receive, on the monotonic clock, which the processes of a host share."""
+
+    started: float
     ended: float
     nbytes: int
     staging_bytes: int
-    tcp_bytes: int | None
 
 
-def run_rank(parent: Connection, job: Job) -> None:
-    torch.set_num_threads(job.threads)
-    try:
-        if job.device != "cpu":
-            torch.cuda.set_device(job.device)
-        holder = make_holder(job.side, job.rank, job.num_tokens, torch.device(job.device))
-        (_send if job.side.role == "prefill" else _receive)(job, holder, parent)
-    except AltKVError as error:
-        parent.send(error)
-    except torch.OutOfMemoryError:
-        parent.send(AltKVError(f"{job.device} ran out of memory: use fewer --tokens"))
-    threading.Event().wait()  # until the parent ends every rank
+class Rank:
+    """A cache with one request in it, and the senders or receivers that share that cache.
 
+    It lives on the main thread of a process of its own, and a `RankGroup` calls its methods.
+    """
 
-def _settings(job: Job) -> dict[str, Any]:
-    return {
-        "model": MODEL,
-        "backend": job.side.backend,
-        "timeout_seconds": PATIENCE_SECONDS,
-        "staging_bytes": staging_bytes(job.sides, torch.device(job.device).type),
-    }
+    def __init__(self, config: RankConfig) -> None:
+        self.config = config
+        self._device = torch.device(config.device)
+        self.holder = holder_class(config.spec, config.backend)(
+            config.spec, config.rank, config.pool_blocks, self._device, config.backend
+        )
+        self.endpoints: list[Any] = []
+        self._leases: list[tuple[Sender, Future[Any]]] = []
+        self._tables: Sequence[list[int]] = ()
+        self._num_tokens = 0
 
+    def open_endpoint(self, settings: Mapping[str, Any]) -> str | None:
+        """Append a sender or receiver to `endpoints`, and return a sender's address."""
+        kind = Sender if self.config.sends else Receiver
+        endpoint = kind(self.holder.cache, backend=self.config.backend, **settings)
+        self.endpoints.append(endpoint)
+        return endpoint.address if isinstance(endpoint, Sender) else None
 
-def _patterns(job: Job) -> list[Pattern]:
-    pairs = zip(*(sections_of(side.spec) for side in job.sides), strict=True)
-    return [Pattern(src, dst, job.num_tokens, torch.device(job.device)) for src, dst in pairs]
+    def set_request(self, tables: Sequence[list[int]], num_tokens: int) -> None:
+        """Wipe the cache, and note the request's blocks in each group. A sender fills them."""
+        self._tables = tables
+        self._num_tokens = num_tokens
+        self.wipe()
+        if not self.config.sends:
+            return
+        for section, pattern in enumerate(self._patterns()):
+            spec = pattern.src.spec
+            slots = slots_of(tables[pattern.src.group], spec.block_size, torch.device("cpu"))
+            for layer, name in enumerate(spec.holding(self.config.rank).layers):
+                parts = pattern.sent(self.config.rank, name)
+                self.holder.write(section, layer, parts, slots[: len(parts[0])])
+        self._synchronize()
 
+    def wipe(self) -> None:
+        """Fill the cache with the sentinel, so that an earlier move cannot hide a fault."""
+        self.holder.wipe()
+        self._synchronize()
 
-def _send(job: Job, holder: TorchHolder, parent: Connection) -> None:
-    for section, pattern in enumerate(_patterns(job)):
-        spec, table = pattern.src.spec, torch.tensor(holder.tables[pattern.src.group])
-        slots = (table[:, None] * spec.block_size + torch.arange(spec.block_size)).flatten()
-        for layer, name in enumerate(spec.holding(job.rank).layers):
-            rows = pattern.sent(job.rank, name)
-            holder.write(section, layer, rows, slots[: len(rows[0])])
+    def offer(self, ticket: str, endpoint: int = 0) -> None:
+        """Offer the request on one of the senders."""
+        sender = self.endpoints[endpoint]
+        self._leases.append((sender, sender.offer(ticket, self._blocks, self._num_tokens)))
 
-    blocks = holder.blocks
-    with Sender(holder.cache, lease_seconds=PATIENCE_SECONDS, **_settings(job)) as sender:
-        leases = [sender.offer(ticket, blocks, job.num_tokens) for ticket in ("warm-up", "timed")]
-        parent.send(sender.address)
-        for future in leases:
-            holder.wait(sender, future)
-        parent.recv()  # never sent: closing would take the receivers' counts of TCP bytes with it
+    def serve_offers(self) -> None:
+        """Return once every offer has ended. A JAX cache sends only during this call."""
+        for sender, lease in self._leases:
+            self.holder.wait(sender, lease)
 
-
-def _receive(job: Job, holder: TorchHolder, parent: Connection) -> None:
-    blocks, tokens = holder.blocks, range(job.num_tokens)
-    with Receiver(holder.cache, **_settings(job)) as receiver:
-        senders = parent.recv()
-        # Connect and compile, then wipe what that moved so that it cannot hide a fault.
-        holder.wait(receiver, receiver.receive("warm-up", senders, blocks, tokens[-job.warm_up :]))
-        holder.wipe()
-        before = tcp_bytes_received()
-        parent.send(None)
-
-        parent.recv()
+    def receive(
+        self, ticket: str, senders: Sequence[str], tokens: range, endpoint: int = 0
+    ) -> Arrival:
+        """Receive those tokens of the request, timed from the call of `receive` to its result."""
+        receiver = self.endpoints[endpoint]
+        blocks = self._blocks
         started = time.monotonic()
-        nbytes = holder.wait(receiver, receiver.receive("timed", senders, blocks, tokens))
-        ended = time.monotonic()
-        # The handshake has come over TCP, so a count of 0 means that the kernel keeps none.
-        over_tcp = tcp_bytes_received() - before if before else None
-        parent.send(Arrival(started, ended, nbytes, receiver.staging_bytes, over_tcp))
+        nbytes = self.holder.wait(receiver, receiver.receive(ticket, senders, blocks, tokens))
+        return Arrival(started, time.monotonic(), nbytes, receiver.staging_bytes)
 
-        parent.recv()  # checking would slow the ranks that are still receiving
-        patterns, wrong = _patterns(job), 0
-        for section, name, parts in holder.layers():
-            table = holder.tables[patterns[section].dst.group]
-            wrong += patterns[section].wrong_bytes(job.rank, name, parts, table)
-        parent.send(wrong)
+    def wrong_bytes(self) -> int:
+        """Count the bytes of a receiver's whole pool that differ from what the request leaves."""
+        patterns = self._patterns()
+        wrong = 0
+        for section, name, parts in self.holder.layers():
+            pattern = patterns[section]
+            table = self._tables[pattern.dst.group]
+            wrong += pattern.wrong_bytes(self.config.rank, name, parts, table)
+        return wrong
+
+    def tcp_bytes_received(self) -> int:
+        """Return Linux's count for all open TCP connections. UCX does not name its transport."""
+        total = 0
+        for connection in psutil.Process().net_connections("tcp"):
+            with (
+                contextlib.suppress(OSError, struct.error),  # closed since, or no count is kept
+                socket.fromfd(connection.fd, connection.family, connection.type) as copy,
+            ):
+                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                total += _TCP_INFO.unpack(info)[0]
+        return total
+
+    @property
+    def _blocks(self) -> Any:
+        """The request's tables as an endpoint takes them: a list of them only for a mixed cache."""
+        return self._tables if isinstance(self.config.spec, MixedSpec) else self._tables[0]
+
+    def _patterns(self) -> list[Pattern]:
+        pairs = zip(*map(sections_of, self.config.specs), strict=True)
+        return [Pattern(src, dst, self._num_tokens, self._device) for src, dst in pairs]
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
