@@ -60,13 +60,13 @@ def check(
     else:
         names = dict.fromkeys(check_backend(name) for name in backend or MODULES)
         targets = [Target("backend", name) for name in names]
-    usual = BACKEND_CASES if targets[0].option == "backend" else KERNEL_CASES
+    default_cases = BACKEND_CASES if targets[0].option == "backend" else KERNEL_CASES
 
     with show_progress() as progress:
         report = run_check(
             targets,
             choose_device(device, gpus_wanted=1),
-            cases=usual if cases is None else cases,
+            cases=default_cases if cases is None else cases,
             seed=seed,
             dtypes=dtype or (),
             layouts=layout or (),

@@ -48,6 +48,8 @@ def _options(
 
 
 def main() -> None:
+    """Run the command in `sys.argv` and exit. An `AltKVError` is printed as one message."""
+    # Exit by an exception, so that the processes that a command started are stopped.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -13,16 +13,19 @@ from altkv.deploy.models import PRESETS, find_model
 from altkv.deploy.sides import KEYS, Side, parse_side
 from altkv.harness.plots import plot_path
 
-MAX_TOKENS = 1 << 24
+MAX_OPTION_TOKENS = 1 << 24
 
 
 class Device(enum.StrEnum):
+    """The values of `--device`."""
+
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
 
 
 def device_option(help: str, choices: Sequence[str] = tuple(Device)) -> Any:
+    """Declare a `--device` option that takes one of `choices`."""
     return typer.Option(
         help=help,
         metavar="|".join(choices),
@@ -30,7 +33,8 @@ def device_option(help: str, choices: Sequence[str] = tuple(Device)) -> Any:
     )
 
 
-def number_option(name: str, help: str, *, low: int = 1, high: int = MAX_TOKENS) -> Any:
+def number_option(name: str, help: str, *, low: int = 1, high: int = MAX_OPTION_TOKENS) -> Any:
+    """Declare an option that takes a whole number from `low` to `high`."""
     return typer.Option(
         name,
         help=help,
@@ -44,13 +48,13 @@ SIDE_HELP = (
     f"Any of {', '.join(KEYS)}, as in tp=2,layout=NHD,block=32. "
     "Left out, they mean one rank, HND, block 16, the model's dtype and the device's backend."
 )
-Typed = list[str] | None  # an option that is repeated adds to the side
-Prefill = Annotated[Typed, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
-Decode = Annotated[Typed, typer.Option(metavar="SIDE", help="The receiving engine, likewise.")]
+SideText = list[str] | None  # an option that is repeated adds to the side
+Prefill = Annotated[SideText, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]
+Decode = Annotated[SideText, typer.Option(metavar="SIDE", help="The receiving engine, likewise.")]
 AnyGpu = Annotated[Device, device_option("auto means the GPU if there is one.")]
 ModelName = Annotated[str, typer.Option(metavar="NAME", help=MODEL_HELP)]
 Tokens = Annotated[
-    int, number_option("--tokens", f"Tokens in the request, at most {MAX_TOKENS:,}.")
+    int, number_option("--tokens", f"Tokens in the request, at most {MAX_OPTION_TOKENS:,}.")
 ]
 Plot = Annotated[
     Path | None,
@@ -59,7 +63,8 @@ Plot = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def read_sides(name: str, prefill: Typed, decode: Typed) -> tuple[Model, tuple[Side, Side]]:
+def read_sides(name: str, prefill: SideText, decode: SideText) -> tuple[Model, tuple[Side, Side]]:
+    """Return the model and the two sides that the options name, or raise `AltKVError`."""
     model = find_model(name)
     return model, (
         parse_side("prefill", ",".join(prefill or ()), model),
@@ -68,6 +73,11 @@ def read_sides(name: str, prefill: Typed, decode: Typed) -> tuple[Model, tuple[S
 
 
 def choose_device(device: Device, *, gpus_wanted: int) -> str:
+    """Return "cpu" or "cuda". `auto` takes the GPUs if there are at least `gpus_wanted`.
+
+    Raises:
+        AltKVError: "cuda" was asked for, and torch has no GPU.
+    """
     import torch
 
     from altkv.cache.paged import check_device

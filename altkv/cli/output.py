@@ -16,17 +16,19 @@ from altkv.deploy.configs import Model
 from altkv.deploy.serve import is_unprintable
 from altkv.deploy.sides import Side
 
-FAILED, REFUSED = 1, 2
+FAILED = 1  # the exit status for a mismatch, a failed transfer or a problem found
+REFUSED = 2  # for bad input
 PLAIN_PROGRESS_SECONDS = 10
 TABLE_WIDTH = 250  # a narrow terminal must not cut figures
 
 # Names from users are printed as they are, never as markup.
 _console = partial(Console, markup=False, highlight=False, emoji=False)
-stdout, stderr = _console(), _console(stderr=True)
+stdout = _console()
+stderr = _console(stderr=True)
 
 
 def plain(text: str) -> str:
-    """With the characters that a terminal would obey, or could not print, written as escapes."""
+    """Write as escapes the characters that a terminal would obey, or could not print."""
     return "".join(
         repr(char)[1:-1] if is_unprintable(char) and char not in "\n\t" else char for char in text
     )
@@ -34,8 +36,12 @@ def plain(text: str) -> str:
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and elsewhere a line now and then. Both go to standard error."""
-    started, printed = time.monotonic(), -float("inf")
+    """Yield a function that shows a message on standard error.
+
+    On a terminal it goes beside a spinner. Elsewhere, only one is printed now and then.
+    """
+    started = time.monotonic()
+    printed = -float("inf")
 
     def update(message: str) -> None:
         nonlocal printed
@@ -54,6 +60,7 @@ def show_progress() -> Iterator[Callable[[str], None]]:
 def show_result(
     result: Any, as_json: bool, model: Model, sides: tuple[Side, Side], **rows: str
 ) -> None:
+    """Print `result` as JSON, or else the heading and `rows`."""
     if as_json:
         show_json(result)
     else:
@@ -61,12 +68,13 @@ def show_result(
 
 
 def heading(model: Model, sides: tuple[Side, Side]) -> dict[str, str]:
+    """Return the rows that describe the model and each side."""
     geometry = "; ".join(f"{len(layers)} layers, {kind}" for kind, layers in model.groups.items())
     return {"model": f"{model.name} ({geometry})"} | {side.role: str(side) for side in sides}
 
 
 def show_rows(rows: Mapping[str, str]) -> None:
-    """Labels and their values. The terminal wraps a long one, so a path can be copied whole."""
+    """Print labels and values. The terminal wraps a long one, so a path can be copied whole."""
     indent = max(map(len, rows)) + 2
     for label, value in rows.items():
         text = plain(value).replace("\n", "\n" + " " * indent)
@@ -74,11 +82,12 @@ def show_rows(rows: Mapping[str, str]) -> None:
 
 
 def show_table(table: Table, narrow: Table | None = None) -> None:
-    """`narrow` takes its place on a terminal that it does not fit."""
+    """Print `table`, or `narrow` in its place on a terminal that it does not fit."""
     wide = _console(width=TABLE_WIDTH)
     cramped = stdout.is_terminal and wide.measure(table).maximum > stdout.width
     wide.print(narrow if narrow and cramped else table)
 
 
 def show_json(result: Any) -> None:
+    """Print a dataclass as one JSON object."""
     print(json.dumps(dataclasses.asdict(result)))

@@ -18,16 +18,18 @@ DEVICES = Path("/dev")
 
 
 def check_gpu() -> Finding:
+    """Name the GPUs that torch can use, or say why it can use none."""
     if torch.cuda.is_available():
         gpus = Counter(
-            f"{p.name} ({p.total_memory >> 30} GiB, sm_{p.major}{p.minor})"
-            for p in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+            f"{gpu.name} ({gpu.total_memory >> 30} GiB, sm_{gpu.major}{gpu.minor})"
+            for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         )
         return Finding("GPU", "ok", ", ".join(f"{count} x {name}" for name, count in gpus.items()))
     if not any(DEVICES.glob("nvidia[0-9]*")):
         remedy = "none is needed; to give a container one, start it with --gpus all"
         return Finding("GPU", "absent", "none, so altkv runs on the CPU", remedy)
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
         detail = f"hidden by CUDA_VISIBLE_DEVICES={visible!r}"
         return Finding("GPU", "warning", detail, "unset that variable")
     if torch.version.cuda is None:
@@ -43,7 +45,11 @@ def check_gpu() -> Finding:
 
 
 def check_kernels(backend: str, device: str) -> Finding:
-    """Write some tokens, move them to another layout and block size, and read them back."""
+    """Write some tokens, move them to another layout and block size, and read them back.
+
+    Raises:
+        AltKVError: They came back changed. A broken backend may raise anything else.
+    """
     spec = CacheSpec(layers=1, kv_heads=2, head_dim=64, dtype="bfloat16", layout="HND")
     src, dst = (
         PagedCache.allocate(each, num_blocks=2, device=device)
@@ -56,6 +62,7 @@ def check_kernels(backend: str, device: str) -> Finding:
     if not all(map(torch.equal, read(dst, 0, range(32, 48)), rows)):
         raise AltKVError("it moved the wrong bytes")
     detail = f"exact on {'the CPU' if device == 'cpu' else 'the GPU'}"
-    if lowerings := sorted({run.lowering for run in runs}):
+    lowerings = sorted({run.lowering for run in runs})
+    if lowerings:
         detail += f" (lowering: {', '.join(lowerings)})"
     return Finding(f"{backend} kernels", "ok", detail)

@@ -1,11 +1,11 @@
 """Installed versions, against those that altkv's tests have run with."""
 
-import platform
-import re
+import sys
 from collections.abc import Iterator
 
-from altkv.core import extras
-from altkv.core.extras import install_advice
+from packaging.version import InvalidVersion, Version
+
+from altkv.core.extras import install_advice, installed
 from altkv.doctor.finding import Finding
 from altkv.vllm_plugin.compat.version import SUPPORTED
 
@@ -21,29 +21,36 @@ TESTED = {
 EXTRAS = ("jax", "vllm")  # each is the package of the extra of its name
 
 
-def installed(name: str) -> str | None:
-    return platform.python_version() if name == "python" else extras.installed(name)
-
-
 def series(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+    """Return a version's major and minor numbers. Raises `InvalidVersion` if it has none."""
+    parsed = Version(version)
+    return parsed.major, parsed.minor
 
 
 def check_versions() -> Iterator[Finding]:
-    for name, (oldest, newest) in TESTED.items():
-        tested = oldest if oldest == newest else f"{oldest} to {newest}"
-        remedy = f"run: pip install '{name}=={newest}.*'"
-        if name == "python":
-            remedy = f"use Python {tested}"
-        version = installed(name)
-        detail = f"{version} (tested: {tested})"
-        if version is None and name in EXTRAS:
-            yield Finding(name, "absent", "not installed", install_advice(name))
-        elif version is None:
-            yield Finding(name, "problem", "not installed", remedy)
-        elif series(oldest) <= series(version) <= series(newest):
-            yield Finding(name, "ok", detail)
-        elif series(version) < series(oldest) or name == "vllm":  # the plugin refuses any other
-            yield Finding(name, "problem", detail, remedy)
-        else:
-            yield Finding(name, "warning", detail, f"if anything misbehaves, {remedy}")
+    """Yield a finding for Python and for each package of `TESTED`."""
+    python = ".".join(map(str, sys.version_info[:3]))
+    for name in TESTED:
+        yield _check_version(name, python if name == "python" else installed(name))
+
+
+def _check_version(name: str, version: str | None) -> Finding:
+    oldest, newest = TESTED[name]
+    tested = oldest if oldest == newest else f"{oldest} to {newest}"
+    remedy = (
+        f"use Python {tested}" if name == "python" else f"run: pip install '{name}=={newest}.*'"
+    )
+    if version is None and name in EXTRAS:
+        return Finding(name, "absent", "not installed", install_advice(name))
+    if version is None:
+        return Finding(name, "problem", "not installed", remedy)
+    detail = f"{version} (tested: {tested})"
+    try:
+        too_old = series(version) < series(oldest)
+        if not too_old and series(version) <= series(newest):
+            return Finding(name, "ok", detail)
+    except InvalidVersion:  # a private build may be called anything
+        too_old = False
+    if too_old or name == "vllm":  # the plugin refuses any other vLLM
+        return Finding(name, "problem", detail, remedy)
+    return Finding(name, "warning", detail, f"if anything misbehaves, {remedy}")

@@ -13,10 +13,11 @@ import pytest
 import torch
 
 from altkv import AltKVError
-from altkv.backends import __init__ as backends
-from altkv.cli import doctor
+from altkv.backends import MODULES
 from altkv.doctor import device as gpu
-from altkv.doctor import isolate, plugin, shadow, versions
+from altkv.doctor import plugin, versions
+from altkv.doctor.finding import run_isolated
+from altkv.doctor.transfer import check_transfer
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,7 +28,7 @@ def pretend_installed(monkeypatch, folder, name, version):
     monkeypatch.syspath_prepend(folder)
 
 
-def assert_found(finding, status, detail, remedy):
+def assert_finding(finding, status, detail, remedy):
     assert (finding.status, detail in finding.detail) == (status, True), finding
     assert remedy in finding.remedy
 
@@ -38,16 +39,16 @@ def test_a_sound_installation(device):
     env.pop("UCX_TLS", None)
     command = [sys.executable, "-P", "-m", "altkv", "doctor", "--json"]
     result = json.loads(subprocess.check_output(command, env=env))
-    found = {finding["check"]: finding["status"] for finding in result["findings"]}
-    assert (result["ok"], found.pop("GPU") == "ok") == (True, device == "cuda")
-    checks = ["NIXL", "vLLM plugin", *(f"{name} kernels" for name in backends.MODULES)]
-    assert [found[check] for check in checks] == ["ok"] * len(checks)
+    findings = {finding["check"]: finding["status"] for finding in result["findings"]}
+    assert (result["ok"], findings.pop("GPU") == "ok") == (True, device == "cuda")
+    checks = ["NIXL", "vLLM plugin", *(f"{name} kernels" for name in MODULES)]
+    assert [findings[check] for check in checks] == ["ok"] * len(checks)
 
 
 @pytest.mark.slow
 def test_nixl_over_tcp(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
-    assert_found(doctor.check_transfer("cpu"), "warning", "B/s, over TCP", "unset UCX_TLS")
+    assert_finding(check_transfer("cpu"), "warning", "B/s, over TCP", "unset UCX_TLS")
 
 
 def test_a_torch_that_does_not_load_is_reported(tmp_path):
@@ -64,21 +65,22 @@ def test_a_torch_that_does_not_load_is_reported(tmp_path):
     [
         ("torch", "2.9.1+cu128", "problem", "pip install 'torch==2.14.*'"),
         ("triton", "4.0.0", "warning", "pip install 'triton==3.8.*'"),
+        ("triton", "nightly", "warning", "pip install 'triton==3.8.*'"),
         ("vllm", "0.36.0rc1", "problem", "pip install 'vllm==0.35.*'"),
     ],
 )
 def test_an_untested_version(monkeypatch, tmp_path, name, version, status, remedy):
     pretend_installed(monkeypatch, tmp_path, name, version)
-    found = {finding.check: finding for finding in versions.check_versions()}
-    assert_found(found[name], status, version, remedy)
+    findings = {finding.check: finding for finding in versions.check_versions()}
+    assert_finding(findings[name], status, version, remedy)
 
 
 def test_missing_packages(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
-    found = {finding.check: finding for finding in versions.check_versions()}
-    assert_found(found["nixl"], "problem", "not installed", "pip install 'nixl==1.5.*'")
-    assert_found(found["jax"], "absent", "not installed", "altkv[jax]")
-    assert_found(plugin.obstacle(), "absent", "needs vLLM 0.35", "altkv[vllm]")
+    findings = {finding.check: finding for finding in versions.check_versions()}
+    assert_finding(findings["nixl"], "problem", "not installed", "pip install 'nixl==1.5.*'")
+    assert_finding(findings["jax"], "absent", "not installed", "altkv[jax]")
+    assert_finding(plugin.find_obstacle(), "absent", "needs vLLM 0.35", "altkv[vllm]")
 
 
 def test_the_tested_versions_start_at_the_required_ones_and_cover_the_pinned_ones():
@@ -94,11 +96,11 @@ def test_the_tested_versions_start_at_the_required_ones_and_cover_the_pinned_one
 
 def test_a_plugin_that_vllm_would_not_load(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_PLUGINS", "other,altkv")
-    assert plugin.obstacle() is None
+    assert plugin.find_obstacle() is None
     monkeypatch.setenv("VLLM_PLUGINS", "other")
-    assert_found(plugin.obstacle(), "problem", "VLLM_PLUGINS='other'", "add altkv")
+    assert_finding(plugin.find_obstacle(), "problem", "VLLM_PLUGINS='other'", "add altkv")
     pretend_installed(monkeypatch, tmp_path, "altkv", "0")  # a copy with no entry points
-    assert_found(plugin.obstacle(), "problem", "entry point", "install altkv with pip")
+    assert_finding(plugin.find_obstacle(), "problem", "entry point", "install altkv with pip")
 
 
 @pytest.mark.slow
@@ -106,21 +108,21 @@ def test_another_plugin_that_has_taken_the_backend(monkeypatch):
     from vllm.v1.attention.backends import registry
 
     custom = registry.AttentionBackendEnum.CUSTOM
-    monkeypatch.setitem(registry._ATTN_OVERRIDES, custom, "theirs.Backend")
-    assert_found(plugin.check_plugin(), "warning", "CUSTOM is theirs.Backend", "VLLM_PLUGINS")
+    monkeypatch.setitem(registry._ATTN_OVERRIDES, custom, "another.Backend")
+    assert_finding(plugin.check_plugin(), "warning", "CUSTOM is another.Backend", "VLLM_PLUGINS")
 
 
 def test_a_shadowing_triton_kernels(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONSAFEPATH", raising=False)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    assert shadow.check_shadow().status == "ok"
+    assert plugin.check_shadow().status == "ok"
     (tmp_path / "triton_kernels").mkdir()
-    assert_found(shadow.check_shadow(), "warning", "python -m", "PYTHONSAFEPATH=1")
+    assert_finding(plugin.check_shadow(), "warning", "python -m", "PYTHONSAFEPATH=1")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert_found(shadow.check_shadow(), "warning", "shadows", f"remove {tmp_path}")
+    assert_finding(plugin.check_shadow(), "warning", "shadows", f"remove {tmp_path}")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    assert_found(shadow.check_shadow(), "problem", "shadows", "out of PYTHONPATH")
+    assert_finding(plugin.check_shadow(), "problem", "shadows", "out of PYTHONPATH")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +140,7 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch, tmp_path, visible, cuda, statu
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert_found(gpu.check_gpu(), status, detail, remedy)
+    assert_finding(gpu.check_gpu(), status, detail, remedy)
 
 
 def test_a_kernel_that_moves_nothing(monkeypatch):
@@ -151,9 +153,9 @@ def test_a_kernel_that_moves_nothing(monkeypatch):
 @pytest.mark.slow
 def test_a_check_that_raises_crashes_or_hangs(monkeypatch):
     with pytest.raises(AltKVError, match="ValueError: invalid literal"):
-        isolate.isolated(int, "x")
+        run_isolated(int, "x")
     with pytest.raises(AltKVError, match="crashed with exit status 3"):
-        isolate.isolated(os._exit, 3)
-    monkeypatch.setattr(isolate, "PATIENCE_SECONDS", 0.01)
+        run_isolated(os._exit, 3)
+    monkeypatch.setattr("altkv.doctor.finding.PATIENCE_SECONDS", 0.01)
     with pytest.raises(AltKVError, match="it hung"):
-        isolate.isolated(signal.pause)
+        run_isolated(signal.pause)
