@@ -8,25 +8,31 @@ import triton.language as tl
 def axis_offset(
     index: tl.tensor, STRIDE: tl.constexpr, RUN: tl.constexpr, RUN_STRIDE: tl.constexpr
 ) -> tl.tensor:
+    """`Axis.offset`, in int64."""
     index = index.to(tl.int64)
     return index // RUN * RUN_STRIDE + index % RUN * STRIDE if RUN else index * STRIDE
 
 
 @triton.jit
 def token_and_head(row: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """Split row numbers. Unsigned division needs no corrections for a sign."""
     row = row.to(tl.uint32)
     return (row // HEADS).to(tl.int32), (row % HEADS).to(tl.int32)
 
 
 @triton.jit
 def tile_offsets(
-    slot: tl.tensor, head: tl.tensor, channel: tl.tensor, S: tl.constexpr
+    slot: tl.tensor, head: tl.tensor, channel: tl.tensor, STRIDES: tl.constexpr
 ) -> tl.tensor:
-    """Offsets of a `[rows, channels]` tile under the `Strides` S, given int64 slots."""
+    """Offsets of a `[rows, channels]` tile under some `Strides`, given int64 slots."""
     slot = slot.to(tl.uint64)  # which divides with no corrections for a sign
-    row = (slot // S.token.size).to(tl.int64) * S.block + head.to(tl.int64) * S.head.stride
-    row += axis_offset(slot % S.token.size, S.token.stride, S.token.run, S.token.run_stride)
-    column = axis_offset(channel, S.channel.stride, S.channel.run, S.channel.run_stride)
+    row = (slot // STRIDES.token.size).to(tl.int64) * STRIDES.block
+    row += head.to(tl.int64) * STRIDES.head.stride
+    token = slot % STRIDES.token.size
+    row += axis_offset(token, STRIDES.token.stride, STRIDES.token.run, STRIDES.token.run_stride)
+    column = axis_offset(
+        channel, STRIDES.channel.stride, STRIDES.channel.run, STRIDES.channel.run_stride
+    )
     return row[:, None] + column[None, :]
 
 

@@ -19,6 +19,7 @@ def weigh(bits: tl.tensor, channel: tl.tensor, PART: tl.constexpr) -> tl.tensor:
 def add_rows(total: tl.tensor, weighed: tl.tensor, row: tl.tensor, layer: tl.tensor) -> None:
     """Add a tile to `total[0]`. `total[1]` is the position of row 0 of layer 0, seed included."""
     x = (tl.load(total + 1) + row + (layer.to(tl.int64) << 48)).to(tl.uint64)
+    # The finaliser of SplitMix64 makes each row's factor from its position.
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
     x = (x ^ x >> 27) * 0x94D049BB133111EB
     # This is `tl.sum`, in the one form that can be both compiled and interpreted: see `launch`.

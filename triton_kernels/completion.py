@@ -10,37 +10,51 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 import triton
 import triton.language as tl
 
+from altkv.core.validate import cdiv
 from altkv.triton_kernels.launch import launch, relaunch
 
-# The words of a parcel. The answer is the two halves of the total, each with a mark above it, so
-# that it does not matter in which order they reach the host.
-ANSWER, TOTAL, TABLES = 0, 2, 4  # the total is followed by its position, as `add_rows` wants
+WORD_BYTES = 8
+
+# Where things begin among the words of a `PinnedArgs`.
+ANSWER = 0  # the two halves of the total, which the device writes to the host at the end
+TOTAL = 2  # the running checksum and then its first row's position, as `add_rows` wants them
+TABLES = 4
+# Set above each half of the answer, so that it does not matter in which order they reach the host.
 MARK = 1 << 32
 
 FETCH_WORDS = 512  # for one program
-FEWEST_WORDS = 1 << 12
-SPARE_PARCELS = 8
-SUSPECT_SECONDS = 0.01  # a kernel that has faulted never answers, so then its stream is asked
+MIN_WORDS = 1 << 12
+PREALLOCATED = 8  # since pinning memory is too slow for a request to wait on
+FAULT_CHECK_SECONDS = 0.01  # a kernel that has faulted never answers, so then its stream is asked
 
 
 @triton.jit(do_not_specialize=["count"])
 def fetch_kernel(host: tl.tensor, words: tl.tensor, count: tl.int32, WORDS: tl.constexpr) -> None:
+    """Copy `count` words from pinned memory to the device."""
     index = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
     tl.store(words + index, tl.load(host + index, index < count), index < count)
 
 
 @triton.jit
 def answer_kernel(answer: tl.tensor, total: tl.tensor, MARK: tl.constexpr) -> None:
+    """Write each half of `total`, marked, to a word of pinned memory."""
     half = tl.arange(0, 2)
     tl.store(answer + half, tl.load(total) >> (32 * half).to(tl.int64) & (MARK - 1) | MARK)
 
 
 class PinnedArgs:
-    """Some int64 words, in pinned memory and on the device."""
+    """One move's arguments and its answer, as int64 words.
+
+    Attributes:
+        pinned: The words in host memory, which kernels can reach.
+        host: NumPy's view of `pinned`.
+        words: Their copy on the device.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.pinned = torch.empty(size, dtype=torch.int64, pin_memory=device.type == "cuda")
@@ -49,21 +63,26 @@ class PinnedArgs:
 
 
 class Completion:
-    """For the kernels that were queued with a parcel."""
+    """An `altkv.backends.Pending` for the kernels that were queued with one `PinnedArgs`."""
 
-    def __init__(self, parcel: PinnedArgs) -> None:
-        self.parcel, self._asked = parcel, time.monotonic()
-        self._total: int | None = None
+    def __init__(self, args: PinnedArgs) -> None:
+        self.args = args
+        self._checked_at = time.monotonic()
+        self._total: int | None = None  # kept here, because the words are then used again
 
     def done(self) -> bool:
-        if self._total is None:
-            low, high = self.parcel.host[ANSWER:TOTAL].tolist()
-            if low & high & MARK:
-                self._total = (high - MARK) << 32 | (low - MARK)
-            elif (now := time.monotonic()) > self._asked + SUSPECT_SECONDS:
-                self._asked = now
-                torch.cuda.current_stream(self.parcel.words.device).query()
-        return self._total is not None
+        """Return whether the answer has come. If a kernel has faulted, raise CUDA's error."""
+        if self._total is not None:
+            return True
+        low, high = self.args.host[ANSWER:TOTAL].tolist()
+        if low & high & MARK:
+            self._total = (high - MARK) << 32 | (low - MARK)
+            return True
+        now = time.monotonic()
+        if now > self._checked_at + FAULT_CHECK_SECONDS:
+            self._checked_at = now
+            torch.cuda.current_stream(self.args.words.device).query()
+        return False
 
     def checksum(self) -> int:
         assert self._total is not None
@@ -71,46 +90,71 @@ class Completion:
 
 
 class PinnedArgsPool:
-    """Parcels for one thread and its stream, which must be drained before this is dropped."""
+    """Gives each move a `PinnedArgs`, and uses it again once that move has answered.
+
+    It serves one thread and its stream, which must be drained before the pool is dropped.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free = [PinnedArgs(FEWEST_WORDS, device) for _ in range(SPARE_PARCELS)]
+        self._free = [PinnedArgs(MIN_WORDS, device) for _ in range(PREALLOCATED)]
         self._under_way: deque[Completion] = deque()
-        self._fetch: Any = None
-        self._answer: Any = None
+        self._compiled_fetch: Any = None
+        self._compiled_answer: Any = None
 
-    def send(self, tables: Sequence[Any], position: int) -> PinnedArgs:
-        """Queue the arrival of `tables`, end to end from `TABLES`, and of a total of zero."""
-        count, device = TABLES + sum(map(len, tables)), self._device
-        parcel = self._take(count)
-        parcel.host[:TABLES] = 0, 0, 0, (position + (1 << 63)) % (1 << 64) - (1 << 63)
-        np.concatenate(tables, out=parcel.host[TABLES:count])
-        grid, host, words = (-(-count // FETCH_WORDS), 1, 1), parcel.pinned, parcel.words
-        if self._fetch is None:
-            self._fetch = launch(
-                fetch_kernel, grid, device, host=host, words=words, count=count, WORDS=FETCH_WORDS
+    def upload(self, tables: Sequence[npt.NDArray[np.int64]], position: int) -> PinnedArgs:
+        """Queue the arrival on the device of a move's arguments, with a total of zero.
+
+        Args:
+            tables: They lie end to end, from the word `TABLES`.
+            position: That of the move's first row in the checksum, seed included.
+        """
+        count = TABLES + sum(map(len, tables))
+        args = self._take(count)
+        signed_position = (position + (1 << 63)) % (1 << 64) - (1 << 63)
+        args.host[:TABLES] = 0, 0, 0, signed_position
+        np.concatenate(tables, out=args.host[TABLES:count])
+        grid = cdiv(count, FETCH_WORDS), 1, 1
+        if self._compiled_fetch is None:
+            self._compiled_fetch = launch(
+                fetch_kernel,
+                grid,
+                self._device,
+                host=args.pinned,
+                words=args.words,
+                count=count,
+                WORDS=FETCH_WORDS,
             )
         else:
-            relaunch(self._fetch, grid, device, host.data_ptr(), words.data_ptr(), count, None)
-        return parcel
+            host, words = args.pinned.data_ptr(), args.words.data_ptr()
+            relaunch(self._compiled_fetch, grid, self._device, host, words, count, FETCH_WORDS)
+        return args
 
-    def receipt(self, parcel: PinnedArgs) -> Completion:
-        """Queue the answer, behind the kernels that use the parcel."""
-        grid, device, host, words = (1, 1, 1), self._device, parcel.pinned, parcel.words
-        if self._answer is None:
-            self._answer = launch(
-                answer_kernel, grid, device, answer=host, total=words[TOTAL:], MARK=MARK
+    def finish(self, args: PinnedArgs) -> Completion:
+        """Queue the answer, behind the kernels that use `args`, and return the way to await it."""
+        grid = 1, 1, 1
+        if self._compiled_answer is None:
+            self._compiled_answer = launch(
+                answer_kernel,
+                grid,
+                self._device,
+                answer=args.pinned,
+                total=args.words[TOTAL:],
+                MARK=MARK,
             )
         else:
-            total = words.data_ptr() + 8 * TOTAL
-            relaunch(self._answer, grid, device, host.data_ptr(), total, None)
-        self._under_way.append(receipt := Completion(parcel))
-        return receipt
+            answer = args.pinned.data_ptr()
+            total = args.words.data_ptr() + WORD_BYTES * TOTAL
+            relaunch(self._compiled_answer, grid, self._device, answer, total, MARK)
+        completion = Completion(args)
+        self._under_way.append(completion)
+        return completion
 
     def _take(self, count: int) -> PinnedArgs:
         while self._under_way and self._under_way[0].done():
-            self._free.append(self._under_way.popleft().parcel)
-        if self._free and len((parcel := self._free.pop()).host) >= count:
-            return parcel
-        return PinnedArgs(max(FEWEST_WORDS, 1 << count.bit_length()), self._device)
+            self._free.append(self._under_way.popleft().args)
+        if self._free:
+            args = self._free.pop()  # one that is too small gives way to its larger successor
+            if len(args.host) >= count:
+                return args
+        return PinnedArgs(max(MIN_WORDS, 1 << count.bit_length()), self._device)

@@ -14,15 +14,18 @@ import triton.language as tl
 
 @dataclass(frozen=True)
 class FloatFormat:
+    """A float dtype, as a kernel is compiled for it."""
+
     bits: int
     mantissa_bits: int
     bias: int
-    limit: float
+    limit: float  # the largest finite value
     native: bool  # whether the device can cast between this format and float32
 
 
 @functools.cache
 def float_format(dtype: torch.dtype, *, native: bool) -> FloatFormat:
+    """Describe a torch dtype. `native` is whether to use the chip's own casts."""
     info = torch.finfo(dtype)
     mantissa_bits, bias = {
         torch.float32: (23, 127),
@@ -35,38 +38,41 @@ def float_format(dtype: torch.dtype, *, native: bool) -> FloatFormat:
 
 
 @triton.jit
-def widen(bits: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """From the bits of values in the format F to float32."""
-    if F.bias == 127:
-        value = (bits.to(tl.uint32) << (32 - F.bits)).to(tl.float32, bitcast=True)
-    elif F.bias == 15:
-        value = (bits.to(tl.uint16) << (16 - F.bits)).to(tl.float16, bitcast=True).to(tl.float32)
-    elif F.native:
+def widen(bits: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """From the bits of values in a format to float32."""
+    if FORMAT.bias == 127:  # float32, or its upper half
+        value = (bits.to(tl.uint32) << (32 - FORMAT.bits)).to(tl.float32, bitcast=True)
+    elif FORMAT.bias == 15:  # float16, or its upper half
+        value = (
+            (bits.to(tl.uint16) << (16 - FORMAT.bits)).to(tl.float16, bitcast=True).to(tl.float32)
+        )
+    elif FORMAT.native:
         value = bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:  # e4m3 fits within float16, whose bias is 8 more
-        size = bits.to(tl.int32) & 0x7F
-        half = tl.where(size == 0x7F, 0x7E00, size << 7) | (bits.to(tl.int32) >> 7 << 15)
+        magnitude = bits.to(tl.int32) & 0x7F
+        half = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7)  # NaN stays NaN
+        half |= bits.to(tl.int32) >> 7 << 15  # the sign
         value = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     return value
 
 
 @triton.jit
-def narrow(value: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """From float32 to the bits of the nearest value in the format F. fp8 saturates."""
-    if F.bits == 32:
+def narrow(value: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """From float32 to the bits of the nearest value in a format. fp8 saturates."""
+    if FORMAT.bits == 32:
         bits = value.to(tl.uint32, bitcast=True)
-    elif F.mantissa_bits == 10:
+    elif FORMAT.mantissa_bits == 10:
         bits = value.to(tl.float16).to(tl.uint16, bitcast=True)
-    elif F.bits == 16 and F.native:
+    elif FORMAT.bits == 16 and FORMAT.native:
         bits = value.to(tl.bfloat16).to(tl.uint16, bitcast=True)
-    elif F.bits == 16:
+    elif FORMAT.bits == 16:  # bfloat16: round the lower half away, to even
         wide = value.to(tl.int32, bitcast=True)
         rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
         bits = tl.where(value != value, 0x7FC0, rounded).to(tl.uint16)
     # The chip's cast rounds to nearest even, saturates and keeps NaN, which is the whole rule.
-    elif not F.native:
-        bits = encode(value, F)
-    elif F.mantissa_bits == 3:
+    elif not FORMAT.native:
+        bits = encode(value, FORMAT)
+    elif FORMAT.mantissa_bits == 3:
         bits = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         bits = value.to(tl.float8e5).to(tl.uint8, bitcast=True)
@@ -75,14 +81,14 @@ def narrow(value: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def quantise(
-    value: tl.tensor, scale: tl.tensor, F: tl.constexpr, BRANCH: tl.constexpr
+    value: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, BRANCH: tl.constexpr
 ) -> tl.tensor:
-    """From float32 to the bits of `value / scale` in the format F. See `divide` for BRANCH."""
-    if F.bits == 8 and F.native:
+    """From float32 to the bits of `value / scale` in a format. See `divide` for BRANCH."""
+    if FORMAT.bits == 8 and FORMAT.native:
         quotient = divide(value, scale, BRANCH)
     else:
         quotient = tl.div_rn(value, tl.broadcast_to(scale, value.shape))
-    return narrow(quotient, F)
+    return narrow(quotient, FORMAT)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ class CastSpec:
     source: FloatFormat
     target: FloatFormat
     multiplies: bool  # false if every source scale is 1
-    divides: bool
+    divides: bool  # false if every target scale is 1
     same_format: bool
 
 
@@ -100,6 +106,7 @@ class CastSpec:
 def convert(
     bits: tl.tensor, source_scale: tl.tensor, target_scale: tl.tensor, CAST: tl.constexpr
 ) -> tl.tensor:
+    """The bits that a `Conversion` makes of `bits`. CAST is a `CastSpec`."""
     SOURCE: tl.constexpr = CAST.source
     TARGET: tl.constexpr = CAST.target
     value = widen(bits, SOURCE)
@@ -141,6 +148,7 @@ def divide(value: tl.tensor, scale: tl.tensor, BRANCH: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def encode(value: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """From float32 to the bits of the nearest fp8 value, with no cast to fp8. It saturates."""
     magnitude = tl.minimum(tl.abs(value), FP8.limit)
     bits = magnitude.to(tl.int32, bitcast=True)
 

@@ -17,7 +17,14 @@ _INTERPRETER = threading.Lock()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> Any:
-    """On a GPU, returns the compiled kernel, for `relaunch`."""
+    """Run a kernel on the device's current stream, compiling it if need be, or interpret it.
+
+    Returns:
+        On a GPU, the compiled kernel, for `relaunch`. On the CPU, None.
+
+    Raises:
+        AltKVError: If `TRITON_INTERPRET` keeps Triton from compiling for a GPU.
+    """
     if device.type == "cpu":
         with _INTERPRETER, np.errstate(all="ignore"):
             _interpreted(kernel)[grid](**arguments)
@@ -39,7 +46,9 @@ def relaunch(compiled: Any, grid: tuple[int, int, int], device: torch.device, *v
     """
     index = torch._C._cuda_getDevice()
     if device.index in (index, None):
-        run, stream = compiled.run, torch._C._cuda_getCurrentRawStream(index)  # `run` loads it
+        run = compiled.run  # first, as this loads the kernel and so sets its `function`
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        # The three Nones are the profiler's launch metadata, enter hook and exit hook.
         run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
     else:
         with torch.cuda.device(device):

@@ -12,18 +12,19 @@ from altkv.triton_kernels.floats import convert
 def load_slots(
     blocks: tl.tensor, position: tl.tensor, mask: tl.tensor, BLOCK_SIZE: tl.constexpr
 ) -> tl.tensor:
+    """The int64 slot of each position along a block table."""
     position = position.to(tl.uint32).to(tl.uint64)
     block = tl.load(blocks + position // BLOCK_SIZE, mask=mask, other=0)
     return block * BLOCK_SIZE + (position % BLOCK_SIZE).to(tl.int64)
 
 
 @triton.jit
-def turn(tile: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+def by_columns(tile: tl.tensor, ENABLED: tl.constexpr) -> tl.tensor:
     """Flatten a tile by columns, so that neighbouring threads take neighbouring rows.
 
     Which axis of a two-dimensional tile they would lie along differs among Triton's releases.
     """
-    return tl.reshape(tl.trans(tile), (tile.numel,)) if TURNED else tile
+    return tl.reshape(tl.trans(tile), (tile.numel,)) if ENABLED else tile
 
 
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
@@ -39,23 +40,24 @@ def reshard_kernel(
     dst_blocks: tl.tensor,
     scales: tl.tensor,  # with CAST: [part, layer, head, source/target]
     total: tl.tensor,  # where to add the checksum, as in `add_rows`, or None
-    src_skipped: tl.int32,
+    src_skipped: tl.int32,  # positions of the first block that come before the first token
     dst_skipped: tl.int32,
-    num_rows: tl.int32,
-    SRC: tl.constexpr,
+    num_rows: tl.int32,  # tokens times heads
+    SRC: tl.constexpr,  # each side's `Strides`
     DST: tl.constexpr,
     SRC_BLOCK_SIZE: tl.constexpr,
     DST_BLOCK_SIZE: tl.constexpr,
     PARTS: tl.constexpr,  # which parts of a page these are
-    CAST: tl.constexpr,
+    CAST: tl.constexpr,  # a `CastSpec`, or None to copy bits
     PACKING: tl.constexpr,  # whether the checksum is of what is stored, not of what is loaded
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     ONE_HEAD: tl.constexpr,  # whether a tile is tokens of one head, or all heads of fewer tokens
 ) -> None:
+    """Move one tile of each part, in the layer that the grid's third axis gives."""
     if ONE_HEAD:
-        piece = tl.program_id(1)
+        tile_column = tl.program_id(1)
         token = tl.program_id(0) // SRC.head.size * ROWS + tl.arange(0, ROWS)
         head = tl.full((ROWS,), tl.program_id(0) % SRC.head.size, tl.int32)
         row = token * SRC.head.size + head
@@ -63,9 +65,10 @@ def reshard_kernel(
         # Programs that share a row run together, so that its bytes go to memory together.
         ACROSS: tl.constexpr = (SRC.channel.size + CHANNELS - 1) // CHANNELS
         program = tl.program_id(0) + (tl.program_id(1) * tl.num_programs(0) if ACROSS > 1 else 0)
-        row, piece = program // ACROSS * ROWS + tl.arange(0, ROWS), program % ACROSS
+        row = program // ACROSS * ROWS + tl.arange(0, ROWS)
+        tile_column = program % ACROSS
         token, head = token_and_head(row, SRC.head.size)
-    channel = piece * CHANNELS + tl.arange(0, CHANNELS)
+    channel = tile_column * CHANNELS + tl.arange(0, CHANNELS)
     if CAST is not None:  # a thread stores the values that it loaded, whatever their two sizes
         channel = tl.max_contiguous(channel, min(ALIGN, CHANNELS))
     layer, layers = tl.program_id(2), tl.num_programs(2)
@@ -74,33 +77,37 @@ def reshard_kernel(
     mask = present[:, None] & (channel < SRC.channel.size)[None, :]
     src_slot = load_slots(src_blocks, src_skipped + token, present, SRC_BLOCK_SIZE)
     dst_slot = load_slots(dst_blocks, dst_skipped + token, present, DST_BLOCK_SIZE)
-    SRC_TURNED: tl.constexpr = ONE_HEAD and SRC.channel.stride > 1
-    DST_TURNED: tl.constexpr = ONE_HEAD and DST.channel.stride > 1
-    source = as_bits(src) + turn(tile_offsets(src_slot, head, channel, SRC), SRC_TURNED)
-    target = as_bits(dst) + turn(tile_offsets(dst_slot, head, channel, DST), DST_TURNED)
+    SRC_BY_COLUMNS: tl.constexpr = ONE_HEAD and SRC.channel.stride > 1
+    DST_BY_COLUMNS: tl.constexpr = ONE_HEAD and DST.channel.stride > 1
+    source = as_bits(src) + by_columns(tile_offsets(src_slot, head, channel, SRC), SRC_BY_COLUMNS)
+    target = as_bits(dst) + by_columns(tile_offsets(dst_slot, head, channel, DST), DST_BY_COLUMNS)
 
     # All parts are loaded first, so that they wait for memory together.
     loaded: tl.tuple = ()
-    factors: tl.tuple = ()
+    scale_pairs: tl.tuple = ()
     for part in tl.static_range(len(PARTS)):
         src_start = tl.load(starts + part * layers + layer) * ALIGN
         dst_start = tl.load(starts + (len(PARTS) + part) * layers + layer) * ALIGN
-        other = None if total is None else 0
-        loaded += ((tl.load(source + src_start, turn(mask, SRC_TURNED), other), dst_start),)
+        other = None if total is None else 0  # what is masked must add nothing to the checksum
+        loaded += (
+            (tl.load(source + src_start, by_columns(mask, SRC_BY_COLUMNS), other), dst_start),
+        )
         if CAST is not None:
             pair = scales + 2 * ((part * layers + layer) * SRC.head.size + head)
-            factors += ((tl.load(pair)[:, None], tl.load(pair + 1)[:, None]),)
+            scale_pairs += ((tl.load(pair)[:, None], tl.load(pair + 1)[:, None]),)
 
     weighed = tl.full((ROWS, CHANNELS), 0, tl.uint64)
     for part in tl.static_range(len(PARTS)):
         bits, dst_start = loaded[part]
-        if SRC_TURNED:
+        if SRC_BY_COLUMNS:
             bits = tl.trans(tl.reshape(bits, (CHANNELS, ROWS)))
         new = bits
         if CAST is not None:
-            new = convert(bits, factors[part][0], factors[part][1], CAST)
+            new = convert(bits, scale_pairs[part][0], scale_pairs[part][1], CAST)
         if total is not None:
             weighed += weigh(new if PACKING else bits, channel, PARTS[part])
-        tl.store(target + dst_start, turn(new, DST_TURNED), turn(mask, DST_TURNED))
+        tl.store(
+            target + dst_start, by_columns(new, DST_BY_COLUMNS), by_columns(mask, DST_BY_COLUMNS)
+        )
     if total is not None:
         add_rows(total, weighed, row, layer)

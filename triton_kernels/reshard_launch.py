@@ -6,34 +6,43 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from altkv.core.layout import Conversion, Region, Slots, Strides
-from altkv.triton_kernels.completion import TABLES, TOTAL, Completion, PinnedArgsPool
+from altkv.triton_kernels.completion import TABLES, TOTAL, WORD_BYTES, Completion, PinnedArgsPool
 from altkv.triton_kernels.floats import CastSpec, float_format
 from altkv.triton_kernels.launch import launch, pointer, relaunch
 from altkv.triton_kernels.reshard_kernel import reshard_kernel
 from altkv.triton_kernels.tiles import casts_fp8, reshard_tile
 
-VECTOR_BYTES = 16
+VECTOR_BYTES = 16  # in the widest load
 
-# The kernel takes its two memories, then what varies from move to move, then its constants.
-_VARYING, _CONSTANTS = reshard_kernel.arg_names[2:10], reshard_kernel.arg_names[10:]
+# A relaunch is positional. The kernel takes its two memories, then these, then its constants.
+_TABLE_NAMES = "starts", "src_blocks", "dst_blocks", "scales", "total"
+_COUNT_NAMES = "src_skipped", "dst_skipped", "num_rows"
+# Constants are compiled in, so their names can hold their places.
+_CONSTANTS = reshard_kernel.arg_names[2 + len(_TABLE_NAMES) + len(_COUNT_NAMES) :]
 
 Regions: TypeAlias = Sequence[Region[torch.Tensor]]
-Table: TypeAlias = tuple[torch.Tensor, int]  # on the device, from that element of the tensor on
+# A tensor on the device, and the element at which a table begins in it. That is 0 unless the
+# tensor is int64. Slicing the tensor instead would take the host microseconds.
+DeviceTable: TypeAlias = tuple[torch.Tensor, int]
 
 
 def reshard(
     src: Regions, dst: Regions, conversion: Conversion | None = None
 ) -> Callable[[Slots[Any], Slots[Any]], None]:
-    launches, device = _launches(src, dst, conversion, packing=False), src[0].memories[0].device
+    """`altkv.backends.Kernels.reshard`."""
+    launches = _launches(src, dst, conversion, packing=False)
+    launch_tables = [each.table for each in launches]
+    device = src[0].memories[0].device
 
     def move(src_slots: Slots[Any], dst_slots: Slots[Any]) -> None:
-        blocks = [slots.blocks[slots.used] for slots in (src_slots, dst_slots)]
-        *own, src_blocks, dst_blocks = _upload([run.table for run in launches] + blocks, device)
-        for run, table in zip(launches, own, strict=True):
-            run(src_slots, dst_slots, table, src_blocks, dst_blocks, None)
+        blocks = [src_slots.blocks[src_slots.used], dst_slots.blocks[dst_slots.used]]
+        *tables, src_blocks, dst_blocks = _upload(launch_tables + blocks, device)
+        for each, table in zip(launches, tables, strict=True):
+            each.run(src_slots, dst_slots, table, src_blocks, dst_blocks, total=None)
 
     return move
 
@@ -42,26 +51,31 @@ def tracked_reshard(
     src: Regions,
     dst: Regions,
     conversion: Conversion | None,
-    courier: PinnedArgsPool,
+    pool: PinnedArgsPool,
     *,
     summed: Literal["src", "dst"] | None,
 ) -> Callable[[Slots[Any], Slots[Any], int, int], Completion]:
-    """`reshard` for a transfer: its tables are on the host, and each move says when it is done.
-
-    A move also takes a seed and a first token, for the checksum of the bits on the `summed` side.
-    One of no tokens only compiles the kernels.
-    """
+    """`altkv.backends.Tracker.reshard`. A move of no tokens only compiles the kernels."""
     launches = _launches(src, dst, conversion, packing=summed == "dst")
-    heads, own = src[0].strides.head.size, np.concatenate([run.table for run in launches])
-    *places, end = itertools.accumulate([len(run.table) for run in launches], initial=TABLES)
+    heads = src[0].strides.head.size
+    # A move's words hold each launch's table, then the source's blocks, then the destination's.
+    launch_tables = np.concatenate([each.table for each in launches])
+    lengths = [len(each.table) for each in launches]
+    *table_starts, blocks_start = itertools.accumulate(lengths, initial=TABLES)
 
-    def move(src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first: int) -> Completion:
-        tables = own, src_slots.blocks[src_slots.used], dst_slots.blocks[dst_slots.used]
-        words = (parcel := courier.send(tables, seed + first * heads)).words
-        rest = (words, end), (words, end + len(tables[1])), (words, TOTAL) if summed else None
-        for run, place in zip(launches, places, strict=True):
-            run(src_slots, dst_slots, (words, place), *rest)
-        return courier.receipt(parcel)
+    def move(
+        src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first_token: int
+    ) -> Completion:
+        src_used = src_slots.blocks[src_slots.used]
+        dst_used = dst_slots.blocks[dst_slots.used]
+        args = pool.upload((launch_tables, src_used, dst_used), seed + first_token * heads)
+        words = args.words
+        src_blocks = words, blocks_start
+        dst_blocks = words, blocks_start + len(src_used)
+        total = (words, TOTAL) if summed else None
+        for each, start in zip(launches, table_starts, strict=True):
+            each.run(src_slots, dst_slots, (words, start), src_blocks, dst_blocks, total)
+        return pool.finish(args)
 
     return move
 
@@ -70,13 +84,23 @@ def _launches(
     src: Regions, dst: Regions, conversion: Conversion | None, *, packing: bool
 ) -> list["_ReshardLaunch"]:
     """Parts with the same strides, as K and V usually are, share a launch."""
-    groups: dict[object, list[int]] = {}
+    groups: dict[tuple[Strides, Strides], list[int]] = {}
     for part, (source, target) in enumerate(zip(src, dst, strict=True)):
         groups.setdefault((source.strides, target.strides), []).append(part)
     return [_ReshardLaunch(src, dst, parts, conversion, packing) for parts in groups.values()]
 
 
 class _ReshardLaunch:
+    """One launch of a move, for some parts of a page, with all that no request changes.
+
+    Args:
+        packing: Whether the checksum is of what is stored, and not of what is loaded.
+
+    Attributes:
+        table: int64 words that each move must put on the device: the kernel's `starts`, and then
+            its `scales` if it converts.
+    """
+
     def __init__(
         self,
         src: Regions,
@@ -86,100 +110,129 @@ class _ReshardLaunch:
         packing: bool,
     ) -> None:
         source, target = src[parts[0]], dst[parts[0]]
-        self._device, self._strides = source.memories[0].device, source.strides
-        self._layers, memories = len(source.memories), (source.memories[0], target.memories[0])
-        starts = _starts([src[p] for p in parts]) + _starts([dst[p] for p in parts])
-        widest = max(memory.element_size() for memory in memories)
-        align = math.gcd(VECTOR_BYTES // widest, *starts)
-        self.table, self._scales_at = np.array(starts, dtype=np.int64) // align, len(starts)
-        self._vector = math.gcd(align, _vector(source), _vector(target))
+        src_memory, dst_memory = source.memories[0], target.memories[0]
+        self._device = src_memory.device
+        self._layers = len(source.memories)
+        self._heads = source.strides.head.size
+        self._width = source.strides.channel.size
         self._one_head = _tokens_adjoin(source.strides) or _tokens_adjoin(target.strides)
+
+        # The compiler widens a load only if it knows that every start is a multiple of the width.
+        starts = _starts([src[p] for p in parts]) + _starts([dst[p] for p in parts])
+        itemsize = max(src_memory.element_size(), dst_memory.element_size())
+        align = math.gcd(VECTOR_BYTES // itemsize, *starts)
+        self._vector = math.gcd(align, _vector(source), _vector(target))
+        self.table = np.array(starts, dtype=np.int64) // align
+
         cast = None
+        self._scales_start: int | None = None
         if conversion:
+            # [part, layer and head, source/target], so each word is a pair of float32.
             scales = np.array(conversion.scales, np.float32).T.reshape(len(src), -1, 2)[parts]
+            self._scales_start = len(self.table)
             self.table = np.concatenate([self.table, scales.flatten().view(np.int64)])
-            # Where the chip's cast to fp8 is both stored and summed, the ptxas of CUDA 12.8 drops
-            # some of the casts and stores a stray register. Rounding with integers avoids that.
-            summed_fp8 = packing and memories[1].element_size() == 1
-            native = casts_fp8(self._device) and not summed_fp8
-            old, new = (float_format(memory.dtype, native=native) for memory in memories)
-            multiplies, divides = (scales != 1).any((0, 1)).tolist()
-            cast = CastSpec(old, new, multiplies, divides, same_format=old == new)
+            cast = _cast_spec(src_memory, dst_memory, scales, packing)
+
         self._compiled: dict[object, Any] = {}
-        self._addresses = [memory.data_ptr() for memory in memories]
+        self._addresses = src_memory.data_ptr(), dst_memory.data_ptr()
         self._fixed = {
-            "src": pointer(memories[0]),
-            "dst": pointer(memories[1]),
+            "src": pointer(src_memory),
+            "dst": pointer(dst_memory),
             "SRC": source.strides,
             "DST": target.strides,
             "PARTS": tuple(parts),
             "CAST": cast,
-            "PACKING": packing and cast is not None,
+            "PACKING": packing and cast is not None,  # with no cast, the two sums are the same
             "ALIGN": align,
             "ONE_HEAD": self._one_head,
         }
 
-    def __call__(
+    def run(
         self,
         src_slots: Slots[Any],
         dst_slots: Slots[Any],
-        own: Table,
-        src_blocks: Table,
-        dst_blocks: Table,
-        total: Table | None,
+        starts: DeviceTable,
+        src_blocks: DeviceTable,
+        dst_blocks: DeviceTable,
+        total: DeviceTable | None,
     ) -> None:
-        """`own` is this launch's `table`."""
-        device, width, heads = self._device, self._strides.channel.size, self._strides.head.size
-        num_rows, apart = len(src_slots) * heads, heads if self._one_head else 1
-        rows = max(1, num_rows // apart)
-        tile = reshard_tile(rows, width, self._vector, self._one_head, device)
-        down, across = tile.grid(rows, width)
-        grid = down * apart, across, self._layers
-        scales = (own[0], own[1] + self._scales_at) if self._fixed["CAST"] else None
-        tables = own, src_blocks, dst_blocks, scales, total
-        counts = src_slots.skipped, dst_slots.skipped, num_rows
-        sizes = src_slots.block_size, dst_slots.block_size
-        variant = tile, sizes, src_blocks[0].dtype, dst_blocks[0].dtype, total is None
-        if (compiled := self._compiled.get(variant)) is not None:
-            addresses = [table and table[0].data_ptr() + 8 * table[1] for table in tables]
-            relaunch(compiled, grid, device, *self._addresses, *addresses, *counts, *_CONSTANTS)
+        """Launch on the current stream. `starts` is where this launch's `table` now lies."""
+        device = self._device
+        num_rows = len(src_slots) * self._heads
+        # Where a tile has one head, each head's rows are tiled apart from the others'.
+        head_groups = self._heads if self._one_head else 1
+        group_rows = max(1, num_rows // head_groups)
+        tile = reshard_tile(group_rows, self._width, self._vector, self._one_head, device)
+        down, across = tile.grid(group_rows, self._width)
+        grid = down * head_groups, across, self._layers
+
+        scales = None
+        if self._scales_start is not None:
+            scales = starts[0], starts[1] + self._scales_start
+        tables = starts, src_blocks, dst_blocks, scales, total  # as in `_TABLE_NAMES`
+        counts = src_slots.skipped, dst_slots.skipped, num_rows  # as in `_COUNT_NAMES`
+        block_sizes = src_slots.block_size, dst_slots.block_size
+        variant = tile, block_sizes, src_blocks[0].dtype, dst_blocks[0].dtype, total is None
+
+        compiled = self._compiled.get(variant)
+        if compiled is not None:
+            pointers = [table and table[0].data_ptr() + WORD_BYTES * table[1] for table in tables]
+            relaunch(compiled, grid, device, *self._addresses, *pointers, *counts, *_CONSTANTS)
             return
+
         tensors = [table and table[0][table[1] :] for table in tables]
-        arguments: dict[str, Any] = dict(zip(_VARYING, (*tensors, *counts), strict=True))
+        varying: dict[str, Any] = dict(zip(_TABLE_NAMES, tensors, strict=True))
+        varying.update(zip(_COUNT_NAMES, counts, strict=True))
         if scales:
-            arguments["scales"] = arguments["scales"].view(torch.float32)
+            varying["scales"] = varying["scales"].view(torch.float32)
         self._compiled[variant] = launch(
             reshard_kernel,
             grid,
             device,
             **self._fixed,
-            **arguments,
-            SRC_BLOCK_SIZE=sizes[0],
-            DST_BLOCK_SIZE=sizes[1],
+            **varying,
+            SRC_BLOCK_SIZE=src_slots.block_size,
+            DST_BLOCK_SIZE=dst_slots.block_size,
             ROWS=tile.rows,
             CHANNELS=tile.channels,
             num_warps=tile.warps,
         )
 
 
+def _cast_spec(
+    source: torch.Tensor, target: torch.Tensor, scales: npt.NDArray[np.float32], packing: bool
+) -> CastSpec:
+    """Choose how to convert between two memories. The last axis of `scales` is source/target."""
+    # Where the chip's cast to fp8 is both stored and summed, the ptxas of CUDA 12.8 drops some of
+    # the casts and stores a stray register. Rounding with integers avoids that.
+    summed_fp8 = packing and target.element_size() == 1
+    native = casts_fp8(source.device) and not summed_fp8
+    old = float_format(source.dtype, native=native)
+    new = float_format(target.dtype, native=native)
+    multiplies, divides = (scales != 1).any((0, 1)).tolist()
+    return CastSpec(old, new, multiplies, divides, same_format=old == new)
+
+
 def _vector(region: Region[torch.Tensor]) -> int:
-    """The longest run of channels that is adjacent and aligned in every row."""
-    strides, channel = region.strides, region.strides.channel
+    """Return the longest run of channels that is adjacent and aligned in every row."""
+    strides = region.strides
+    token, channel = strides.token, strides.channel
     if channel.stride != 1 or region.memories[0].data_ptr() % VECTOR_BYTES:
         return 1
-    token = strides.token
     steps = strides.block, strides.head.stride, token.stride, token.run_stride, channel.run_stride
     return math.gcd(channel.run or channel.size, *steps)
 
 
 def _tokens_adjoin(strides: Strides) -> bool:
-    """Whether a row is scattered, and only the same head's next tokens fill the gaps."""
+    """Return whether a row is scattered, and only the same head's next tokens fill the gaps."""
     token, channel = strides.token, strides.channel
-    return token.size >= 8 and channel.offset(channel.size - 1) > token.stride == (channel.run or 1)
+    scattered = channel.offset(channel.size - 1) > token.stride
+    next_token_follows = token.stride == (channel.run or 1)
+    return token.size >= 8 and scattered and next_token_follows
 
 
 def _starts(regions: Regions) -> list[int]:
-    """Where each part and layer starts, from the first memory, even in another allocation."""
+    """Return where each part and layer starts, from the first memory, even in other allocations."""
     first = regions[0].memories[0]
     origin, itemsize = first.data_ptr(), first.element_size()
     return [
@@ -189,11 +242,14 @@ def _starts(regions: Regions) -> list[int]:
     ]
 
 
-def _upload(tables: Sequence[Any], device: torch.device) -> list[Table]:
-    """Send the tables that are on the host in one copy, which the host does not wait for."""
+def _upload(tables: Sequence[Any], device: torch.device) -> list[DeviceTable]:
+    """Send the tables that are NumPy's in one copy, which the host does not wait for.
+
+    The others are tensors on the device already.
+    """
     on_host = [table for table in tables if isinstance(table, np.ndarray)]
-    *places, size = itertools.accumulate(map(len, on_host), initial=0)
+    *starts, size = itertools.accumulate(map(len, on_host), initial=0)
     joined = torch.empty(size, dtype=torch.int64, pin_memory=device.type == "cuda")
     np.concatenate(on_host, out=joined.numpy())
-    sent = zip(itertools.repeat(joined.to(device, non_blocking=True)), places)
+    sent = zip(itertools.repeat(joined.to(device, non_blocking=True)), starts)
     return [next(sent) if isinstance(table, np.ndarray) else (table, 0) for table in tables]

@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import torch
 
+from altkv.core.validate import cdiv
+
 MAX_CHANNELS = 512
+WARPS = 4
+WARP_THREADS = 32
 
 # What a program of a write takes of all parts together, tuned on an H100.
 WRITE_VALUES = 2048
 QUANTISED_VALUES = 1024
 MIN_WRITE_CHANNELS = 64
-WARPS = 4
 
 # Loads that a thread makes of each part in a reshard, however wide they can be. Each needs
 # registers for its own address. With 64 loads of a byte they spill, and the ptxas of CUDA 12.8
@@ -28,51 +31,70 @@ INTERPRETER_VALUES = 1 << 17
 
 
 class ProgramTile(NamedTuple):
+    """The rows and channels of one program, both powers of two, and the warps that run it."""
+
     rows: int
     channels: int
     warps: int
 
     def grid(self, rows: int, width: int) -> tuple[int, int]:
-        return -(-rows // self.rows), -(-width // self.channels)
+        """Return the tiles down and across that cover `rows` rows of `width` channels."""
+        return cdiv(rows, self.rows), cdiv(width, self.channels)
 
 
 def write_tile(
     rows: int, widths: Sequence[int], quantising: bool, device: torch.device
 ) -> ProgramTile:
-    """On a GPU it is the same for any number of rows, so that none causes a compile."""
+    """Choose the tile of a write of `rows` rows, whose parts have these widths.
+
+    On a GPU it is the same for any number of rows, so that none causes a compile.
+    """
     width = max(widths)
-    even = width & -width  # as 64 is of a latent's 576: tiles this wide have no idle threads
-    tile = _tile(rows, even if even >= MIN_WRITE_CHANNELS else width, device, 0)
+    # The largest power of two that divides the width, as 64 does a latent's 576. Tiles this wide
+    # have no idle threads.
+    divisor = width & -width
+    channels = _channels(divisor if divisor >= MIN_WRITE_CHANNELS else width)
     if device.type == "cpu":
-        return tile
+        return _interpreter_tile(rows, channels)
     values = QUANTISED_VALUES if quantising else WRITE_VALUES
-    in_a_row = sum(min(width, tile.channels) for width in widths)
-    return tile._replace(rows=_power_of_two(-(-values // in_a_row)))
+    row_values = sum(min(width, channels) for width in widths)
+    return ProgramTile(_next_power_of_two(cdiv(values, row_values)), channels, WARPS)
 
 
 def reshard_tile(
     rows: int, width: int, vector: int, one_head: bool, device: torch.device
 ) -> ProgramTile:
-    """`vector` is the number of channels that one load can take."""
-    if one_head and device.type != "cpu":
-        channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
-        return ProgramTile(32, min(_power_of_two(width), channels), WARPS)
-    return _tile(rows, width, device, min(RESHARD_LOADS * vector, RESHARD_VALUES) * WARPS * 32)
+    """Choose the tile of a reshard of `rows` rows of `width` channels.
 
-
-def _tile(rows: int, width: int, device: torch.device, values: int) -> ProgramTile:
-    channels = min(_power_of_two(width), MAX_CHANNELS)
+    Args:
+        vector: The number of channels that one load can take.
+        one_head: Whether a tile is tokens of one head.
+    """
     if device.type == "cpu":
-        return ProgramTile(min(_power_of_two(rows), INTERPRETER_VALUES // channels), channels, 1)
+        return _interpreter_tile(rows, _channels(width))
+    if one_head:
+        channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
+        return ProgramTile(WARP_THREADS, min(_next_power_of_two(width), channels), WARPS)
+    channels = _channels(width)
+    values = min(RESHARD_LOADS * vector, RESHARD_VALUES) * WARPS * WARP_THREADS
     return ProgramTile(max(1, values // channels), channels, WARPS)
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 @functools.cache
 def casts_fp8(device: torch.device) -> bool:
-    """Whether the device has an instruction from float32 to both fp8 formats."""
+    """Return whether the device has an instruction from float32 to both fp8 formats."""
     nvidia = device.type == "cuda" and torch.version.hip is None
     return nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def _interpreter_tile(rows: int, channels: int) -> ProgramTile:
+    return ProgramTile(min(_next_power_of_two(rows), INTERPRETER_VALUES // channels), channels, 1)
+
+
+def _channels(width: int) -> int:
+    return min(_next_power_of_two(width), MAX_CHANNELS)
+
+
+def _next_power_of_two(number: int) -> int:
+    """Triton's own goes through a wrapper for constants, which every launch would pay for."""
+    return 1 << (number - 1).bit_length()

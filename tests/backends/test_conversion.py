@@ -124,11 +124,11 @@ def test_tritons_checksum_is_of_the_bits_on_the_wire(device, source, to, parts, 
     scales, slots, sums = distinct_scales(parts), first_slots(5), []
     for packing in (True, False):
         (src, dst, conversion), memory = prepare(bits, source, to, scales, device)
-        courier, summed = PinnedArgsPool(memory.device), "dst" if packing else "src"
-        receipt = tracked_reshard(src, dst, conversion, courier, summed=summed)(slots, slots, 99, 7)
-        while not receipt.done():
+        pool, summed = PinnedArgsPool(memory.device), "dst" if packing else "src"
+        completion = tracked_reshard(src, dst, conversion, pool, summed=summed)(slots, slots, 99, 7)
+        while not completion.done():
             pass
-        sums.append(receipt.checksum())
+        sums.append(completion.checksum())
         expected = checksum(dst if packing else src, range(5), seed=99, first_token=7)
         assert sums[-1] == int(expected) % 2**64
         assert_converted(memory, bits, source, to, scales)

@@ -3,7 +3,6 @@
 import itertools
 import re
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -18,7 +17,14 @@ from altkv.check.cases import Scope, parse_case
 from altkv.check.draw import draw_case
 from altkv.check.trial import Target, Trials
 from altkv.core.layout import Conversion, Shape
-from altkv.triton_kernels import PinnedArgsPool, reshard, tiles, tracked_reshard
+from altkv.triton_kernels import (
+    PinnedArgsPool,
+    reshard,
+    reshard_launch,
+    tiles,
+    tracked_reshard,
+    write_launch,
+)
 
 CPU, GPU, AMD = torch.device("cpu"), torch.device("cuda"), "gfx942"
 
@@ -47,16 +53,15 @@ def compile_for(monkeypatch):
         def compile_only(kernel, grid, device, **arguments):
             listings.append(kernel.warmup(grid=grid, **arguments).asm[stage])
 
-        write, reshard = (
-            sys.modules[f"altkv.triton_kernels.{m}"] for m in ("write_kernel", "reshard_launch")
-        )
         monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(arch))
-        monkeypatch.setattr(write, "launch", compile_only)
-        monkeypatch.setattr(write, "casts_fp8", lambda device: arch == 90)
-        monkeypatch.setattr(write, "write_tile", lambda *a: tiles.write_tile(*a[:-1], GPU))
-        monkeypatch.setattr(reshard, "casts_fp8", lambda device: arch == 90)
-        monkeypatch.setattr(reshard, "launch", compile_only)
-        monkeypatch.setattr(reshard, "reshard_tile", lambda *a: tiles.reshard_tile(*a[:-1], GPU))
+        monkeypatch.setattr(write_launch, "launch", compile_only)
+        monkeypatch.setattr(write_launch, "casts_fp8", lambda device: arch == 90)
+        monkeypatch.setattr(write_launch, "write_tile", lambda *a: tiles.write_tile(*a[:-1], GPU))
+        monkeypatch.setattr(reshard_launch, "casts_fp8", lambda device: arch == 90)
+        monkeypatch.setattr(reshard_launch, "launch", compile_only)
+        monkeypatch.setattr(
+            reshard_launch, "reshard_tile", lambda *a: tiles.reshard_tile(*a[:-1], GPU)
+        )
         return listings
 
     return start

@@ -115,7 +115,7 @@ def test_the_first_write_is_the_last_to_reach_tritons_compiler(monkeypatch, dtyp
     rows = torch.randn(1 << 16, 2, 32, device="cuda").bfloat16().to(cache.dtype).bfloat16()
     slots = torch.arange(1 << 16, device="cuda")
     altkv.write(cache, 0, rows[:256], rows[:256], slots[:256])
-    monkeypatch.delattr(sys.modules["altkv.triton_kernels.write_kernel"], "launch")
+    monkeypatch.delattr(sys.modules["altkv.triton_kernels.write_launch"], "launch")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         for start, stop in [(256, 257), (257, 274), (274, 2000), (2000, 1 << 16)]:
