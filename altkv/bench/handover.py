@@ -138,7 +138,8 @@ def _running(
         for connector in connectors:
             engines.extend(start_engine(stack, connector, role, setup, model) for role in ROLES)
             pairs.append(EnginePair(connector, setup, *engines[-2:]))
-        for pair, prepared in [(pair, threads.submit(prepare, pair)) for pair in pairs]:
+        preparing = {pair: threads.submit(prepare, pair) for pair in pairs}
+        for pair, prepared in preparing.items():
             with _dropped_on_failure(pair, pairs, missing):
                 prepared.result()
         yield pairs
@@ -148,6 +149,7 @@ def _running(
 def _dropped_on_failure(
     pair: EnginePair, pairs: list[EnginePair], missing: dict[str, str]
 ) -> Iterator[None]:
+    """If a stock connector's pair fails, stop it and list it as missing. The rest go on."""
     try:
         yield
     except AltKVError as error:
@@ -178,7 +180,8 @@ def _take_turns(
     samples: dict[str, Samples] = {}
     orders = [free_blocks(case.pool, POOL_BLOCKS, seed) for seed in range(2)]
     for turn in range(TURNS):
-        for pair in pairs[:: -1 if turn % 2 else 1]:
+        # The order alternates, so that drift favours none. A copy, as a pair may be dropped.
+        for pair in pairs[::-1] if turn % 2 else pairs.copy():
             name = pair.connector.name
             if name != ALTKV and name in samples and min(samples[name].seconds) > SLOW_SECONDS:
                 continue
@@ -189,9 +192,8 @@ def _take_turns(
                 contenders.append(f"{name}, early")
             with _dropped_on_failure(pair, pairs, missing), pair.awake():
                 for contender in contenders:
-                    _take_turn(
-                        case, pair, contender, orders, samples.setdefault(contender, Samples())
-                    )
+                    taken = samples.setdefault(contender, Samples())
+                    _take_turn(case, pair, contender, orders, taken)
     return {name: taken for name, taken in samples.items() if taken.counts}
 
 

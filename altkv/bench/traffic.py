@@ -86,10 +86,8 @@ class BackgroundLoad(contextlib.ExitStack):
         super().__init__()
         self._engine = engine
         self._stopping = False
-        self._sent: dict[bool, list[TimedRequest]] = {
-            True: [],
-            False: [],
-        }  # by whether it is streamed
+        # By whether they are streamed.
+        self._sent: dict[bool, list[TimedRequest]] = {True: [], False: []}
 
     def __enter__(self) -> "BackgroundLoad":
         with contextlib.ExitStack() as stack:
@@ -126,9 +124,8 @@ class BackgroundLoad(contextlib.ExitStack):
     def _all_run(self) -> bool:
         self._raise_failures()
         running = self._engine.metrics().total("num_requests_running")
-        return running == BACKGROUND_REQUESTS and any(
-            len(request.times) > 2 for request in self._sent[True]
-        )
+        streaming = any(len(request.times) > 2 for request in self._sent[True])
+        return running == BACKGROUND_REQUESTS and streaming
 
     def _raise_failures(self) -> None:
         for loop in self._loops:

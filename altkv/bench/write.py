@@ -16,9 +16,7 @@ from altkv.cache.paged import PagedCache
 from altkv.core.spec import CacheSpec
 from altkv.ops.api import write
 
-LayerWriter: TypeAlias = Callable[
-    [int], None
-]  # writes the new tokens of the layer that it is given
+LayerWriter: TypeAlias = Callable[[int], None]  # writes that layer's new tokens
 
 LATENT = 576  # channels of DeepSeek-V3's MLA cache
 ROPE = 64  # the last of them, which hold the position
@@ -58,9 +56,8 @@ def cases(device: torch.device, quick: bool) -> Iterator[WriteCase]:
         yield WriteCase(2048, dtype="fp8")
         return
     caches = [("bf16", "HND"), ("bf16", "NHD"), ("bf16", "BLHNC"), ("fp8", "HND")]
-    for heads, tokens, (dtype, layout) in itertools.product(
-        (8, 1), (1, 16, 256, 2048, 16384), caches
-    ):
+    token_counts = 1, 16, 256, 2048, 16384
+    for heads, tokens, (dtype, layout) in itertools.product((8, 1), token_counts, caches):
         yield WriteCase(tokens, heads, 128, dtype, layout)
     shapes = [(8, 64), (8, 256), (1, LATENT)]
     for shape, tokens, dtype in itertools.product(shapes, (1, 2048, 16384), ("bf16", "fp8")):
