@@ -7,12 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from manual import pages_in, python_of
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def python_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+PAGES = pages_in(ROOT)
 
 
 @pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
