@@ -7,6 +7,7 @@ from altkv.vllm_cpu.attention import TorchAttention, TorchBackend
 
 
 def as_nhd(cache, block, token, head, channel):
+    """The address that an element would have in an NHD page."""
     _, _, heads, width = cache.shape
     return block * cache.stride(0) + (token * heads + head) * 2 * width + channel
 

@@ -36,17 +36,17 @@ def describe(name, value):
     if not inspect.isclass(value):
         yield f"{name}{signature(value)}" if inspect.isfunction(value) else name
         return
-    ours = [base for base in value.__mro__ if base.__module__.startswith("altkv")]
-    built = any("__init__" in vars(base) for base in ours)
-    yield f"class {name}{signature(value) if built else ''}"
+    altkv_bases = [base for base in value.__mro__ if base.__module__.startswith("altkv")]
+    has_constructor = any("__init__" in vars(base) for base in altkv_bases)
+    yield f"class {name}{signature(value) if has_constructor else ''}"
     if issubclass(value, Exception):
         yield f"{name} is a {value.__base__.__name__}"
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    members = {member for base in ours for member in vars(base)} - {f.name for f in fields}
+    members = {member for base in altkv_bases for member in vars(base)} - {f.name for f in fields}
     for member in sorted(members):
         if not member.startswith("_") or member == "__enter__":
-            found = getattr(value, member)
-            yield f"{name}.{member}{signature(found) if callable(found) else ''}"
+            attribute = getattr(value, member)
+            yield f"{name}.{member}{signature(attribute) if callable(attribute) else ''}"
 
 
 def public_api():
@@ -72,8 +72,8 @@ def test_the_manual_uses_only_exported_names():
 @pytest.mark.slow
 def test_the_wheel(tmp_path):
     source = tmp_path / "source"
-    litter = shutil.ignore_patterns(".*", "build", "dist", "shared", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, symlinks=True, ignore=litter)
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "shared", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=ignored)
     build = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
     subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True)
     info = f"altkv-{altkv.__version__}.dist-info"

@@ -17,6 +17,12 @@ from altkv.vllm_plugin.attention.options import KernelBlocks
 
 
 class TorchAttention(AttentionImpl):
+    """One layer's attention over its cache. vLLM sets the arguments of each method.
+
+    Raises:
+        AltKVError: If the layer has ALiBi, a soft cap or attention sinks.
+    """
+
     fp8: torch.dtype | None
     supports_dcp = True
     can_return_lse_for_decode = True  # vLLM demands this under DCP, where `PageReader` needs none
@@ -37,9 +43,14 @@ class TorchAttention(AttentionImpl):
     ) -> None:
         if alibi_slopes is not None or logits_soft_cap or sinks is not None:
             raise AltKVError("this model needs a GPU: ALTKV_CPU=1 has no ALiBi, soft cap or sinks")
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.kv_cache_dtype, self.attn_type = scale, kv_cache_dtype, attn_type
-        self._window, self._reader = sliding_window, PageReader(self.dcp_world_size)
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self.attn_type = attn_type
+        self._window = sliding_window
+        self._reader = PageReader(self.dcp_world_size)
 
     def forward(
         self,
@@ -53,30 +64,36 @@ class TorchAttention(AttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """Fill and return `output`. The cache holds `key` and `value` already."""
         if attn_metadata is None:  # a profiling run
             return output.zero_()
         for rows, pages, mask in self._reader.requests(kv_cache, attn_metadata, self._window):
-            keys, values = self._real_values(layer, pages, query.dtype)
+            keys, values = self._keys_and_values(layer, pages, query.dtype)
             output[rows] = attend(query[rows], keys, values, mask, self.scale)
         return output
 
-    def _real_values(
+    def _keys_and_values(
         self, layer: Any, pages: torch.Tensor, dtype: torch.dtype
     ) -> list[torch.Tensor]:
-        """K and V, each `[heads, tokens, channels]`."""
+        """Return K and V, each `[heads, tokens, channels]`, with any fp8 scales applied."""
         if not self.fp8:
             return list(pages.tensor_split([self.head_size], dim=-1))
         parts = pages.view(self.fp8).float().tensor_split([self.head_size], dim=-1)
         scales = (layer._k_scale, layer._v_scale)
-        return [(p * s.reshape(-1, 1, 1)).to(dtype) for p, s in zip(parts, scales, strict=True)]
+        return [
+            (part * scale.reshape(-1, 1, 1)).to(dtype)
+            for part, scale in zip(parts, scales, strict=True)
+        ]
 
 
 class TorchImpl(CacheUpdate, TorchAttention):
-    pass
+    """A layer that writes its cache with altkv's kernel, and attends in torch."""
 
 
 class TorchMetadataBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    """Passes vLLM's common metadata on as it is."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
         super().__init__(*args, **kwargs)
 
     def build(
@@ -86,6 +103,8 @@ class TorchMetadataBuilder(AttentionMetadataBuilder):
 
 
 class TorchBackend(KernelBlocks, AttentionBackend):
+    """What `CUSTOM` names on the CPU platform, for every attention layer but MLA."""
+
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.float16, torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
     forward_includes_kv_cache_update = False

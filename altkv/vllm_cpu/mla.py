@@ -13,6 +13,8 @@ from altkv.vllm_plugin.attention.options import KernelBlocks
 
 
 class TorchMLA(MLAAttentionImpl):
+    """One MLA layer's attention over its latents. vLLM sets the arguments of each method."""
+
     dcp_world_size: int
     supports_dcp = True
     can_return_lse_for_decode = True  # vLLM demands this under DCP, where `PageReader` needs none
@@ -20,13 +22,16 @@ class TorchMLA(MLAAttentionImpl):
     def __init__(
         self, *, scale: float, kv_lora_rank: int, kv_cache_dtype: str, **others: Any
     ) -> None:
-        self.scale, self.kv_lora_rank, self.kv_cache_dtype = scale, kv_lora_rank, kv_cache_dtype
+        self.scale = scale
+        self.kv_lora_rank = kv_lora_rank
+        self.kv_cache_dtype = kv_cache_dtype
         self._reader = PageReader(self.dcp_world_size)
         self.dcp_world_size = 1  # or the layer would merge results that are already whole
 
     def forward_mqa(
         self, query: tuple[torch.Tensor, ...], kv_cache: torch.Tensor, metadata: Any, layer: Any
     ) -> tuple[torch.Tensor, None]:
+        """Return `[tokens, heads, kv_lora_rank]`, and no log-sum-exp."""
         queries = torch.cat(query, dim=-1)
         output = queries.new_zeros(*queries.shape[:2], self.kv_lora_rank)
         for rows, pages, mask in self._reader.requests(kv_cache[:, None], metadata.decode):
@@ -36,10 +41,12 @@ class TorchMLA(MLAAttentionImpl):
 
 
 class TorchMLAImpl(LatentUpdate, TorchMLA):
-    pass
+    """A layer that writes its latents with altkv's kernel, and attends in torch."""
 
 
 class TorchMLAMetadataBuilder(TorchMetadataBuilder):
+    """Calls every request a decode, so that vLLM needs no kernel for MLA's prefill."""
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Any:
@@ -54,6 +61,8 @@ class TorchMLAMetadataBuilder(TorchMetadataBuilder):
 
 
 class TorchMLABackend(KernelBlocks, AttentionBackend):
+    """What `CUSTOM` names on the CPU platform for an MLA layer."""
+
     supported_dtypes: ClassVar[list[torch.dtype]] = TorchBackend.supported_dtypes
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
 

@@ -11,48 +11,84 @@ from vllm.distributed import get_dcp_group
 
 
 def attend(
-    queries: torch.Tensor,  # [tokens, heads, channels], like the result
-    keys: torch.Tensor,  # [KV heads, tokens, channels], like `values`
+    queries: torch.Tensor,
+    keys: torch.Tensor,
     values: torch.Tensor,
     mask: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:
+    """Compute one request's attention.
+
+    Args:
+        queries: `[new tokens, heads, channels]`.
+        keys: `[KV heads, tokens, channels]`.
+        values: `[KV heads, tokens, V channels]`.
+        mask: `[new tokens, tokens]`, true where a query sees a key.
+        scale: The factor of the scores.
+
+    Returns:
+        `[new tokens, heads, V channels]`.
+    """
     batch = queries.transpose(0, 1)[None], keys[None], values[None]
     output = scaled_dot_product_attention(*batch, attn_mask=mask, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)
 
 
 class PageReader:
-    """Under DCP each rank gathers the others' tokens, so no partial results need merging."""
+    """Gathers each request's tokens from one layer's pages.
+
+    Under DCP each rank gathers the others' tokens too, so no partial results need merging.
+
+    Args:
+        dcp: The number of ranks that share a request's tokens.
+    """
 
     def __init__(self, dcp: int) -> None:
         self._dcp = dcp
-        # vLLM settles the interleave after it has built the model.
+        # Its interleave is read later, as vLLM decides that after it has built the model.
         self._parallel: Any = getattr(get_current_vllm_config_or_none(), "parallel_config", None)
 
     def requests(
         self, cache: torch.Tensor, metadata: Any, window: int | None = None
     ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """Each request's rows of the batch, its `[heads, tokens, channels]`, and their mask."""
-        spans = pairwise(metadata.query_start_loc.tolist())
-        lengths, tables = metadata.seq_lens.tolist(), metadata.block_table_tensor
-        for (start, stop), length, table in zip(spans, lengths, tables, strict=False):
+        """Go through the requests that have new tokens in this step.
+
+        Args:
+            cache: `[blocks, heads, block size, channels]`.
+            metadata: vLLM's `CommonAttentionMetadata`.
+            window: How many tokens a query sees, itself included. None means all.
+
+        Yields:
+            A request's rows of the batch, the `[heads, tokens, channels]` that they can see, and
+            the mask for `attend`.
+        """
+        row_ranges = pairwise(metadata.query_start_loc.tolist())
+        lengths = metadata.seq_lens.tolist()
+        tables = metadata.block_table_tensor
+        for (start, stop), length, table in zip(row_ranges, lengths, tables, strict=False):
             if start == stop:
                 continue
-            queries = torch.arange(length - (stop - start), length)[:, None]
-            reach = window or length
-            tokens = torch.arange(max(0, int(queries[0]) - reach + 1), length)
-            mask = (tokens <= queries) & (tokens > queries - reach)
+            first_new = length - (stop - start)
+            visible = window or length
+            new_tokens = torch.arange(first_new, length)[:, None]
+            tokens = torch.arange(max(0, first_new - visible + 1), length)
+            mask = (tokens <= new_tokens) & (tokens > new_tokens - visible)
             yield slice(start, stop), self._read(cache, table, tokens).transpose(0, 1), mask
 
     def _read(self, cache: torch.Tensor, table: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        def local(places: torch.Tensor) -> torch.Tensor:
-            return cache[table[places // cache.shape[2]].long(), :, places % cache.shape[2]]
+        """Return `[tokens, heads, channels]`."""
+        block_size = cache.shape[2]
+
+        def read_local(positions: torch.Tensor) -> torch.Tensor:
+            return cache[table[positions // block_size].long(), :, positions % block_size]
 
         if self._dcp == 1:
-            return local(tokens)
+            return read_local(tokens)
+        # Stripes of `interleave` tokens go to the ranks in turn. Every rank reads the position that
+        # a token has on its owner, and only the owner's row is kept.
         interleave = self._parallel.cp_kv_cache_interleave_size
-        runs = tokens // interleave
-        mine = local(runs // self._dcp * interleave + tokens % interleave)
-        gathered: torch.Tensor = get_dcp_group().all_gather(mine[None].contiguous(), dim=0)
-        return gathered[runs % self._dcp, torch.arange(len(tokens))]
+        stripes = tokens // interleave
+        owners = stripes % self._dcp
+        local = read_local(stripes // self._dcp * interleave + tokens % interleave)
+        gathered: torch.Tensor = get_dcp_group().all_gather(local[None].contiguous(), dim=0)
+        return gathered[owners, torch.arange(len(tokens))]

@@ -23,6 +23,11 @@ START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 class AltKVCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform, less all that needs its CPU build.
+
+    Every process of an engine calls these methods on its main thread as it starts.
+    """
+
     @classmethod
     def import_kernels(cls) -> None:
         """Define the two native operators that start-up looks for."""
@@ -37,6 +42,11 @@ class AltKVCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        """Return the import path of the torch backend for a layer.
+
+        Raises:
+            AltKVError: If another backend was asked for, or the layer needs what torch's lacks.
+        """
         from altkv.vllm_cpu.attention import TorchBackend
         from altkv.vllm_cpu.mla import TorchMLABackend
 
@@ -46,12 +56,14 @@ class AltKVCpuPlatform(CpuPlatform):
             )
         config = attn_selector_config._asdict()
         backend = TorchMLABackend if attn_selector_config.use_mla else TorchBackend
-        if reasons := backend.validate_configuration(device_capability=None, **config):
+        reasons = backend.validate_configuration(device_capability=None, **config)
+        if reasons:
             raise AltKVError(f"this model needs a GPU; with ALTKV_CPU=1, {', '.join(reasons)}")
         return ".".join(backend.full_cls_name())
 
     @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:
+        """Return no cores for `NixlConnector` to pin its thread to."""
         return []
 
     @classmethod
@@ -61,6 +73,11 @@ class AltKVCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        """Apply vLLM's settings for a CPU, but keep those that the user chose or a GPU would have.
+
+        Raises:
+            AltKVError: If Triton is not interpreting, or the model is to be compiled.
+        """
         from triton.runtime.interpreter import InterpretedFunction
 
         if not isinstance(sys.modules["triton.language"].sum, InterpretedFunction):
@@ -102,12 +119,12 @@ class AltKVCpuPlatform(CpuPlatform):
         from vllm.v1.sample.ops import topk_topp_sampler
         from vllm.v1.worker.gpu.sample import sampler
 
-        from altkv.vllm_cpu import recurrent as torch_recurrent
+        from altkv.vllm_cpu import recurrent
 
         topk_topp_sampler.HAS_TRITON = False
         sampler.gumbel_sample = _sample
         # These kernels are in the CPU wheel only. vLLM picks the second on processors with AMX.
-        torch_recurrent.install()
+        recurrent.install()
         utils.check_cpu_sgl_kernel = lambda *shape: False
 
 
@@ -119,6 +136,7 @@ def _sample(
     positions: torch.Tensor,
     **options: Any,
 ) -> torch.Tensor:
+    """Return a token for each row of `logits`. Its request's seed and its position decide it."""
     tokens = logits.argmax(dim=-1)
     for row in temperature[requests].nonzero().flatten().tolist():
         seed = hash((int(seeds[requests[row]]), int(positions[row])))

@@ -1,6 +1,8 @@
 """Mamba 2 and gated delta nets in torch, a token at a time, for the CPU platform.
 
 They stand in for kernels that the CUDA wheel lacks, and keep state as vLLM's GPU kernels do.
+The letters are the papers': `x` is the input, `dt` the step, `a` the rate of decay, `b` and `c` the
+projections into and out of the state, and `d` the skip connection.
 """
 
 from itertools import pairwise
@@ -20,6 +22,7 @@ from altkv.errors import AltKVError
 
 
 def install() -> None:
+    """Put these functions in the place of vLLM's CPU kernels, in this process."""
     causal_conv1d.causal_conv1d_update_cpu_vec = _conv_update
     ssd_combined._mamba_chunk_scan_combined_fwd = _mamba_scan
     _cpu_ops.selective_state_update_cpu = _mamba_update
@@ -36,6 +39,8 @@ def _conv_update(
     blocks: Tensor,
     *padding: Any,
 ) -> Tensor:
+    """Shift one token into each request's conv state, and return the convolution's output."""
+    # With no speculation, the state has one row fewer than the kernel has taps.
     _refuse_speculation(state.shape[-1] >= weight.shape[-1])
     blocks = blocks.flatten().long()
     rows = torch.cat([state[blocks], x[..., None].to(state.dtype)], dim=-1)
@@ -53,50 +58,70 @@ def _mamba_step(
     c: Tensor,
     d: Tensor,
 ) -> Tensor:
-    b, c = (part.repeat_interleave(len(state) // len(part), 0)[:, None] for part in (b, c))
-    state.mul_((dt * a).exp()[:, None, None]).add_((dt[:, None] * x)[..., None] * b)
+    """Take one token into the state, and return its `[heads, head_dim]` output."""
+    heads_per_group = len(state) // len(b)
+    b = b.repeat_interleave(heads_per_group, 0)[:, None]
+    c = c.repeat_interleave(heads_per_group, 0)[:, None]
+    state.mul_((dt * a).exp()[:, None, None])
+    state.add_((dt[:, None] * x)[..., None] * b)
     return (state * c).sum(-1) + d[:, None] * x
 
 
 def _mamba_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, size: int, out: Tensor, **named: Any
 ) -> Tensor:
-    """The state after each request, or after each chunk when vLLM wants one for its cache."""
+    """Fill `out` for a batch of prefills.
+
+    Returns:
+        The state after each request, or after each chunk when vLLM wants those for its cache.
+    """
     dt = softplus(dt.float() + named["dt_bias"])
-    initial, states = named["initial_states"], []
-    firsts = {start: n for n, start in enumerate(named["cu_seqlens"].tolist())}
+    initial_states = named["initial_states"]
+    request_at = {start: request for request, start in enumerate(named["cu_seqlens"].tolist())}
     state = torch.zeros(*x.shape[1:], b.shape[-1])
+    after_chunks = []
     for start, stop in pairwise(named["cu_chunk_seqlens"].tolist()):
-        if start in firsts:
-            state = state.zero_() if initial is None else state.copy_(initial[firsts[start]])
-        for t in range(start, stop):
-            out[t] = _mamba_step(state, x[t], dt[t], a, b[t], c[t], named["D"])
-        states.append(state.to(named["state_dtype"], copy=True))
-    every = torch.stack(states)
-    return every if named["return_intermediate_states"] else every[named["last_chunk_indices"]]
+        if start in request_at:
+            if initial_states is None:
+                state.zero_()
+            else:
+                state.copy_(initial_states[request_at[start]])
+        for token in range(start, stop):
+            out[token] = _mamba_step(state, x[token], dt[token], a, b[token], c[token], named["D"])
+        after_chunks.append(state.to(named["state_dtype"], copy=True))
+    states = torch.stack(after_chunks)
+    return states if named["return_intermediate_states"] else states[named["last_chunk_indices"]]
 
 
 def _mamba_update(states: Tensor, *inputs: Any) -> None:
-    """vLLM has broadcast each head's `dt`, `a` and `d` over its channels."""
+    """Take one token of each request from its source block's state to its target block's."""
     x, dt, a, b, c, d, _, dt_bias, _, sources, targets, _, out, *_ = inputs
     targets = sources if targets is None else targets
+    # vLLM has broadcast each head's `dt`, `a` and `d` over its channels.
     dt = softplus(dt.float() + dt_bias)[..., 0]
+    a = a[:, 0, 0]
+    d = d[:, 0]
     for t, (source, target) in enumerate(zip(sources.flatten(), targets.flatten(), strict=True)):
         state = states[source].to(torch.float32, copy=True)
-        out[t] = _mamba_step(state, x[t], dt[t], a[:, 0, 0], b[t], c[t], d[:, 0])
+        out[t] = _mamba_step(state, x[t], dt[t], a, b[t], c[t], d)
         states[target] = state
 
 
 def _delta_net(
     mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType
 ) -> None:
+    """Fill `core_attn_out` for a batch, and update the layer's conv and SSM states.
+
+    Here `b` gives the strength of each update, and `a` the step of the decay.
+    """
     context = get_forward_context()
     if context.attn_metadata is None:  # a profiling run
         return
     layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
     _refuse_speculation(layer.num_spec > 0)
     batch = context.attn_metadata[layer.prefix]
-    starts, blocks = batch.non_spec_query_start_loc, batch.non_spec_state_indices_tensor
+    starts = batch.non_spec_query_start_loc
+    blocks = batch.non_spec_state_indices_tensor
     resumed = batch.has_initial_state
     if resumed is None:
         resumed = torch.ones(len(blocks), dtype=torch.bool)
@@ -113,12 +138,15 @@ def _delta_net(
         layer.activation,
     )
     q, k, v = (part[0].float() for part in layer.rearrange_mixed_qkv(mixed.T))
-    q, k = (normalize(p, dim=-1).repeat_interleave(v.shape[1] // p.shape[1], 1) for p in (q, k))
+    value_heads_per_key_head = v.shape[1] // k.shape[1]
+    q = normalize(q, dim=-1).repeat_interleave(value_heads_per_key_head, 1)
+    k = normalize(k, dim=-1).repeat_interleave(value_heads_per_key_head, 1)
     decay = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
     strength = b.float().sigmoid()
-    for block, old, span in zip(blocks, resumed, pairwise(starts.tolist()), strict=False):
-        state = states[block].float() if old else torch.zeros(states.shape[1:])  # [heads, v, k]
-        for t in range(*span):
+    for block, has_state, rows in zip(blocks, resumed, pairwise(starts.tolist()), strict=False):
+        # [heads, V channels, K channels]
+        state = states[block].float() if has_state else torch.zeros(states.shape[1:])
+        for t in range(*rows):
             state = state * decay[t, :, None, None]
             error = v[t] - (state * k[t, :, None]).sum(-1)
             state = state + (strength[t, :, None] * error)[..., None] * k[t, :, None]

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.long
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER = "seeded"
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # layers, K and V, heads, channels, bytes
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
 CONNECTOR = {
     "kv_connector": "AltKVConnector",
     "kv_connector_module_path": "located_connector",
