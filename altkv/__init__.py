@@ -13,8 +13,9 @@ from altkv.errors import AltKVError, TransferError
 
 if TYPE_CHECKING:
     from altkv.cache.jax import JaxCache as JaxCache
-    from altkv.cache.mixed import MixedCache, StateCache
+    from altkv.cache.mixed import MixedCache
     from altkv.cache.paged import PagedCache
+    from altkv.cache.state import StateCache
     from altkv.check.report import CheckFailed
     from altkv.check.run import check_kernel
     from altkv.ops.api import read, reshard, write
@@ -28,7 +29,7 @@ _LAZY = {
     "PagedCache": "altkv.cache.paged",
     "JaxCache": "altkv.cache.jax",
     "MixedCache": "altkv.cache.mixed",
-    "StateCache": "altkv.cache.mixed",
+    "StateCache": "altkv.cache.state",
     "CheckFailed": "altkv.check.report",
     "check_kernel": "altkv.check.run",
     "read": "altkv.ops.api",

@@ -15,8 +15,8 @@ def page_view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
     strides, memory = region.strides, region.memories[layer]
     memory = memory.view(BITS[memory.element_size()])
     start = int(memory.storage_offset()) + region.offsets[layer]
-    dims = [*_halves(strides.token), (strides.head.size, strides.head.stride)]
-    dims += _halves(strides.channel)
+    dims = [*strides.token.dimensions, (strides.head.size, strides.head.stride)]
+    dims += strides.channel.dimensions
 
     # A region does not count its blocks, so the view takes as many as the storage has room for.
     last = start + sum((size - 1) * stride for size, stride in dims)
@@ -24,12 +24,6 @@ def page_view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
     dims.insert(0, (room // strides.block + 1 if strides.block else 1, strides.block))
     sizes, steps = zip(*dims, strict=True)
     return memory.as_strided(sizes, steps, start)
-
-
-def _halves(axis: Axis) -> list[tuple[int, int]]:
-    """The size and stride of an axis's runs, then of the indices within a run."""
-    run = axis.run or axis.size
-    return [(axis.size // run, axis.run_stride), (run, axis.stride)]
 
 
 class PageCopy:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from altkv.core.layout import PACKED, Axis, Layout, Region, Shape, Strides
+from altkv.core.layout.footprint import Footprint, any_share_bytes, footprints
 from altkv.core.validate import check_type
 from altkv.errors import AltKVError
 
@@ -50,8 +51,34 @@ def view_regions(
         memories = tuple(_as_dtype(view, dtype) for view in views)
         regions.append(Region(memories, (0,) * len(views), _strides(views[0], axes)))
 
-    _check_distinct([view for views in parts for view in views])
+    _check_disjoint(regions, num_blocks)
     return Views(tuple(regions), num_blocks // shape.blocks)
+
+
+def layer_tensors(tensors: EngineTensors, axes: str | None) -> list[tuple[torch.Tensor, ...]]:
+    """Of `tensors`, which `view_regions` has accepted, return those that each layer lies in."""
+    entries = _entries(tensors)
+    layer_axis = (axes or "").upper().find("L")
+    if layer_axis < 0:
+        return entries
+    return [entry for entry in entries for _ in range(min(t.shape[layer_axis] for t in entry))]
+
+
+def region_footprints(
+    regions: Sequence[Region[torch.Tensor]], num_blocks: int, block_size: int
+) -> list[Footprint]:
+    """Return the bytes that `regions` take up, with `num_blocks` blocks of `block_size` tokens."""
+    result = []
+    for memories, offsets, strides in regions:
+        itemsize = memories[0].element_size()
+        starts = [
+            memory.data_ptr() + offset * itemsize
+            for memory, offset in zip(memories, offsets, strict=True)
+        ]
+        result += footprints(
+            starts, strides, itemsize=itemsize, num_blocks=num_blocks, block_size=block_size
+        )
+    return result
 
 
 def _packed_regions(
@@ -75,7 +102,6 @@ def _packed_regions(
                     f"a tensor has strides {view.stride()}, but in layout {layout.name} a block is "
                     "contiguous, and blocks lie equally far apart in every layer"
                 )
-    _check_distinct([view for views in parts for view in views])
 
     regions = []
     for number, (offsets, strides) in enumerate(layout.dense(shape._replace(layers=1))):
@@ -83,12 +109,18 @@ def _packed_regions(
         memories = tuple(_as_dtype(view, dtype) for view in views)
         strides = replace(strides, block=views[0].stride(0) if len(first) > 1 else 0)
         regions.append(Region(memories, (offset,) * shape.layers, strides))
+    _check_disjoint(regions, len(first))
     return Views(tuple(regions), len(first) // shape.blocks)
 
 
-def _check_distinct(views: Sequence[torch.Tensor]) -> None:
-    if not views[0].is_meta and len({view.data_ptr() for view in views}) < len(views):
-        raise AltKVError("two layers or parts are the same memory: pass each one once")
+def _check_disjoint(regions: Sequence[Region[torch.Tensor]], num_blocks: int) -> None:
+    if regions[0].memories[0].is_meta:  # which has no addresses
+        return
+    if any_share_bytes(region_footprints(regions, num_blocks, regions[0].strides.token.size)):
+        raise AltKVError(
+            "two layers or parts are the same memory, wholly or in part, so one would overwrite "
+            "the other: give each bytes of its own"
+        )
 
 
 def _entries(tensors: EngineTensors) -> list[tuple[torch.Tensor, ...]]:

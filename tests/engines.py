@@ -9,7 +9,6 @@ import torch
 
 import altkv
 import oracle
-from altkv.cache.mixed import Sectioned
 from altkv.cache.paged import torch_dtype
 from altkv.core.groups import groups_of, sections_of
 from altkv.harness.ranks.pattern import paged_layers, state_layers
@@ -101,7 +100,7 @@ class Engine:
     def fill(self):
         """As after a prefill. Blocks that have left a window keep the sentinel."""
         for rank, cache in enumerate(self.caches):
-            for part in Sectioned(cache).caches.values():
+            for part in cache.held_sections.values():
                 for layer, name in enumerate(part.holding.layers):
                     tokens = owned(part.spec, rank, self.rows(name))
                     skip = sum(t < first_live(part.spec, self.count) for t in tokens)

@@ -1,118 +1,29 @@
-"""Caches of several sections: recurrent state, and models whose layers differ."""
+"""One rank's caches for a model whose layers differ."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from altkv.cache.paged import (
-    MAX_BLOCKS,
-    Cache,
-    PagedCache,
-    allocate_bytes,
-    check_device,
-    torch_dtype,
-)
-from altkv.cache.tables import Blocks, Tables, read_table
-from altkv.core.groups import MixedSpec, StateSpec, groups_of, has_layers, sections_of
+from altkv.cache.aliasing import SharedMemory, find_shared_memory
+from altkv.cache.base import Cache, SectionedCache
+from altkv.cache.paged import PagedCache, cache_footprints
+from altkv.cache.state import StateCache
+from altkv.cache.tables import Blocks, Tables
+from altkv.core.groups import MixedSpec, StateSpec, has_layers, sections_of
+from altkv.core.layout.footprint import Footprint
 from altkv.core.spec import CacheSpec
-from altkv.core.validate import as_tuple, check_int, check_type
+from altkv.core.validate import as_tuple, check_type
 from altkv.errors import AltKVError
 
-StateTensors: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]
+Group: TypeAlias = PagedCache | StateCache | CacheSpec | StateSpec
 
 
-class StateCache:
-    """One rank's recurrent state. Make one with `allocate` or `adopt`.
-
-    Attributes:
-        spec, rank, num_blocks, device: As for a `PagedCache`.
-        tensors: `(conv, ssm)` for each of this rank's layers, to read and write directly.
-    """
-
-    def __init__(
-        self, spec: StateSpec, rank: int, tensors: StateTensors, sections: Sequence[PagedCache]
-    ) -> None:
-        if len({(section.num_blocks, section.device) for section in sections}) > 1:
-            raise AltKVError("the conv and SSM states must have one device and number of blocks")
-        self.spec, self.rank, self.tensors, self.section_caches = spec, rank, tensors, sections
-        self.num_blocks, self.device = sections[0].num_blocks, sections[0].device
-
-    @classmethod
-    def allocate(
-        cls, spec: StateSpec, rank: int = 0, *, num_blocks: int, device: str | torch.device = "cpu"
-    ) -> "StateCache":
-        """Allocate zeroed state."""
-        check_type("spec", spec, StateSpec, "a StateSpec")
-        *convs, ssm = spec.section_specs
-        outer = len(ssm.stage_layers(rank)), check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
-
-        def zeros(dtype: str, *inner: int) -> torch.Tensor:
-            kind, shape = torch_dtype(dtype), torch.Size((*outer, *inner))
-            size = shape.numel() * kind.itemsize
-            memory = allocate_bytes(size, check_device(device), remedy="use fewer blocks")
-            return memory.view(kind).view(shape)
-
-        sizes = {"N": spec.conv_rows, "D": sum(_channels(conv, rank) for conv in convs)}
-        conv_states = zeros(spec.conv_dtype, *(sizes[axis] for axis in spec.conv_order))
-        ssm_states = zeros(spec.ssm_dtype, len(ssm.heads(rank)), spec.ssm_width)
-        return cls.adopt(spec, list(zip(conv_states, ssm_states, strict=True)), rank=rank)
-
-    @classmethod
-    def adopt(cls, spec: StateSpec, tensors: StateTensors, *, rank: int = 0) -> "StateCache":
-        """Use an engine's own tensors, in place.
-
-        Args:
-            tensors: `(conv, ssm)` for each layer. `conv` is `[blocks, rows, channels]`, or with
-                `conv_order="DN"`, `[blocks, channels, rows]`. `ssm` is `[blocks, heads, ...]`.
-        """
-        check_type("spec", spec, StateSpec, "a StateSpec")
-        *convs, ssm = spec.section_specs
-        channels = [_channels(conv, rank) for conv in convs]
-        views: list[list[torch.Tensor]] = [[] for _ in range(len(convs) + 1)]
-        for pair in (tensors := as_tuple("tensors", tensors)):
-            kinds = [type(t).__name__ for t in as_tuple("each entry of tensors", pair)]
-            if len(pair) != 2 or not all(isinstance(t, torch.Tensor) for t in pair):
-                raise AltKVError(f"each entry of tensors must be (conv, ssm) tensors, not {kinds}")
-            pieces = _conv_rows(spec, pair[0], sum(channels)).split_with_sizes(channels, 2)
-            for found, piece, conv in zip(views, pieces, convs, strict=False):
-                found.append(piece.unflatten(2, (-1, conv.head_dim)))
-            views[-1].append(_ssm_rows(ssm, pair[1], len(ssm.heads(rank))))
-        sections = [
-            PagedCache.adopt(section, found, axes="BNHD", rank=rank)
-            for section, found in zip((*convs, ssm), views, strict=True)
-        ]
-        return cls(spec, rank, tensors, sections)
-
-
-def _channels(conv: CacheSpec, rank: int) -> int:
-    return len(conv.heads(rank)) * conv.head_dim
-
-
-def _conv_rows(spec: StateSpec, conv: torch.Tensor, channels: int) -> torch.Tensor:
-    sizes = tuple({"N": spec.conv_rows, "D": channels}[axis] for axis in spec.conv_order)
-    if conv.shape[1:] != sizes:
-        raise AltKVError(
-            f"a conv state has shape {tuple(conv.shape)}, but the spec needs [blocks, {sizes[0]}, "
-            f"{sizes[1]}]: check conv_sections, conv_rows, conv_order and tp"
-        )
-    return conv if spec.conv_order == "ND" else conv.mT
-
-
-def _ssm_rows(spec: CacheSpec, ssm: torch.Tensor, heads: int) -> torch.Tensor:
-    width = spec.block_size * spec.head_dim
-    fits = ssm.dim() > 2 and (ssm.shape[1], ssm.shape[2:].numel()) == (heads, width)
-    if not fits or not ssm[:1, :1].is_contiguous():
-        raise AltKVError(
-            f"an SSM state has shape {tuple(ssm.shape)} and strides {ssm.stride()}, but the spec "
-            f"needs [blocks, {heads}, ...] with {width} contiguous elements in each head"
-        )
-    return ssm.view(len(ssm), heads, spec.block_size, spec.head_dim).transpose(1, 2)
-
-
-class MixedCache:
+class MixedCache(SectionedCache):
     """One rank's caches for a model whose layers differ. A request has a table for each group.
+
+    The groups may lie in one buffer, as vLLM's do. Tables that would make two of them write the
+    same bytes are then refused.
 
     Args:
         groups: A `PagedCache` or a `StateCache` for each group. For a group of which this rank's
@@ -120,88 +31,100 @@ class MixedCache:
 
     Attributes:
         spec: The `MixedSpec` of the groups.
+        rank, device: Those of every group.
+
+    Raises:
+        AltKVError: The groups cannot be one rank's.
     """
 
-    def __init__(self, groups: Sequence[PagedCache | StateCache | CacheSpec | StateSpec]) -> None:
+    spec: MixedSpec
+
+    def __init__(self, groups: Sequence[Group]) -> None:
         self.groups = as_tuple("groups", groups)
-        held = [group for group in self.groups if not isinstance(group, CacheSpec | StateSpec)]
-        if not held or not all(isinstance(group, PagedCache | StateCache) for group in held):
+        caches = [group for group in self.groups if not isinstance(group, CacheSpec | StateSpec)]
+        if not caches or not all(isinstance(group, PagedCache | StateCache) for group in caches):
             raise AltKVError(
                 "groups must list this rank's PagedCache or StateCache for each group, and at "
                 "least one (a JaxCache cannot be a group)"
             )
-        self.spec = MixedSpec(
-            [g if isinstance(g, CacheSpec | StateSpec) else g.spec for g in self.groups]
-        )
-        if len(places := {(group.rank, group.device) for group in held}) > 1:
-            raise AltKVError(f"the groups must be of one rank and on one device, not {places}")
-        self.rank, self.device = places.pop()
+        self.spec = MixedSpec([_spec_of(group) for group in self.groups])
+        locations = {(cache.rank, cache.device) for cache in caches}
+        if len(locations) > 1:
+            raise AltKVError(f"the groups must be of one rank and on one device, not {locations}")
+        self.rank, self.device = locations.pop()
+        self._caches = caches
+
+        self._held_sections: dict[int, Cache[Any]] = {}
+        first_section = 0
         for number, group in enumerate(self.groups):
-            if isinstance(group, CacheSpec | StateSpec) and has_layers(group, self.rank):
+            if isinstance(group, SectionedCache):
+                for index, held in group.held_sections.items():
+                    self._held_sections[first_section + index] = held
+            elif has_layers(group, self.rank):
                 raise AltKVError(f"rank {self.rank} has layers of group {number}: give their cache")
+            first_section += len(sections_of(_spec_of(group)))
+        self._shared = (self.check_memory(), self._find_shared_memory())
 
     @classmethod
     def allocate(
         cls, spec: MixedSpec, rank: int = 0, *, num_blocks: int, device: str | torch.device = "cpu"
     ) -> "MixedCache":
-        """Allocate `num_blocks` zeroed blocks for each group. Every scale is 1."""
+        """Allocate `num_blocks` zeroed blocks for each group of `rank`. Every scale is 1.
+
+        Raises:
+            AltKVError: An argument is invalid, or the device has too little memory.
+        """
         check_type("spec", spec, MixedSpec, "a MixedSpec")
 
-        def group_of(group: Any) -> Any:
-            kind = StateCache if isinstance(group, StateSpec) else PagedCache
+        def allocate_group(group: CacheSpec | StateSpec) -> Group:
             if not has_layers(group, rank):
                 return group
-            return kind.allocate(group, rank, num_blocks=num_blocks, device=device)
+            if isinstance(group, StateSpec):
+                return StateCache.allocate(group, rank, num_blocks=num_blocks, device=device)
+            return PagedCache.allocate(group, rank, num_blocks=num_blocks, device=device)
 
-        return cls([group_of(group) for group in spec.groups])
+        return cls([allocate_group(group) for group in spec.groups])
 
+    @property
+    def held_sections(self) -> Mapping[int, Cache[Any]]:
+        return self._held_sections
 
-AnyCache: TypeAlias = Cache[Any] | StateCache | MixedCache
-TORCH_HELD = (PagedCache, StateCache, MixedCache)
-
-
-class Sectioned:
-    """Any cache, seen as its sections.
-
-    Attributes:
-        caches: By section, leaving out those of which this rank has no layer.
-    """
-
-    def __init__(self, cache: AnyCache, name: str = "cache") -> None:
-        if not isinstance(cache, Cache | StateCache | MixedCache):
-            raise AltKVError(
-                f"{name} must be a PagedCache, a JaxCache, a StateCache or a MixedCache (wrap an "
-                f"engine's tensors with PagedCache.adopt), not a {type(cache).__name__}"
-            )
-        self.rank, self.sections = cache.rank, sections_of(cache.spec)
-        self._groups = len(groups_of(cache.spec)) if isinstance(cache, MixedCache) else None
-        sections = itertools.chain(*map(_section_caches, getattr(cache, "groups", [cache])))
-        self.caches: dict[int, Any] = {n: section for n, section in enumerate(sections) if section}
+    def check_memory(self) -> int:
+        return sum([cache.check_memory() for cache in self._caches])
 
     def tables(
         self, name: str, blocks: Blocks, tokens: range, *, written: bool, with_tail: bool = False
     ) -> Tables:
-        """Check a request's block table, or a mixed cache's list of them."""
-        given: Any = blocks
-        if self._groups and not (isinstance(blocks, list | tuple) and len(blocks) == self._groups):
-            raise AltKVError(f"{name} must list a block table for each of {self._groups} groups")
-        return {
-            number: read_table(
-                f"{name}[{section.group}]" if self._groups else name,
-                given[section.group] if self._groups else given,
-                tokens,
-                section=section,
-                rank=self.rank,
-                num_blocks=self.caches[number].num_blocks,
-                written=written,
-                with_tail=with_tail,
-            )
-            for number, section in enumerate(self.sections)
-            if number in self.caches
-        }
+        count = len(self.groups)
+        if not isinstance(blocks, list | tuple) or len(blocks) != count:
+            raise AltKVError(f"{name} must list a block table for each of {count} groups")
+        tables = super().tables(name, blocks, tokens, written=written, with_tail=with_tail)
+        if written and self._shared[1]:
+            self._check_groups_apart(name, tables)
+        return tables
+
+    def _table_of_group(self, name: str, blocks: Any, group: int) -> tuple[str, Any]:
+        return f"{name}[{group}]", blocks[group]
+
+    def _find_shared_memory(self) -> dict[tuple[int, int], SharedMemory]:
+        footprints: list[list[Footprint]] = [[] for _ in self.sections]
+        for index, held in self._held_sections.items():
+            footprints[index] = cache_footprints(held, held.holding)
+        return find_shared_memory(footprints)
+
+    def _check_groups_apart(self, name: str, tables: Tables) -> None:
+        moves = self.check_memory()
+        if moves != self._shared[0]:
+            self._shared = (moves, self._find_shared_memory())
+        used = {index: table.used_blocks() for index, table in tables.items()}
+        for (first, second), shared in self._shared[1].items():
+            if shared.collides(used[first], used[second]):
+                raise AltKVError(
+                    f"groups {self.sections[first].group} and {self.sections[second].group} share "
+                    f"memory, and {name} gives them blocks that lie on each other: "
+                    "give each group blocks of its own"
+                )
 
 
-def _section_caches(group: Any) -> Sequence[Cache[Any] | None]:
-    if isinstance(group, CacheSpec | StateSpec):
-        return [None] * len(sections_of(group))
-    return group.section_caches if isinstance(group, StateCache) else [group]
+def _spec_of(group: Group) -> CacheSpec | StateSpec:
+    return group if isinstance(group, CacheSpec | StateSpec) else group.spec

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from altkv.backends import kernels
-from altkv.cache.mixed import MixedCache, StateCache
+from altkv.cache.mixed import MixedCache
 from altkv.cache.paged import PagedCache
+from altkv.cache.state import StateCache
 from altkv.check.cases import Case, Scope
 from altkv.check.memory import GuardedMemory
 from altkv.check.oracle import Oracle

@@ -4,49 +4,35 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, overload
 from weakref import WeakKeyDictionary
 
 import torch
 
-from altkv.backends import Kernels, Move, Regions, Relaunch, check_jax_backend, kernels
-from altkv.backends.slots import CPU, expand, first_slots, upload
+from altkv.backends import Regions, check_jax_backend, kernels
+from altkv.backends.slots import first_slots, upload
+from altkv.cache.base import check_cache, dense_regions
 from altkv.cache.indices import Indices, host_indices
-from altkv.cache.mixed import TORCH_HELD, MixedCache, Sectioned, StateCache
-from altkv.cache.paged import PagedCache, dense_regions
+from altkv.cache.mixed import MixedCache
+from altkv.cache.paged import PagedCache, torch_dtype
+from altkv.cache.state import StateCache
 from altkv.cache.tables import Blocks
+from altkv.core.formats import UNQUANTISED
 from altkv.core.layout import Slots
-from altkv.core.plan import Overlap
-from altkv.core.spec import INLINE_BYTES
 from altkv.core.validate import check_type
 from altkv.errors import AltKVError
-from altkv.ops.checks import (
-    check_layer,
-    check_not_past_end,
-    check_rows,
-    common_lanes,
-    new_rows,
-)
-from altkv.ops.launch_cache import Rewrites
+from altkv.ops.checks import check_layer, check_not_past_end, check_rows, new_rows
+from altkv.ops.launch_cache import PreparedWrite, RowBytes, WriteLaunchCache
+from altkv.ops.prepared_reshard import prepared_reshard
 
 if TYPE_CHECKING:
     from jax import Array
 
     from altkv.cache.jax import JaxCache
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = tuple(map(torch_dtype, UNQUANTISED))
 
-
-class _Prepared(NamedTuple):
-    overlap: Overlap
-    move: Move
-    same_memory: bool
-
-
-# By source, destination and backend. Preparing at every call would leave a GPU waiting.
-_PAIRS: WeakKeyDictionary[Any, WeakKeyDictionary[Any, dict[Kernels, list[_Prepared]]]]
-_PAIRS = WeakKeyDictionary()
-_WRITES: WeakKeyDictionary[PagedCache, list[Rewrites]] = WeakKeyDictionary()
+_LAUNCH_CACHES: WeakKeyDictionary[PagedCache, list[WriteLaunchCache]] = WeakKeyDictionary()
 
 
 @overload
@@ -72,31 +58,43 @@ def write(
 def write(
     cache: Any, layer: int, key: Any, value: Any, slots: Any, *, backend: str | None = None
 ) -> Any:
-    """Store new tokens: in place in a `PagedCache`, or in the new `JaxCache` that is returned.
+    """Store new tokens in one layer.
 
     With `slots` on the device, a CUDA graph can capture the torch and Triton backends.
 
     Args:
+        cache: A `PagedCache`, which is changed in place, or a `JaxCache`.
+        layer: Counted among this rank's layers, from 0.
         key, value: `[tokens, this rank's heads, channels]`, whatever the cache's layout, with any
             strides. They have the cache's dtype, or any float dtype if the cache is fp8: they are
             then divided by its scales, clamped and rounded. A latent is a `key` whose `value` is
-            None. A format with inline scales takes its rows' bytes, as uint8.
+            None. A format with inline scales takes its rows' bytes, as uint8. If they are views of
+            the cache itself, what they held before the call is stored.
         slots: `block * block_size + offset` for each token, all different. A slot that is
             negative or past the end is skipped, as are rows after the last slot. `jit` itself
             cuts an int64 argument to 32 bits unless x64 is on, so pass it int32.
         backend: `"torch"`, `"triton"` or `"pallas"`. The default is Triton on a GPU and torch on
             the CPU. A `JaxCache` has only Pallas.
+
+    Returns:
+        For a `JaxCache`, the new cache. Otherwise None.
+
+    Raises:
+        AltKVError: An argument does not fit the cache. Nothing has been written.
     """
     layer = check_layer(cache, layer)
-    if not isinstance(cache, PagedCache):
+    if cache.framework == "jax":
         return _jax_ops(backend).write(cache, layer, key, value, slots)
     rows = new_rows(cache, key, value)
-    if (layers := _WRITES.get(cache)) is None:
-        layers = _WRITES[cache] = [Rewrites() for _ in cache.holding.layers]
     if not isinstance(slots, torch.Tensor):
         slots = _device_slots(slots, cache.device)
+    for watch in cache.live_scales.layer_watches[layer]:
+        if watch.changed():
+            cache.live_scales.current()
+            break
 
-    def checked() -> Relaunch | None:
+    def checked() -> PreparedWrite | None:
+        cache.check_memory()
         return write_regions(
             cache.regions,
             rows,
@@ -107,9 +105,13 @@ def write(
             backend=backend,
         )
 
-    # An engine can free a tensor's storage and give it another.
-    first, last = cache.regions[0].memories[layer], cache.regions[-1].memories[layer]
-    layers[layer].write((backend, first.data_ptr(), last.data_ptr()), key, rows[-1], slots, checked)
+    launch_caches = _LAUNCH_CACHES.get(cache)
+    if launch_caches is None:
+        launch_caches = _LAUNCH_CACHES[cache] = [WriteLaunchCache() for _ in cache.holding.layers]
+    # If the layer's memory has been moved, replaced or freed, so have these addresses.
+    key_memory, value_memory = cache.layer_tensors[layer]
+    cache_key = (backend, key_memory.data_ptr(), value_memory.data_ptr())
+    launch_caches[layer].write(cache_key, key, rows[-1], slots, checked)
     return None
 
 
@@ -122,8 +124,21 @@ def write_regions(
     num_slots: int,
     scales: Sequence[torch.Tensor] | None,
     backend: str | None,
-) -> Relaunch | None:
-    """`write`, for a caller that keeps the memory and the scales itself."""
+) -> PreparedWrite | None:
+    """`write`, for a caller that keeps the memory and the scales itself.
+
+    Args:
+        regions: The cache, which has `num_slots` slots.
+        rows: New tokens for each region.
+        slots, layer, backend: As for `write`.
+        scales: For an fp8 cache, a tensor on its device for each region.
+
+    Returns:
+        What a `WriteLaunchCache` needs to repeat this write, if it can be repeated.
+
+    Raises:
+        AltKVError: An argument does not fit the cache. Nothing has been written.
+    """
     memory = regions[0].memories[layer]
     dtype, device = memory.dtype, memory.device
     slots = _device_slots(slots, device)
@@ -131,12 +146,27 @@ def write_regions(
         check_type(name, tensor, torch.Tensor, "a torch tensor of new tokens")
         if tensor.device != device:
             raise AltKVError(f"{name} is on {tensor.device} and the cache on {device}: move it")
-    check_rows(regions, rows, slots.shape[0], dtype=dtype, convertible=FLOATS if scales else ())
-    run = kernels(backend, device)
-    if not slots.shape[0]:
+    count = slots.shape[0]
+    check_rows(regions, rows, count, dtype=dtype, convertible=FLOATS if scales else ())
+    backend_kernels = kernels(backend, device)
+    if not count:
         return None
-    scales = None if rows[0].dtype == dtype else scales
-    return run.write(regions, rows, slots, layer=layer, num_slots=num_slots, scales=scales)
+
+    # A kernel reads some inputs after it has stored others, so those in the cache are copied first.
+    written = _layer_bytes(regions, layer, num_slots)
+    aliased = any(_reaches(tensor, count, written) for tensor in (*rows, slots))
+    if aliased:
+        rows = [tensor[:count].clone() for tensor in rows]
+        slots = slots.clone()
+    if rows[0].dtype == dtype:
+        scales = None
+    relaunch = backend_kernels.write(
+        regions, rows, slots, layer=layer, num_slots=num_slots, scales=scales
+    )
+    if relaunch is None or aliased:
+        return None
+    inputs = (RowBytes.of(rows[0]), RowBytes.of(rows[-1]), RowBytes.of(slots))
+    return PreparedWrite(relaunch, written, inputs)
 
 
 @overload
@@ -160,47 +190,56 @@ def read(
 def read(
     cache: Any, layer: int, slots: Any, *, dtype: Any = None, backend: str | None = None
 ) -> Any:
-    """Return copies of the keys and values in `slots`, each `[tokens, heads, channels]`.
-
-    Of a cache of latents, the result is `(latents, None)`.
-
-    A negative slot reads as zeros. One past the end is refused, unless `slots` is a tensor on a
-    GPU or is traced by `jit`: then it also reads as zeros, since the host cannot see it.
+    """Return copies of the keys and values in some slots of one layer.
 
     Args:
+        cache, layer, backend: As for `write`.
+        slots: A negative slot reads as zeros. One past the end is refused, unless `slots` is on a
+            GPU or is traced by `jit`: then it also reads as zeros, since the host cannot see it.
         dtype: Return real values in this dtype, with an fp8 cache's scales applied. Left out,
             the stored values are returned bit for bit, and `write` accepts them back.
+
+    Returns:
+        `(key, value)`, each `[tokens, heads, channels]`, or of latents, `(latents, None)`.
+
+    Raises:
+        AltKVError: An argument does not fit the cache.
     """
     layer = check_layer(cache, layer)
-    if dtype is not None and cache.spec.dtype in INLINE_BYTES:
+    if dtype is not None and cache.spec.number_format.opaque:
         raise AltKVError(
             f"altkv does not interpret {cache.spec.dtype}: leave dtype out for its bytes"
         )
-    if not isinstance(cache, PagedCache):
+    if cache.framework == "jax":
         return _jax_ops(backend).read(cache, layer, slots, dtype)
     if dtype is not None and dtype not in FLOATS:
         raise AltKVError(f"cannot read as {dtype!r}: use one of {FLOATS}, or leave dtype out")
-    run = kernels(backend, cache.device)
+    backend_kernels = kernels(backend, cache.device)
     wanted = _device_slots(slots, cache.device).long()
     if not (isinstance(slots, torch.Tensor) and slots.is_cuda):
         check_not_past_end(cache, slots)
+    cache.check_memory()
+    cache.live_scales.current()
 
-    count, heads, widths = len(wanted), len(cache.holding.heads), cache.spec.widths
+    count = len(wanted)
+    widths = cache.spec.widths
+    heads = len(cache.holding.heads)
     out = torch.empty(count, heads, sum(widths), dtype=cache.dtype, device=cache.device)
     if count:
+        # This is a reshard into a cache of one layer, whose blocks are single tokens.
         shape = cache.spec.shape(1)._replace(layers=1, blocks=count, block_size=1)
-        present = wanted.clamp(0, cache.num_slots - 1)
         source = [region.layer(layer) for region in cache.regions]
-        move = run.reshard(source, dense_regions(out, "LBNHC", shape))
+        move = backend_kernels.reshard(source, dense_regions(out, "LBNHC", shape))
+        present = wanted.clamp(0, cache.num_slots - 1)
         move(Slots(present, 1, range(count)), first_slots(count))
         out.view(torch.uint8).masked_fill_((present != wanted)[:, None, None], 0)
 
-    parts = out.split_with_sizes(widths, 2)
+    parts = list(out.split_with_sizes(widths, 2))
     if dtype is not None and cache.device_scales:
-        scales = cache.device_scales[layer]
-        parts = tuple(p.float() * s[:, None] for p, s in zip(parts, scales, strict=True))
-    key, value, *_ = *(part.to(dtype or cache.dtype).contiguous() for part in parts), None
-    return key, value
+        scaled = zip(parts, cache.device_scales[layer], strict=True)
+        parts = [part.float() * scale[:, None] for part, scale in scaled]
+    parts = [part.to(dtype or cache.dtype).contiguous() for part in parts]
+    return parts[0], parts[1] if len(parts) > 1 else None
 
 
 @overload
@@ -234,59 +273,41 @@ def reshard(
 ) -> Any:
     """Copy `tokens` of the layers and heads that both caches hold. No other byte changes.
 
-    Torch's memory is changed in place. For a `JaxCache`, the new `dst` is returned. Values are
-    converted where the dtypes or scales differ. Under DCP only the tokens that both ranks hold are
-    copied, and of a sliding window only the live blocks. A `MixedCache` takes a list of tables.
+    Values are converted where the dtypes or scales differ. Under DCP only the tokens that both
+    ranks hold are copied, and of a sliding window only the live blocks.
 
-    Both block tables start at token 0. They are checked on the host, so pass lists or CPU
-    tensors to avoid waiting for the GPU. A table that `jit` traces cannot be checked: tokens in
-    blocks that do not exist are then skipped.
+    Args:
+        src, dst: Two caches on one device, in one framework. Torch's memory is changed in place.
+            They may share memory, as long as the blocks that are read and written do not.
+        src_blocks, dst_blocks: Block tables that start at token 0; for a `MixedCache`, a list of
+            them. They are checked on the host, so pass lists or CPU tensors to avoid waiting for
+            the GPU. One that `jit` traces cannot be checked: tokens in blocks that do not exist
+            are then skipped.
+        tokens: Positions in the request.
+        backend: As for `write`.
+
+    Returns:
+        For a `JaxCache`, the new `dst`. Otherwise None.
+
+    Raises:
+        AltKVError: The specs have no layer name in common, the caches do not fit each other, or a
+            table is invalid. Nothing has been written.
     """
-    sides = Sectioned(src, "src"), Sectioned(dst, "dst")
-    if isinstance(src, TORCH_HELD) != isinstance(dst, TORCH_HELD):
+    check_cache("src", src)
+    check_cache("dst", dst)
+    if src.framework != dst.framework:
         raise AltKVError(
             f"src is a {type(src).__name__} and dst a {type(dst).__name__}: bring src to dst's "
             "framework first, with JaxCache.from_torch or JaxCache.to_torch; neither copies"
         )
-    if not isinstance(dst, TORCH_HELD):
+    if dst.framework == "jax":
         return _jax_ops(backend).reshard(src, src_blocks, dst, dst_blocks, tokens)
 
-    run = kernels(backend, src.device)
-    prepared = _PAIRS.setdefault(src, WeakKeyDictionary()).setdefault(dst, {})
-    if run not in prepared:
-        if src.device != dst.device:
-            raise AltKVError(
-                f"src is on {src.device} and dst on {dst.device}: reshard works on one device, "
-                "so use a Sender and a Receiver"
-            )
-        prepared[run] = _prepare(*sides, run)
-
-    sources = sides[0].tables("src_blocks", src_blocks, tokens, written=False)
-    targets = sides[1].tables("dst_blocks", dst_blocks, tokens, written=True)
-    moves = []
-    for overlap, move, same_memory in prepared[run]:
-        if span := overlap.span(tokens):
-            ours = sources[overlap.match.source].slots(overlap.stripes, span)
-            theirs = targets[overlap.match.target].slots(overlap.stripes, span)
-            if same_memory and torch.isin(expand(ours, CPU), expand(theirs, CPU)).any():
-                raise AltKVError(
-                    "src and dst are the same memory and their block tables overlap: "
-                    "copy into other blocks"
-                )
-            moves.append((move, ours, theirs))
-    for move, ours, theirs in moves:
-        move(ours, theirs)
+    prepared = prepared_reshard(src, dst, kernels(backend, src.device))
+    sources = src.tables("src_blocks", src_blocks, tokens, written=False)
+    targets = dst.tables("dst_blocks", dst_blocks, tokens, written=True)
+    prepared.run(sources, targets, tokens)
     return None
-
-
-def _prepare(src: Sectioned, dst: Sectioned, run: Kernels) -> list[_Prepared]:
-    prepared = []
-    for overlap, conversion in common_lanes(src, dst):
-        source = src.caches[overlap.match.source].select(overlap.shard)
-        target = dst.caches[overlap.match.target].select(overlap.shard)
-        move = run.reshard(source, target, conversion)
-        prepared.append(_Prepared(overlap, move, _origin(source) == _origin(target)))
-    return prepared
 
 
 def _jax_ops(backend: str | None) -> Any:
@@ -294,9 +315,27 @@ def _jax_ops(backend: str | None) -> Any:
     return importlib.import_module("altkv.ops.jax")
 
 
-def _origin(regions: Regions) -> int:
-    memory = regions[0].memories[0]
-    return memory.data_ptr() + regions[0].offsets[0] * memory.element_size()
+def _layer_bytes(regions: Regions, layer: int, num_slots: int) -> list[tuple[int, int]]:
+    """Return ranges of addresses that cover one layer: one, unless K and V lie apart."""
+    ranges = []
+    for memories, offsets, strides in regions:
+        itemsize = memories[layer].element_size()
+        start = memories[layer].data_ptr() + offsets[layer] * itemsize
+        last = strides.offset(num_slots - 1, strides.head.size - 1, strides.channel.size - 1)
+        ranges.append((start, start + (last + 1) * itemsize))
+    (start, stop), (next_start, next_stop) = min(ranges), max(ranges)
+    return [(start, max(stop, next_stop))] if next_start <= stop else ranges
+
+
+def _reaches(tensor: torch.Tensor, count: int, ranges: Sequence[tuple[int, int]]) -> bool:
+    """Return whether the first `count` rows of `tensor` may have bytes in any of `ranges`."""
+    address = tensor.data_ptr()
+    for start, stop in ranges:
+        if address < stop and address + tensor.untyped_storage().nbytes() > start:
+            step, rest = RowBytes.of(tensor)
+            if address + count * step + rest > start:
+                return True
+    return False
 
 
 def _device_slots(slots: Indices, device: torch.device) -> torch.Tensor:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from altkv.cache.base import Cache, SectionedCache
 from altkv.cache.indices import Indices, host_indices
-from altkv.cache.mixed import Sectioned
-from altkv.cache.paged import Cache
 from altkv.cache.scales import conversion_between, select_scales
 from altkv.core.layout import Conversion, Region
 from altkv.core.plan import Overlap, match_sections, overlaps
@@ -14,13 +13,17 @@ from altkv.errors import AltKVError
 
 
 def check_layer(cache: Cache[Any], layer: int) -> int:
+    """Return `layer` as an int. Refuse a cache of several sections, or a layer that it lacks."""
     hint = "a PagedCache or a JaxCache (wrap an engine's tensors with PagedCache.adopt)"
     check_type("cache", cache, Cache, hint)
-    return check_int("layer", layer, 0, len(cache.holding.layers) - 1)
+    num_layers = len(cache.holding.layers)
+    if type(layer) is int and 0 <= layer < num_layers:  # quick, since every `write` asks
+        return layer
+    return check_int("layer", layer, 0, num_layers - 1)
 
 
 def new_rows(cache: Cache[Any], key: Any, value: Any) -> tuple[Any, ...]:
-    """What `write` was given for each part of a page."""
+    """Return what `write` was given for each part of a page. Refuse a value for a latent."""
     if len(cache.regions) == 2:
         return key, value
     if value is not None:
@@ -36,13 +39,23 @@ def check_rows(
     dtype: object,
     convertible: Sequence[object],
 ) -> None:
-    """Refuse new keys and values that do not fit a cache of `dtype`, or their list of slots."""
+    """Refuse new keys and values that do not fit a cache, or that are too few for their slots.
+
+    Args:
+        regions: The cache.
+        rows: An array for each region.
+        num_slots: The length of the list of slots.
+        dtype: The cache's.
+        convertible: The other dtypes that the cache takes.
+    """
     for name, array, region in zip(("key", "value"), rows, regions, strict=False):
-        row = (region.strides.head.size, region.strides.channel.size)
-        if array.shape[1:] != row:
+        heads = region.strides.head.size
+        channels = region.strides.channel.size
+        if array.shape[1:] != (heads, channels):
             raise AltKVError(
-                f"{name} has shape {tuple(array.shape)}, but this rank needs [tokens, {row[0]} "
-                f"heads, {row[1]} channels]: new tokens are token-major whatever the cache's layout"
+                f"{name} has shape {tuple(array.shape)}, but this rank needs [tokens, {heads} "
+                f"heads, {channels} channels]: "
+                "new tokens are token-major whatever the cache's layout"
             )
         if array.dtype != dtype and array.dtype not in convertible:
             raise AltKVError(f"{name} is {array.dtype} and the cache is {dtype}: convert it first")
@@ -59,15 +72,36 @@ def check_rows(
 
 
 def check_not_past_end(cache: Cache[Any], slots: Indices) -> None:
-    if (last := host_indices("slots", slots).max(initial=-1)) >= cache.num_slots:
-        raise AltKVError(f"slot {last} is past the cache's last, {cache.num_slots - 1}")
+    """Refuse a slot that is past the cache's last."""
+    highest = host_indices("slots", slots).max(initial=-1)
+    if highest >= cache.num_slots:
+        raise AltKVError(f"slot {highest} is past the cache's last, {cache.num_slots - 1}")
 
 
-def common_lanes(src: Sectioned, dst: Sectioned) -> list[tuple[Overlap, Conversion | None]]:
-    """All that both hold, and how its values change on the way."""
-    found = []
-    for overlap in overlaps(match_sections(src.sections, dst.sections), src.rank, dst.rank):
-        source, target = src.caches[overlap.match.source], dst.caches[overlap.match.target]
-        ours, theirs = (select_scales(c.scales, c.holding, overlap.shard) for c in (source, target))
-        found.append((overlap, conversion_between(source.spec, ours, target.spec, theirs)))
-    return found
+def common_overlaps(
+    src: SectionedCache, dst: SectionedCache
+) -> list[tuple[Overlap, Conversion | None]]:
+    """Return all that both ranks hold, and how its values change on the way.
+
+    Two ranks of one model may hold nothing in common, and the list is then empty.
+
+    Raises:
+        AltKVError: The two specs have no layer in common, or one that cannot be moved exactly.
+    """
+    matches = match_sections(src.sections, dst.sections)
+    if not matches:
+        src_name, dst_name = (cache.sections[0].spec.names[0] for cache in (src, dst))
+        raise AltKVError(
+            f"src and dst have no layer in common: src's are named like {src_name!r:.80} and "
+            f"dst's like {dst_name!r:.80}. Layers are matched by name, so give both specs the same "
+            "layer_names"
+        )
+    result = []
+    for overlap in overlaps(matches, src.rank, dst.rank):
+        source = src.held_sections[overlap.match.source]
+        target = dst.held_sections[overlap.match.target]
+        src_scales = select_scales(source.scales, source.holding, overlap.shard)
+        dst_scales = select_scales(target.scales, target.holding, overlap.shard)
+        conversion = conversion_between(source.spec, src_scales, target.spec, dst_scales)
+        result.append((overlap, conversion))
+    return result

@@ -12,30 +12,31 @@ from altkv import pallas_kernels
 from altkv.backends.slots import CPU, expand
 from altkv.backends.watch import check_copy_allowed, record
 from altkv.bridge.views import strides_of
+from altkv.cache.base import dense_regions
 from altkv.cache.indices import check_table_length, host_indices
 from altkv.cache.jax import JaxCache, check_array, device_of, jax_dtype
-from altkv.cache.mixed import Sectioned
-from altkv.cache.paged import dense_regions
 from altkv.cache.tables import local_positions
 from altkv.core.formats import UNQUANTISED, dtype_name
 from altkv.core.layout import Region, Slots
-from altkv.core.tokens import Stripes, live_tokens, local_range
+from altkv.core.tokens import Stripes, local_range
 from altkv.core.validate import check_tokens
 from altkv.errors import AltKVError
-from altkv.ops.checks import check_not_past_end, check_rows, common_lanes, new_rows
+from altkv.ops.checks import check_not_past_end, check_rows, common_overlaps, new_rows
 from altkv.pallas_kernels import BITS, Buffer, Cast
 
 FLOATS = tuple(map(jax_dtype, UNQUANTISED))
 
 
 def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxCache:
+    """As `altkv.write`, with `layer` checked already."""
     parts = new_rows(cache, key, value)
     for name, rows in zip(("key", "value"), parts, strict=False):
         check_array(name, rows)
-    slots, dtype = _slots(slots, cache), jax_dtype(cache.spec.dtype)
+    slots = _slots(slots, cache)
+    dtype = jax_dtype(cache.spec.dtype)
     convertible = FLOATS if cache.spec.scaled else ()
     check_rows(cache.regions, parts, len(slots), dtype=dtype, convertible=convertible)
-    device_of([*cache.leaves, *parts])
+    device_of([*cache.leaves, *parts])  # refuses arrays on several devices
     if not len(slots):
         return cache
 
@@ -55,18 +56,23 @@ def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxC
 
 
 def read(cache: JaxCache, layer: int, slots: Any, dtype: Any) -> tuple[Any, Any]:
+    """As `altkv.read`, with `layer` checked already."""
     if dtype is not None and dtype not in FLOATS:
         raise AltKVError(f"cannot read as {dtype!r}: use one of {FLOATS}, or leave dtype out")
     if not isinstance(slots, jax.core.Tracer):
         check_not_past_end(cache, slots)
-    slots, spec, buffers = _slots(slots, cache), cache.spec, cache.buffers()
+    slots = _slots(slots, cache)
+    spec = cache.spec
+    buffers = cache.buffers()
     shape = spec.shape(1)._replace(layers=1, blocks=len(slots), block_size=1)
     size = (shape.blocks, shape.heads, sum(shape.widths))
     out = Buffer(jnp.zeros(size, BITS[spec.itemsize]), buffers[0].chip, donated=True)
     if len(slots):
         wanted = jnp.where(slots < cache.num_slots, slots, -1)
-        source, target = _layer(cache, layer, buffers), dense_regions(out, "LBNHC", shape)
-        record("reshard", pallas_kernels.reshard(source, wanted, target, np.arange(len(slots))), 0)
+        source = _layer(cache, layer, buffers)
+        target = dense_regions(out, "LBNHC", shape)
+        lowerings = pallas_kernels.reshard(source, wanted, target, np.arange(len(slots)))
+        record("reshard", lowerings, 0)
 
     stored = lax.bitcast_convert_type(out.array, jax_dtype(spec.dtype))
     parts = jnp.split(stored, shape.widths[:-1], axis=2)
@@ -79,26 +85,29 @@ def read(cache: JaxCache, layer: int, slots: Any, dtype: Any) -> tuple[Any, Any]
 def reshard(
     src: JaxCache, src_blocks: Any, dst: JaxCache, dst_blocks: Any, tokens: range
 ) -> JaxCache:
-    sides = Sectioned(src), Sectioned(dst)
-    overlaps = common_lanes(*sides)
-    device_of(src.leaves + dst.leaves)
-    sources = _table("src_blocks", sides[0], src_blocks, tokens, written=False)
-    targets = _table("dst_blocks", sides[1], dst_blocks, tokens, written=True)
-    src_buffers, buffers = src.buffers(), dst.buffers()
+    """As `altkv.reshard`, with both caches known to be JAX's."""
+    overlaps = common_overlaps(src, dst)
+    device_of(src.leaves + dst.leaves)  # refuses arrays on several devices
+    src_slots = _table("src_blocks", src, src_blocks, tokens, written=False)
+    dst_slots = _table("dst_blocks", dst, dst_blocks, tokens, written=True)
+    src_buffers = src.buffers()
+    dst_buffers = dst.buffers()
     for overlap, conversion in overlaps:
-        if span := overlap.span(tokens):
-            source = [region.bound_to(src_buffers) for region in src.select(overlap.shard)]
-            target = [region.bound_to(buffers) for region in dst.select(overlap.shard)]
-            copied = _copied_bytes(target)
-            lowerings = pallas_kernels.reshard(
-                source,
-                sources(overlap.stripes, span),
-                target,
-                targets(overlap.stripes, span),
-                conversion,
-            )
-            record("reshard", lowerings, copied)
-    return dst.holding_buffers(buffers)
+        ordinals = overlap.span(tokens)
+        if not ordinals:
+            continue
+        source = [region.bound_to(src_buffers) for region in src.select(overlap.shard)]
+        target = [region.bound_to(dst_buffers) for region in dst.select(overlap.shard)]
+        copied = _copied_bytes(target)
+        lowerings = pallas_kernels.reshard(
+            source,
+            src_slots(overlap.stripes, ordinals),
+            target,
+            dst_slots(overlap.stripes, ordinals),
+            conversion,
+        )
+        record("reshard", lowerings, copied)
+    return dst.holding_buffers(dst_buffers)
 
 
 def _layer(cache: JaxCache, layer: int, buffers: Sequence[Buffer]) -> list[Region[Buffer]]:
@@ -122,27 +131,24 @@ def _copied_bytes(regions: Sequence[Region[Buffer]]) -> int | None:
 
 def _slots(slots: Any, cache: JaxCache) -> Any:
     """As int32. One that is too large stays past the end, where a plain cast would wrap round."""
-    array = (
-        _traced("slots", slots) if isinstance(slots, jax.Array) else host_indices("slots", slots)
-    )
-    return _narrow(array, cache.num_slots)
+    if isinstance(slots, jax.Array):
+        return _narrow(_traced("slots", slots), cache.num_slots)
+    return _narrow(host_indices("slots", slots), cache.num_slots)
 
 
 def _table(
-    name: str, side: Sectioned, blocks: Any, tokens: range, *, written: bool
+    name: str, cache: JaxCache, blocks: Any, tokens: range, *, written: bool
 ) -> Callable[[Stripes, range], Any]:
-    """Check a block table. The result lists the slots of any lane's tokens in it."""
+    """Check a block table. The result lists the slots of any overlap's tokens in it."""
     if not isinstance(blocks, jax.core.Tracer):
-        table = side.tables(name, blocks, tokens, written=written)[0]
+        table = cache.tables(name, blocks, tokens, written=written)[0]
         return lambda stripes, span: expand(table.slots(stripes, span), CPU).numpy()
 
     # A traced table has no values to check, so tokens in blocks that do not exist are skipped.
     check_tokens(tokens)
-    section, cache = side.sections[0], side.caches[0]
-    size, held = (
-        cache.spec.block_size,
-        local_range(cache.spec, cache.rank, live_tokens(section, tokens)),
-    )
+    (section,) = cache.sections
+    size = cache.spec.block_size
+    held = local_range(cache.spec, cache.rank, section.retention.live(tokens))
     check_table_length(name, Slots(_traced(name, blocks), size, held))
     pallas_kernels.check_slot(cache.num_slots - 1)
 

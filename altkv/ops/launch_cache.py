@@ -1,58 +1,109 @@
 """Writes that were checked and compiled for once, so that their like need only be launched."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from altkv.backends import Relaunch
 
 # An engine has one or two for a layer, but strides may follow the number of tokens.
-MAX_FORMS = 16
+MAX_LAUNCHES = 16
 
 
-class Rewrites:
-    """For one layer. It keeps no tensor alive."""
+class RowBytes(NamedTuple):
+    """How far a tensor's first `count` rows reach from its address: `count * step + rest` bytes."""
+
+    step: int
+    rest: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "RowBytes":
+        token_stride, *strides = tensor.stride()
+        sizes = tensor.shape[1:]
+        row = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        itemsize = tensor.element_size()
+        return cls(token_stride * itemsize, (row - token_stride) * itemsize)
+
+
+class PreparedWrite(NamedTuple):
+    """A write that can be repeated, and what tells whether its inputs lie in the cache itself.
+
+    Attributes:
+        relaunch: The backend's means to repeat it.
+        written: The first address, and the one after the last, of each piece of the layer.
+        inputs: The reach of its keys, its values and its slots.
+    """
+
+    relaunch: Relaunch
+    written: Sequence[tuple[int, int]]
+    inputs: tuple[RowBytes, RowBytes, RowBytes]
+
+
+class WriteLaunchCache:
+    """One layer's recent writes, by all that their checks and their compiled kernel depend on.
+
+    It keeps no tensor alive. It is used on the thread that writes the layer.
+    """
 
     def __init__(self) -> None:
-        self._known: deque[tuple[object, Relaunch]] = deque(maxlen=MAX_FORMS)
+        self._launches: deque[tuple[object, PreparedWrite]] = deque(maxlen=MAX_LAUNCHES)
 
     def write(
         self,
-        place: object,
+        cache_key: object,
         key: Any,
         value: Any,
         slots: Any,
-        checked: Callable[[], Relaunch | None],
+        checked: Callable[[], PreparedWrite | None],
     ) -> None:
-        """Repeat an earlier write of the same form. If there was none, `checked` does the write.
+        """Repeat an earlier write like this one, or else have `checked` do it.
 
-        A form is all that the checks and the compiler depend on. `place` is the caller's share of
-        it, which says where the cache and its scales are. A latent is both `key` and `value`.
+        Args:
+            cache_key: Anything that differs when the cache or its scales lie elsewhere.
+            key, value, slots: As for `write`, and not yet checked. A latent is both of the first.
+            checked: Checks the arguments and writes. It returns what `write_regions` does.
         """
         try:
-            keys, values, count = key.data_ptr(), value.data_ptr(), slots.numel()
-            k_tokens, *k_row = key.shape
-            v_tokens, *v_row = value.shape
-            form = (
-                place,
-                (k_row, key.stride(), key.dtype, key.device, keys % 16),
-                (v_row, value.stride(), value.dtype, value.device, values % 16),
+            keys = key.data_ptr()
+            values = value.data_ptr()
+            slots_address = slots.data_ptr()
+            count = slots.numel()
+            key_tokens, *key_row = key.shape
+            value_tokens, *value_row = value.shape
+            launch_key = (
+                cache_key,
+                (key_row, key.stride(), key.dtype, key.device, keys % 16),
+                (value_row, value.stride(), value.dtype, value.device, values % 16),
                 (slots.dtype, slots.device),
             )
-            repeatable = slots.stride() == (1,) and count <= k_tokens == v_tokens
+            repeatable = slots.stride() == (1,) and count <= key_tokens == value_tokens
         except (AttributeError, ValueError):  # not tensors of rows, as `checked` will say
             repeatable = False
+
         if repeatable:
-            for known, rewrite in self._known:
-                if known == form:
-                    rewrite(keys, values, slots.data_ptr(), count)
-                    return
-        if (new := checked()) and repeatable:
-            self._known.appendleft((form, new))
+            for known_key, (relaunch, written, inputs) in self._launches:
+                if known_key != launch_key:
+                    continue
+                # This is `write_regions`' test for inputs within the cache, inlined for speed.
+                (key_step, key_rest), (value_step, value_rest), (slot_step, _) = inputs
+                for start, stop in written:
+                    if (
+                        (keys < stop and keys + count * key_step + key_rest > start)
+                        or (values < stop and values + count * value_step + value_rest > start)
+                        or (slots_address < stop and slots_address + count * slot_step > start)
+                    ):
+                        checked()
+                        return
+                relaunch(keys, values, slots_address, count)
+                return
+
+        prepared = checked()
+        if prepared and repeatable:
+            self._launches.appendleft((launch_key, prepared))
 
 
-def whereabouts(tensor: Tensor) -> object:
-    """For a `place`. Tensors that agree in this are the same to a kernel."""
+def tensor_key(tensor: Tensor) -> object:
+    """Return a value for a `cache_key`. Tensors that agree in it are the same to a kernel."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -12,8 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypeVar
 
 from altkv.backends.slots import CPU
-from altkv.cache.mixed import AnyCache
-from altkv.cache.paged import Cache
+from altkv.cache.base import Cache, SectionedCache
 from altkv.cache.tables import Blocks, Tables
 from altkv.core.validate import check_tokens, check_type, plain_text
 from altkv.errors import AltKVError, TransferError
@@ -65,7 +64,7 @@ class Endpoint(ABC):
 
     def __init__(
         self,
-        cache: AnyCache,
+        cache: SectionedCache,
         *,
         model: str,
         staging_bytes: int | StagingMemory | None,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from altkv.cache.mixed import AnyCache
+from altkv.cache.base import SectionedCache
 from altkv.cache.tables import Blocks
 from altkv.core.checksum import seed_of
 from altkv.core.spec import ITEMSIZES, MAX_RANKS
@@ -81,7 +81,7 @@ class Receiver(Endpoint):
 
     def __init__(
         self,
-        cache: AnyCache,
+        cache: SectionedCache,
         *,
         model: str,
         allow_remote: bool = False,

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from altkv.cache.mixed import AnyCache
+from altkv.cache.base import SectionedCache
 from altkv.cache.tables import Blocks
 from altkv.core.validate import MAX_REQUEST_TOKENS, check_int
 from altkv.errors import AltKVError, TransferError
@@ -78,7 +78,7 @@ class Sender(Endpoint):
 
     def __init__(
         self,
-        cache: AnyCache,
+        cache: SectionedCache,
         *,
         model: str,
         host: str = "127.0.0.1",

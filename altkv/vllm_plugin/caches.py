@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from altkv.cache.mixed import MixedCache, StateCache
+from altkv.cache.mixed import MixedCache
 from altkv.cache.paged import PagedCache
+from altkv.cache.state import StateCache
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.compat.layers import AttentionGroup, LayerScales, RecurrentGroup, read_groups

@@ -8,7 +8,6 @@ import torch
 
 import oracle
 from altkv.cache.indices import token_slots
-from altkv.cache.mixed import Sectioned
 from altkv.core.checksum import seed_of
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol.allocator import Extent
@@ -42,7 +41,7 @@ class Rank:
         self.cache = oracle.blank(spec, device=target.device)
         generator, size = torch.Generator().manual_seed(0), self.cache.buffer.shape
         self.cache.buffer.copy_(torch.randint(256, size, generator=generator))
-        self.staging = Staging(Sectioned(self.cache), self.cache.device, 1 << 20, target.backend)
+        self.staging = Staging(self.cache, self.cache.device, 1 << 20, target.backend)
         side = rank_info(self.staging.cache, "m", 1 << 20, checksum=True)
         (wire,) = negotiate(side, side)
         self.wires = {kernel: replace(wire, layout="BNLHKD") for kernel in ("pack", "unpack")}

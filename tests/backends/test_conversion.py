@@ -10,7 +10,8 @@ import oracle
 from altkv.backends import kernels
 from altkv.backends.checksum import checksum
 from altkv.backends.slots import first_slots
-from altkv.cache.paged import TORCH_DTYPES, dense_regions
+from altkv.cache.base import dense_regions
+from altkv.cache.paged import TORCH_DTYPES
 from altkv.check.numbers import converted, one_nan
 from altkv.core.layout import Conversion, Shape
 from altkv.triton_kernels import PinnedArgsPool, tracked_reshard

@@ -6,7 +6,6 @@ import torch
 
 import altkv
 import oracle
-from altkv.cache.mixed import Sectioned
 from altkv.cache.tables import Place
 from altkv.core.layout import Slots
 from altkv.transfer.data.staging import Staging
@@ -116,7 +115,7 @@ def test_one_layer_of_a_block_outermost_slab(target):
     expected[4, 2] = rows.transpose(0, 1)
     assert torch.equal(slab, expected)
 
-    staging = Staging(Sectioned(cache), cache.device, 1024, target.backend)
+    staging = Staging(cache, cache.device, 1024, target.backend)
     staging.clear([Place(0, Slots(np.array([4]), SIZE, range(1, 4)), cache.holding)])
     expected[4, 2, :, 1:] = 0
     assert torch.equal(slab, expected)

@@ -12,7 +12,8 @@ from triton.backends.compiler import GPUTarget
 import altkv
 import oracle
 from altkv.backends.slots import first_slots
-from altkv.cache.paged import TORCH_DTYPES, dense_regions
+from altkv.cache.base import dense_regions
+from altkv.cache.paged import TORCH_DTYPES
 from altkv.check.cases import Scope, parse_case
 from altkv.check.draw import draw_case
 from altkv.check.trial import Target, Trials

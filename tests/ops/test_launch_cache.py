@@ -87,7 +87,7 @@ def test_refusals_hold_after_a_good_write(repeated):
 
 def test_few_forms_are_remembered(repeated):
     cache = oracle.blank(oracle.spec(**SPEC))
-    for tokens in [*range(2, 3 + rewrites.MAX_FORMS), 2]:
+    for tokens in [*range(2, 3 + rewrites.MAX_LAUNCHES), 2]:
         rows = torch.ones(2, tokens, 32).transpose(0, 1)
         altkv.write(cache, 0, rows, rows, torch.arange(tokens))
     assert not repeated

@@ -8,7 +8,8 @@ import torch
 import altkv
 import oracle
 from altkv.backends import kernels
-from altkv.cache.paged import TORCH_DTYPES, dense_regions
+from altkv.cache.base import dense_regions
+from altkv.cache.paged import TORCH_DTYPES
 from altkv.core.layout import PACKED, VLLM_LAYOUTS, Layout, Shape, Slots
 
 

@@ -13,7 +13,7 @@ import torch
 
 import altkv
 from altkv.backends.checksum import checksum
-from altkv.cache.paged import dense_regions
+from altkv.cache.base import dense_regions
 from altkv.core.checksum import MODULUS, seed_of
 from altkv.core.groups import sections_of
 from altkv.core.layout import Shape

@@ -22,7 +22,14 @@ class Axis:
     run: int = 0
     run_stride: int = 0
 
+    @property
+    def dimensions(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The number and stride of its runs, then of the indices in a run. Unsplit, it is one."""
+        run = self.run or self.size
+        return (self.size // run, self.run_stride), (run, self.stride)
+
     def offset(self, index: int) -> int:
+        """Return how many elements after index 0 `index` lies."""
         if not self.run:
             return index * self.stride
         return index // self.run * self.run_stride + index % self.run * self.stride

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from altkv.backends import require_jax
-from altkv.cache.mixed import MixedCache, Sectioned, StateCache
+from altkv.cache.mixed import MixedCache
 from altkv.cache.paged import PagedCache
+from altkv.cache.state import StateCache
 from altkv.core.groups import AnySpec, MixedSpec, StateSpec, groups_of, has_layers, sections_of
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
@@ -83,7 +84,7 @@ class TorchHolder:
     ) -> None:
         """Queue the writing of one layer's `[token, head, channel]` parts into `slots`."""
         value = parts[1] if len(parts) > 1 else None
-        cache = Sectioned(self.cache).caches[section]
+        cache = self.cache.held_sections[section]
         write(cache, layer, parts[0], value, slots.to(self._device), backend=self._backend)
 
     def wait(self, endpoint: Endpoint, future: Future[T]) -> T:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from altkv.bridge.pages import BITS
-from altkv.cache.mixed import StateCache
 from altkv.cache.paged import PagedCache, torch_dtype
+from altkv.cache.state import StateCache
 from altkv.core.groups import Section
 from altkv.core.layout import Layout
 from altkv.core.layout.orders import RUN_BYTES

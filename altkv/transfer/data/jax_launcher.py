@@ -15,7 +15,6 @@ import jax
 from altkv.backends import Pending
 from altkv.bridge.dlpack import torch_device
 from altkv.cache.jax import JaxCache
-from altkv.cache.paged import PlacedCache
 from altkv.core.validate import check_type
 from altkv.errors import AltKVError
 
@@ -76,7 +75,7 @@ class JaxLauncher:
         patience: The seconds for which a kernel may wait. After that, polling it raises.
 
     Attributes:
-        placed: The cache as kernels see it. Its memories hold arrays only during `serve`.
+        cache: The cache as kernels see it. Its memories hold arrays only during `serve`.
         device: Where those arrays are.
 
     Raises:
@@ -89,10 +88,7 @@ class JaxLauncher:
         self.device = torch_device(cache.leaves[0])
         self._structure: object = jax.tree.structure(cache)  # everything but the contents
         self._buffers = cache.buffers(donated=True)
-        regions = tuple(region.bound_to(self._buffers) for region in cache.regions)
-        self.placed = PlacedCache(
-            cache.spec, cache.rank, cache.num_blocks, regions, cache.scales, self.device
-        )
+        self.cache = cache.bound_to(self._buffers)
         self._drop_arrays()
         # None only wakes `serve`, to look at its future again.
         self._waiting: queue.SimpleQueue[_DeferredLaunch | None] = queue.SimpleQueue()

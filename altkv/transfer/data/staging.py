@@ -13,8 +13,8 @@ import torch
 from altkv.backends import Pending, Regions, TrackedMove, Tracker, check_jax_backend, kernels
 from altkv.backends.slots import HostSlots, dense_slots
 from altkv.backends.tracking import Fence
-from altkv.cache.mixed import TORCH_HELD, Sectioned
-from altkv.cache.paged import PlacedCache, dense_regions, torch_dtype
+from altkv.cache.base import Cache, SectionedCache, check_cache, dense_regions
+from altkv.cache.paged import torch_dtype
 from altkv.cache.tables import Place, Table
 from altkv.core.layout import Axis, Region, Shape, Slots, Strides
 from altkv.core.spec import Shard
@@ -72,7 +72,7 @@ class Staging:
 
     def __init__(
         self,
-        cache: Sectioned,
+        cache: SectionedCache,
         device: torch.device,
         size: int | StagingMemory | None,
         backend: str | None,
@@ -155,7 +155,7 @@ class Staging:
                 continue
             # A receiver also zeroes the rest of the last block, and what has left a window.
             if not table.section.state:
-                self.clear([Place(section, table.tail, self.cache.caches[section].holding)])
+                self.clear([Place(section, table.tail, self.cache.held_sections[section].holding)])
             if overlap.match.src.spec.window:
                 self.clear([Place(section, no_slots, overlap.shard)])
 
@@ -179,14 +179,14 @@ def make_staging(
     Raises:
         AltKVError: If `cache` is no cache, `backend` cannot run on it, or memory is short.
     """
-    sectioned = Sectioned(cache)
-    if isinstance(cache, TORCH_HELD):
-        return Staging(sectioned, cache.device, size, backend)
+    check_cache("cache", cache)
+    if cache.framework == "torch":
+        return Staging(cache, cache.device, size, backend)
     from altkv.transfer.data.jax_launcher import JaxLauncher
 
     check_jax_backend(backend)
     launcher = JaxLauncher(cache, patience)
-    return Staging(Sectioned(launcher.placed), launcher.device, size, "pallas", launcher)
+    return Staging(launcher.cache, launcher.device, size, "pallas", launcher)
 
 
 class _PreparedMoves:
@@ -196,7 +196,7 @@ class _PreparedMoves:
     waits, so it must not refer to the launcher or to the `Staging`.
     """
 
-    def __init__(self, cache: Sectioned, memory: torch.Tensor, tracker: Tracker) -> None:
+    def __init__(self, cache: SectionedCache, memory: torch.Tensor, tracker: Tracker) -> None:
         self._cache = cache
         self._memory = memory
         self._tracker = tracker
@@ -204,6 +204,7 @@ class _PreparedMoves:
         self._packs: WeakKeyDictionary[NegotiatedFormat, TrackedMove] = WeakKeyDictionary()
         self._unpacks: WeakKeyDictionary[NegotiatedFormat, TrackedMove] = WeakKeyDictionary()
         self._clears: dict[tuple[int, Shard], TrackedMove] = {}
+        self._memory_moves = cache.check_memory()
 
     def pack(
         self,
@@ -213,11 +214,12 @@ class _PreparedMoves:
         seed: int,
         first: int,
     ) -> Pending:
+        self._forget_if_moved()
         move = self._packs.get(chunk_format)
         if move is None:
             overlap = chunk_format.overlap
             move = self._packs[chunk_format] = self._tracker.reshard(
-                self._cache.caches[overlap.match.source].select(overlap.shard),
+                self._cache.held_sections[overlap.match.source].select(overlap.shard),
                 self._as_one_chunk(chunk_format),
                 chunk_format.conversion if chunk_format.narrowed else None,
                 summed="dst" if chunk_format.checksum else None,
@@ -232,28 +234,41 @@ class _PreparedMoves:
         seed: int,
         first: int,
     ) -> Pending:
+        self._forget_if_moved()
         move = self._unpacks.get(chunk_format)
         if move is None:
             overlap = chunk_format.overlap
             move = self._unpacks[chunk_format] = self._tracker.reshard(
                 self._as_one_chunk(chunk_format),
-                self._cache.caches[overlap.match.target].select(overlap.shard),
+                self._cache.held_sections[overlap.match.target].select(overlap.shard),
                 None if chunk_format.narrowed else chunk_format.conversion,
                 summed="src" if chunk_format.checksum else None,
             )
         return move(dense_slots(extent.tokens), slots, seed, first)
 
     def clear(self, places: Sequence[Place]) -> Pending:
+        self._forget_if_moved()
         for section, slots, shard in places:
             move = self._clears.get((section, shard))
             if move is None:
-                cache = self._cache.caches[section]
+                cache = self._cache.held_sections[section]
                 move = self._clears[section, shard] = self._tracker.reshard(
-                    _zeros(cache, shard), cache.select(shard), None, summed=None
+                    _zeros(cache, shard, self._memory.device),
+                    cache.select(shard),
+                    None,
+                    summed=None,
                 )
             always_slot_0 = Slots(np.zeros(len(slots), np.int64), 1, range(len(slots)))
             pending = move(always_slot_0, slots, 0, 0)
         return pending  # the moves share a stream, so the last is done only when all are
+
+    def _forget_if_moved(self) -> None:
+        """A prepared move holds addresses, which are void once the cache's memory has moved."""
+        moves = self._cache.check_memory()
+        if moves != self._memory_moves:
+            self._memory_moves = moves
+            for prepared in (self._packs, self._unpacks, self._clears):
+                prepared.clear()
 
     def _as_one_chunk(self, chunk_format: NegotiatedFormat) -> Regions:
         """See all of staging as one long chunk, so that one move serves every extent."""
@@ -270,9 +285,9 @@ class _PreparedMoves:
         return dense_regions(self._memory.view(torch_dtype(spec.dtype)), chunk_format.layout, shape)
 
 
-def _zeros(cache: PlacedCache[Any], shard: Shard) -> Regions:
+def _zeros(cache: Cache[Any], shard: Shard, device: torch.device) -> Regions:
     """Return one row of zeros, seen as every layer and head of `shard`."""
-    zeros = torch.zeros(max(cache.spec.widths), dtype=cache.dtype, device=cache.device)
+    zeros = torch.zeros(max(cache.spec.widths), dtype=torch_dtype(cache.spec.dtype), device=device)
     layers = len(shard.layers)
     heads = Axis(len(shard.heads), stride=0)
     return [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from altkv.cache.mixed import Sectioned
+from altkv.cache.base import SectionedCache
 from altkv.cache.scales import Scales, conversion_between, select_scales
 from altkv.core.chunks import ChunkFormat, chunk_formats
 from altkv.core.groups import fills_every_stage
@@ -26,10 +26,10 @@ class NegotiatedFormat(ChunkFormat):
     checksum: bool
 
 
-def rank_info(cache: Sectioned, model: str, staging_bytes: int, checksum: bool) -> RankInfo:
+def rank_info(cache: SectionedCache, model: str, staging_bytes: int, checksum: bool) -> RankInfo:
     scales = [
-        cache.caches[number].scales.astype(SCALE_DTYPE).tobytes()
-        if section.spec.scaled and number in cache.caches
+        cache.held_sections[number].scales.astype(SCALE_DTYPE).tobytes()
+        if section.spec.scaled and number in cache.held_sections
         else b""
         for number, section in enumerate(cache.sections)
     ]

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from altkv.backends import Relaunch
 from altkv.backends.watch import watch_pallas
 from altkv.cache.paged import TORCH_DTYPES
 from altkv.errors import AltKVError
 from altkv.ops.api import write_regions
-from altkv.ops.launch_cache import Rewrites, whereabouts
+from altkv.ops.launch_cache import PreparedWrite, WriteLaunchCache, tensor_key
 from altkv.vllm_plugin.attention.options import kernel_backend
 from altkv.vllm_plugin.compat.attention import CACHELESS_TYPES, may_capture_graphs, scale_tensors
 from altkv.vllm_plugin.compat.log import get_logger
@@ -44,11 +43,11 @@ class PageWriter:
         self.fp8: torch.dtype | None = None
         if self.kv_cache_dtype.startswith("fp8"):
             self.fp8 = TORCH_DTYPES[cache_dtype(self.kv_cache_dtype, torch.float32)]
-        self._rewrites = Rewrites()
+        self._launch_cache = WriteLaunchCache()
 
     def _write(
         self, pages: torch.Tensor, rows: Pair, slot_mapping: torch.Tensor, scales: Pair | None
-    ) -> Relaunch | None:
+    ) -> PreparedWrite | None:
         """Put two tensors of `[tokens, heads, channels]` side by side in the pages' rows."""
         memory = pages.view(self.fp8) if self.fp8 else pages
         write = partial(
@@ -88,15 +87,15 @@ class CacheUpdate(PageWriter):
         if self.attn_type in CACHELESS_TYPES:
             return
         scales = None
-        cache_key = whereabouts(kv_cache)
+        cache_key = tensor_key(kv_cache)
         if self.fp8:
             scales = scale_tensors(layer)
-            cache_key = cache_key, whereabouts(scales[0]), whereabouts(scales[1])
+            cache_key = cache_key, tensor_key(scales[0]), tensor_key(scales[1])
 
-        def checked() -> Relaunch | None:
+        def checked() -> PreparedWrite | None:
             return self._write(kv_cache, (key, value), slot_mapping, scales)
 
-        self._rewrites.write(cache_key, key, value, slot_mapping, checked)
+        self._launch_cache.write(cache_key, key, value, slot_mapping, checked)
 
 
 class LatentUpdate(PageWriter):
@@ -116,13 +115,13 @@ class LatentUpdate(PageWriter):
         if not kv_cache.numel():  # a profiling run has none
             return
         scales = None
-        cache_key = whereabouts(kv_cache)
+        cache_key = tensor_key(kv_cache)
         if self.fp8:
             scales = k_scale, k_scale
-            cache_key = cache_key, whereabouts(k_scale)
+            cache_key = cache_key, tensor_key(k_scale)
 
-        def checked() -> Relaunch | None:
+        def checked() -> PreparedWrite | None:
             rows = compressed[:, None], rope
             return self._write(kv_cache[:, None], rows, slot_mapping.flatten(), scales)
 
-        self._rewrites.write(cache_key, compressed, rope, slot_mapping, checked)
+        self._launch_cache.write(cache_key, compressed, rope, slot_mapping, checked)
