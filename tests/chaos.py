@@ -24,7 +24,7 @@ SHAPES = [
     ("Receiver", {"tp": 2, "block_size": 16}),
 ]
 FAULTS = ["kill", "stop", "abort", "withdraw", "expire", "flip bytes", "flip a message"]
-MAX_GROWTH = 4 << 20  # after the first quarter. A sender remembers its last 4,096 tickets
+MAX_GROWTH = 4 << 20  # after the first quarter. A sender remembers its used tickets
 
 
 class Transfer(NamedTuple):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import altkv
+import faults
 import oracle
 
 WAIT = 60
@@ -25,8 +26,10 @@ class Pair:
         self.before = [oracle.contents(cache) for cache in self.dst]
         common = {"model": "m", "staging_bytes": 1 << 16}
         with ThreadPoolExecutor(8) as pool:
-            senders = pool.map(lambda c: altkv.Sender(c, **common | (sender or {})), self.src)
-            receivers = pool.map(lambda c: altkv.Receiver(c, **common | (receiver or {})), self.dst)
+            senders = pool.map(lambda c: faults.Sender(c, **common | (sender or {})), self.src)
+            receivers = pool.map(
+                lambda c: faults.Receiver(c, **common | (receiver or {})), self.dst
+            )
             self.senders = [stack.enter_context(s) for s in senders]
             self.receivers = [stack.enter_context(r) for r in receivers]
         self.addresses = [s.address for s in self.senders]

@@ -23,13 +23,12 @@ import nixl
 import psutil
 import torch
 
-import altkv
+import faults
 import oracle
 from altkv.harness.processes import Child
 from altkv.transfer.control import connection
-from altkv.transfer.data.nixl import Agent
-from altkv.transfer.data.staging import Staging
-from altkv.transfer.protocol import send_state as sending
+from altkv.transfer.data import cuda_ipc
+from altkv.transfer.protocol import send_state
 
 WAIT = 60
 TOKEN_BYTES = 4096  # of the default spec
@@ -56,7 +55,7 @@ class Tenant:
     def __init__(self, report):
         self._report = report
         self._trespassed = False
-        self._sound = Agent.write, Staging.unpack, connection.frame
+        self._frame = connection.frame
 
     def start(self, role, spec, rank, *, pool_tokens=1024, device="cpu", **options):
         self.cache = oracle.blank(spec, rank, pool_tokens // spec.block_size, device)
@@ -65,7 +64,7 @@ class Tenant:
         self._free = random.Random(rank).sample(range(self.cache.num_blocks), self.cache.num_blocks)
         self._lock = threading.Lock()
         options = {"model": "m", "staging_bytes": STAGING_BYTES} | options
-        self.endpoint = getattr(altkv, role)(self.cache, **options)
+        self.endpoint = getattr(faults, role)(self.cache, **options)
         return getattr(self.endpoint, "address", None)
 
     def offer(self, ticket, count, *, delay=0, **options):
@@ -129,16 +128,10 @@ class Tenant:
 
     def before_write(self, action, *, skip=0):
         """Do `action` once, when a chunk is packed and about to be written."""
-
-        def flip(agent, slot, *_):
-            agent._staging.memory[random.randrange(slot.start, slot.stop)] ^= 1 << random.randrange(
-                8
-            )
-
-        _once(Agent, "write", flip if action == "flip" else _signal(action), skip)
+        self.endpoint.faults.once("write", _fault(action), skip=skip)
 
     def before_unpack(self, action, *, skip=0):
-        _once(Staging, "unpack", _signal(action), skip)
+        self.endpoint.faults.once("unpack", _fault(action), skip=skip)
 
     def flip_a_message(self):
         frame = connection.frame
@@ -152,7 +145,8 @@ class Tenant:
             connection.frame = damaged
 
     def cancel_faults(self):
-        Agent.write, Staging.unpack, connection.frame = self._sound
+        self.endpoint.faults.cancel()
+        connection.frame = self._frame
 
     def skew_clocks(self, seconds):
         for name in ("time", "monotonic"):
@@ -188,26 +182,27 @@ class Tenant:
             self._free += blocks
 
 
+_mapped = set()
+
+
+def peer_mappings():
+    """How many of the receivers' allocations that this process has opened are still mapped."""
+    from cuda.bindings import driver
+
+    _mapped.update(mapping.address for mapping in list(cuda_ipc.MAPPINGS._mappings.values()))
+    torch.cuda.synchronize()  # gives this thread a context
+    return sum(not driver.cuMemGetAddressRange(address)[0] for address in _mapped)
+
+
 def _failure(future):
     return (error := future.exception()) and Ending(error.cause, message=str(error))
 
 
-def _signal(action):
+def _fault(action):
+    if action == "flip":
+        return faults.flip_a_bit
     number = {"freeze": signal.SIGSTOP, "die": signal.SIGKILL}[action]
-    return lambda *_: signal.raise_signal(number)
-
-
-def _once(owner, name, action, skip):
-    original, calls = getattr(owner, name), iter(range(skip, -1, -1))
-
-    def hooked(*args, **kwargs):
-        if next(calls, None) == 0:
-            action(*args)
-            if getattr(owner, name) is hooked:
-                setattr(owner, name, original)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, hooked)
+    return lambda chunk: signal.raise_signal(number)
 
 
 def _serve(parent):
@@ -215,7 +210,7 @@ def _serve(parent):
     # Else glibc moves this threshold up, and keeps a closed agent's pools for the next one.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     random.seed(0)
-    sending.EARLY_SECONDS = 1
+    send_state.EARLY_SECONDS = 1
     outbox = queue.SimpleQueue()  # so that the transfer thread never waits for the parent
     threading.Thread(target=lambda: list(map(parent.send, iter(outbox.get, None)))).start()
     tenant = Tenant(lambda ticket, ending: outbox.put((ticket, ending)))

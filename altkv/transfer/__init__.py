@@ -1,6 +1,6 @@
-"""Moving a cache between processes: pack, one NIXL WRITE, unpack. See docs/transfer.md.
+"""Move a request's cache between processes: pack, one NIXL WRITE, unpack. See docs/transfer.md.
 
-`sending` (with `leases`) and `receiving` (with `peers` and `claims`) hold the protocol's state and
-do no I/O. `sender` and `receiver` drive them, each from one thread, over `network` for messages,
-`staging` for kernels and `agent` for data.
+`Sender` and `Receiver` check each call and hand it to their transfer thread (`loop`). There a
+driver joins three parts: `protocol` decides what may happen, `control` carries messages, and `data`
+carries bytes. `engine` is what an engine's plugin builds on top.
 """

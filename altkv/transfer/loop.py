@@ -1,261 +1,189 @@
-"""What a sender and a receiver have in common: one thread that owns the agent and the sockets."""
+"""The transfer thread. Each endpoint has one, which owns its sockets, its agents and its state."""
 
 import atexit
+import ctypes
 import logging
-import math
+import os
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, TypeVar
 
-from altkv.backends.slots import CPU
-from altkv.cache.base import Cache, SectionedCache
-from altkv.cache.tables import Blocks, Tables
-from altkv.core.validate import check_tokens, check_type, plain_text
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.control.auth import Admission
-from altkv.transfer.control.sockets import Event, Network
-from altkv.transfer.data.memory import StagingMemory
-from altkv.transfer.data.nixl import Agents
-from altkv.transfer.data.staging import Fence, make_staging
-from altkv.transfer.pace import TICK_SECONDS, Pace
-from altkv.transfer.protocol.allocator import StagingAllocator
-from altkv.transfer.protocol.handshake import negotiate, rank_info
-from altkv.transfer.protocol.limits import MAX_BLOCKS, MAX_REQUESTS
+from altkv.transfer.commands import Command, CommandQueue
+from altkv.transfer.control.sockets import Network
+from altkv.transfer.data.path import CLOSE_SECONDS
+from altkv.transfer.data.staging import Staging
+from altkv.transfer.drivers import Activity, Driver
+from altkv.transfer.pace import BUSY_SECONDS, TICK_SECONDS, Clock, Pace
+from altkv.transfer.protocol.limits import MAX_REQUESTS
+from altkv.transfer.protocol.links import fresh
 
 logger = logging.getLogger(__name__)
 
-TIMEOUT_SECONDS = 30.0
-CLOSE_SECONDS = 1.0  # for writes that are under way when either side leaves
-QUIET_SECONDS = 2.5  # a peer that has been silent for this long is polled for only at each tick
-
-Held = TypeVar("Held", bound=Cache[Any])
+AnyDriver = TypeVar("AnyDriver", bound=Driver)
 
 
-class Stats(NamedTuple):
-    bytes_moved: int  # so far
-    staging_used: int  # bytes, with those that are kept for a late write
-    staging_peak: int  # since the previous call of `stats`
+class TransferLoop:
+    """Runs a `Driver` on a thread of its own: messages, commands, deadlines and chunks, in turns.
 
+    Other threads reach it only through `submit` and `close`. However it ends, it first waits for
+    its kernels, and then fails every future that is unfinished.
 
-class Clock:
-    """Monotonic time, less that for which this thread did not run.
-
-    A rank that was stopped, or was compiling, could neither renew nor listen. When it wakes it must
-    not blame its peers for the silence.
+    Args:
+        role: "Sender" or "Receiver", for messages.
     """
 
-    LONGEST_STEP = 1.0
-
-    def __init__(self) -> None:
-        self._now, self._last = 0.0, time.monotonic()
-
-    def read(self) -> float:
-        last, self._last = self._last, time.monotonic()
-        self._now += min(self._last - last, self.LONGEST_STEP)
-        return self._now
-
-
-class Endpoint(ABC):
-    _packs: bool
-
-    def __init__(
-        self,
-        cache: SectionedCache,
-        *,
-        model: str,
-        staging_bytes: int | StagingMemory | None,
-        backend: str | None,
-        patience: float,
-        checksum: bool,
-        secret: str | None,
-        allowed_peers: Sequence[str] | None,
-    ) -> None:
-        check_type("model", model, str, "a string that names the weights")
-        check_type("checksum", checksum, bool, "True or False")
-        self._admission = Admission(secret, allowed_peers)
-        self._staging = make_staging(cache, staging_bytes, backend, patience)
-        self._cache = self._staging.cache
-        self._side = rank_info(
-            self._cache, plain_text("model", model), self.staging_bytes, checksum
-        )
-        self._network = Network(self._admission)
-        self._pool, self._clock, self._bytes_moved = (
-            StagingAllocator(self.staging_bytes),
-            Clock(),
-            0,
-        )
-        self._lock, self._pace = threading.Lock(), Pace(spins=self._staging.gpu is not None)
-        self._submitted: deque[tuple[Fence, Callable[[float], None]]] = deque()
+    def __init__(self, role: str, network: Network, staging: Staging) -> None:
+        self.clock = Clock()
+        self._role = role
+        self._network = network
+        self._staging = staging
+        self._pace = Pace(spins=staging.gpu is not None)
+        self._commands = CommandQueue()
         self._futures: set[Future[Any]] = set()
+        self._lock = threading.Lock()  # so that nothing is submitted after the stop
         self._stopped: AltKVError | None = None
+        self._forked = False
+        self._thread: threading.Thread | None = None
+        self._driver: Driver | None = None
+        _loops.add(self)
 
-    @property
-    def staging_bytes(self) -> int:
-        """The size of this rank's staging pool. It does not depend on any request."""
-        return len(self._staging.memory)
-
-    def stats(self) -> Stats:
-        pool = self._pool
-        peak, pool.peak = pool.peak, pool.used
-        return Stats(self._bytes_moved, pool.used, peak)
-
-    def serve(self, cache: Held, until: Future[Any] | None = None) -> Held:
-        """For a `JaxCache`: run the kernels that are due, on this thread, and return the cache.
-
-        Pass the cache as it now is, and go on with the result: a receiver consumes the old one.
-        Call this from one thread, at every step of an engine or with a future to wait for. That
-        future's error is not raised here, so the cache always comes back.
-        """
-        if until is not None:
-            check_type("until", until, Future, "a future from offer or receive")
-        served: Held = self._staging.serve(cache, until)
-        return served
-
-    def close(self) -> None:
-        """Stop, and fail what is unfinished. Afterwards nothing touches the cache."""
-        self._stop(TransferError(f"the {type(self).__name__} was closed", cause="closed"))
-        self._network.wake()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-        atexit.unregister(self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @abstractmethod
-    def _handle(self, peer: int, event: Event, now: float) -> None:
-        """React to a peer."""
-
-    @abstractmethod
-    def _advance(self, now: float) -> bool:
-        """Move chunks along, and return whether any are still under way."""
-
-    @abstractmethod
-    def _tick(self, now: float) -> None:
-        """Enforce deadlines."""
-
-    def _start(self, *, loopback_only: bool) -> None:
-        started: Future[None] = Future()
-        name = f"altkv-{type(self).__name__.lower()}"
+    def start(self, make_driver: Callable[[], AnyDriver]) -> AnyDriver:
+        """Start the thread, make the driver there, and return it. Raises what that raised."""
+        started: Future[AnyDriver] = Future()
+        name = f"altkv-{self._role.lower()}"
         self._thread = threading.Thread(
-            target=self._run, args=(started, loopback_only), name=name, daemon=True
+            target=self._run, args=(make_driver, started), name=name, daemon=True
         )
         self._thread.start()
-        started.result()
+        driver = started.result()
         atexit.register(self.close)
+        return driver
 
-    def _tables(self, blocks: Blocks, tokens: range, *, written: bool) -> Tables:
-        check_tokens(tokens)
-        sizes = [s.spec.block_size * s.spec.dcp for s in self._cache.sections if not s.state]
-        if sizes and (count := -(-tokens.stop // min(sizes))) > MAX_BLOCKS:
-            reason = f"the request has {count} blocks, and the limit is {MAX_BLOCKS}"
-            raise AltKVError(reason, cause="limit")
-        return self._cache.tables("blocks", blocks, tokens, written=written, with_tail=written)
+    def check_running(self) -> None:
+        """Raise `AltKVError` if the thread has stopped, or is in another process."""
+        if self._stopped:
+            raise AltKVError(f"{self._stopped}: make a new one", cause="closed")
 
-    def _check_room(self, waiting: int) -> None:
-        if max(waiting, len(self._submitted)) >= MAX_REQUESTS:
+    def check_process(self) -> None:
+        """Raise `AltKVError` if the thread is in another process."""
+        if self._forked:
+            self.check_running()
+
+    def check_room(self, waiting: int) -> None:
+        """Raise `AltKVError` if `waiting` requests, or the queued commands, are at the limit."""
+        if max(waiting, len(self._commands)) >= MAX_REQUESTS:
             reason = f"{MAX_REQUESTS} requests are waiting, which is the limit: let some end first"
             raise AltKVError(reason, cause="limit")
 
-    def _submit(
-        self,
-        action: Callable[[float], None],
-        future: Future[Any] | None = None,
-        *,
-        fenced: bool = False,
-    ) -> None:
-        """Run `action(now)` on the thread, after those that were submitted before it.
+    def submit(self, command: Command, future: Future[Any] | None = None) -> None:
+        """Queue a command. If the thread stops before it has ended `future`, that fails.
 
-        If `fenced`, it also waits for the GPU work that the caller has queued so far. NIXL knows
-        nothing of CUDA streams. This is what keeps a send after the forward pass that filled its
-        blocks, and a receive after the last kernel that used them.
+        Raises:
+            AltKVError: The thread has stopped, or too many requests are waiting.
         """
-        fence = Fence(self._staging.device if fenced else CPU)
         with self._lock:
-            if self._stopped:
-                raise AltKVError(f"{self._stopped}: make a new one", cause="closed")
+            self.check_running()
             if future:
-                self._check_room(len(self._futures))
-                future.set_running_or_notify_cancel()
+                self.check_room(len(self._futures))
                 self._futures.add(future)
                 future.add_done_callback(self._futures.discard)
-            self._submitted.append((fence, action))
+            self._commands.put(command)
         self._network.wake()
 
-    def _stop(self, reason: AltKVError) -> None:
+    def close(self) -> None:
+        """Stop the thread, and wait for it unless this is that thread."""
+        if self._forked:
+            return
+        self._stop(f"the {self._role} was closed")
+        self._network.wake()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def _stop(self, reason: str) -> None:
         with self._lock:
-            self._stopped = self._stopped or reason
+            self._stopped = self._stopped or TransferError(reason, cause="closed")
         self._staging.close()
 
-    def _run(self, started: Future[None], loopback_only: bool) -> None:
+    def _run(self, make_driver: Callable[[], AnyDriver], started: Future[AnyDriver]) -> None:
         try:
             with self._staging.own_stream():
-                self._agents = Agents(self._staging, loopback_only=loopback_only)
-                self._warm_for_a_twin()
-                started.set_result(None)
+                driver = self._driver = make_driver()
+                started.set_result(driver)
                 try:
-                    self._loop()
-                    self._wind_down()
+                    self._take_turns(driver)
+                    self._wind_down(driver)
                 finally:
-                    self._disconnect()
-        except Exception as error:
-            reason = f"the {type(self).__name__} stopped: {error!r}"
-            self._stop(TransferError(reason, cause="closed"))
+                    driver.close()
+        except BaseException as error:
+            self._stop(f"the {self._role} stopped: {error!r}")
             if started.done():
                 logger.exception("the transfer thread stopped")
             else:
                 started.set_exception(error)
         finally:
+            assert self._stopped is not None
             self._network.close()
+            self._commands.take_all()
+            _loops.discard(self)
             for future in list(self._futures):
-                future.set_exception(self._stopped)
+                future.set_exception(fresh(self._stopped))
 
-    def _warm_for_a_twin(self) -> None:
-        """Most peers need the same kernels as a rank like this one. Others' compile on meeting."""
-        try:
-            wires = negotiate(self._side, self._side)
-        except AltKVError:  # staging may suit a peer of fewer heads
-            return
-        self._staging.warm(wires, packing=self._packs)
-
-    def _wind_down(self) -> None:  # noqa: B027
-        """After `close`, say what peers still need to hear."""
-
-    def _listen(self, timeout: float) -> None:
-        for peer, event in self._network.poll(timeout):
-            self._handle(peer, event, self._clock.read())
-            self._pace.stir()
-        for agent in self._agents:
-            agent.progress()
-
-    def _disconnect(self) -> None:
-        for agent in self._agents:
-            agent.close()
-
-    def _loop(self) -> None:
-        moving, next_tick, now = False, 0.0, 0.0
+    def _take_turns(self, driver: Driver) -> None:
+        activity = Activity.IDLE
+        next_tick = 0.0
         while not self._stopped:
-            self._listen(self._pace.rest(moving=moving, fenced=bool(self._submitted)))
-            now = self._clock.read()
-            while self._submitted and self._submitted[0][0].done():
-                self._submitted.popleft()[1](now)
-                self._pace.stir()
+            moving = activity is not Activity.IDLE
+            self._listen(driver, self._pace.rest(moving=moving, fenced=bool(self._commands)))
+            now = self.clock.read()
+            if self._commands.run_due(now):
+                self._pace.note_activity()
             if now >= next_tick:
                 self._network.tick(now)
-                self._tick(now)
+                driver.tick()
                 next_tick = now + TICK_SECONDS
-            moving = self._advance(now)
+            activity = driver.advance()
+            if activity is Activity.WORKED:
+                self._pace.note_activity()
             self._network.flush()
 
+    def _listen(self, driver: Driver, timeout: float) -> None:
+        for peer, event in self._network.poll(timeout):
+            driver.handle(peer, event)
+            self._pace.note_activity()
 
-def check_seconds(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise AltKVError(f"{name} must be a positive number of seconds, not {value!r}")
-    return value
+    def _wind_down(self, driver: Driver) -> None:
+        """Give peers a moment for last words. No kernel starts now, so fences do not matter."""
+        assert self._stopped is not None
+        for command in self._commands.take_all():
+            command.action(self.clock.read())
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while driver.wind_down(self._stopped) and time.monotonic() < deadline:
+            time.sleep(BUSY_SECONDS)
+            self._listen(driver, 0)
+
+    def _disown(self) -> None:
+        """In a forked child, which has no transfer thread: leave everything to the parent."""
+        self._forked = True
+        self._lock = threading.Lock()
+        reason = f"the {self._role} belongs to the process that this one was forked from"
+        self._stopped = TransferError(reason, cause="closed")
+        self._network.close_inherited()
+        # Never freed, even at exit: NIXL's destructors would end the parent's connections.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._driver))
+
+
+_loops: weakref.WeakSet[TransferLoop] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for loop in list(_loops):
+        loop._disown()
+    _loops.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

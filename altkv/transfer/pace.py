@@ -1,8 +1,8 @@
-"""How long a transfer thread rests between turns.
+"""The transfer thread's time: its clock, and how long it rests between turns.
 
 A thread that has slept is slow to start again, by 0.1 ms and more. One that never sleeps keeps the
 GIL from an engine's thread. So it spins only just after something has happened, and only while no
-other thread wants to run.
+other thread wants to run. The times were tuned beside an H100, on a host with 16 cores.
 """
 
 import math
@@ -15,30 +15,65 @@ FENCE_SECONDS = 1e-3  # between looks at a forward pass that a request waits for
 SPIN_SECONDS = 3e-4
 LINGER_SECONDS = 1e-3  # of polling before it blocks, as answers come within that
 DISPLACED_SECONDS = 1.5e-4  # an empty turn this long was kept from the GIL or from its core
-POLITE_SECONDS = 0.01  # with no spinning, after such a turn
+NO_SPIN_SECONDS = 0.01  # after such a turn
+
+
+class Clock:
+    """Monotonic time, less that for which this thread did not run.
+
+    A rank that was stopped, or was compiling, could neither renew nor listen. When it wakes it must
+    not blame its peers for the silence.
+    """
+
+    LONGEST_STEP = 1.0
+
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._last_reading = time.monotonic()
+
+    def read(self) -> float:
+        """Return the seconds since the start. Only the transfer thread may call this."""
+        reading = time.monotonic()
+        self._now += min(reading - self._last_reading, self.LONGEST_STEP)
+        self._last_reading = reading
+        return self._now
 
 
 class Pace:
-    def __init__(self, *, spins: bool) -> None:
-        self._stirred, self._spun = -math.inf, math.inf
-        self._polite_until = -math.inf if spins else math.inf
-        self._worked = False
+    """Decides, at the end of each turn, whether the thread spins, naps or blocks.
 
-    def stir(self) -> None:
+    Args:
+        spins: Whether it may spin at all. On the CPU, that would take a core from the kernels.
+    """
+
+    def __init__(self, *, spins: bool) -> None:
+        self._worked = False
+        self._last_activity = -math.inf
+        self._spun_at = math.inf  # the end of the previous turn, if it then spun
+        self._no_spin_until = -math.inf if spins else math.inf
+
+    def note_activity(self) -> None:
         """Something has happened, and so more is about to."""
         self._worked = True
 
     def rest(self, *, moving: bool, fenced: bool) -> float:
-        """End a turn, perhaps with a short sleep. Returns how long to wait for a message."""
-        now, spun, self._spun = time.monotonic(), self._spun, math.inf
+        """End a turn, perhaps with a short sleep, and return how long to wait for a message.
+
+        Args:
+            moving: Whether a kernel or a write is under way.
+            fenced: Whether a command waits for the GPU.
+        """
+        now = time.monotonic()
+        spun_at, self._spun_at = self._spun_at, math.inf
         if self._worked:
-            self._worked, self._stirred = False, now
+            self._worked = False
+            self._last_activity = now
             return 0
-        if now - spun > DISPLACED_SECONDS:
-            self._polite_until = now + POLITE_SECONDS
-        quiet = now - self._stirred
-        if quiet < SPIN_SECONDS and now > self._polite_until:
-            self._spun = now
+        if now - spun_at > DISPLACED_SECONDS:
+            self._no_spin_until = now + NO_SPIN_SECONDS
+        quiet = now - self._last_activity
+        if quiet < SPIN_SECONDS and now > self._no_spin_until:
+            self._spun_at = now
         elif moving or quiet < LINGER_SECONDS:
             time.sleep(BUSY_SECONDS)
         else:

@@ -10,8 +10,9 @@ import oracle
 from altkv.cache.indices import token_slots
 from altkv.core.checksum import seed_of
 from altkv.transfer.data.staging import Staging
+from altkv.transfer.endpoint import describe_rank
 from altkv.transfer.protocol.allocator import Extent
-from altkv.transfer.protocol.handshake import negotiate, rank_info
+from altkv.transfer.protocol.handshake import negotiate
 
 SEED = seed_of("ticket")
 
@@ -42,7 +43,7 @@ class Rank:
         generator, size = torch.Generator().manual_seed(0), self.cache.buffer.shape
         self.cache.buffer.copy_(torch.randint(256, size, generator=generator))
         self.staging = Staging(self.cache, self.cache.device, 1 << 20, target.backend)
-        side = rank_info(self.staging.cache, "m", 1 << 20, checksum=True)
+        side = describe_rank(self.staging.cache, "m", 1 << 20, checksum=True)
         (wire,) = negotiate(side, side)
         self.wires = {kernel: replace(wire, layout="BNLHKD") for kernel in ("pack", "unpack")}
 

@@ -5,12 +5,13 @@ import socket
 import pytest
 
 import altkv
-from altkv.transfer import loop as endpoint
-from altkv.transfer.control import sockets as network
-from altkv.transfer.control.addresses import Address
+from altkv.transfer import loop
+from altkv.transfer.control import sockets
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.connection import Connection
 from altkv.transfer.protocol import leases, messages
+from altkv.transfer.protocol.framing import frame, frame_body, take_message
+from altkv.transfer.protocol.links import Address
 from pairs import WAIT, port_of
 
 SECRET = "a secret of some length"
@@ -20,7 +21,7 @@ def answer_to(sender, data):
     with socket.create_connection(("127.0.0.1", port_of(sender)), WAIT) as client:
         client.sendall(data)
         received = bytearray(client.makefile("rb").read())
-    return list(iter(lambda: messages.take_message(received), None))[-1]
+    return list(iter(lambda: take_message(received), None))[-1]
 
 
 def test_same_secret_and_allowed_peers_are_admitted(pair):
@@ -49,7 +50,7 @@ def test_stranger_gets_nothing_and_releases_nothing(pair, sender, receiver, matc
 def test_sender_does_not_take_a_receivers_word_for_it(pair):
     (sender,) = pair(sender={"secret": SECRET}).senders
     for proof in (b"", bytes(32)):
-        data = messages.frame(messages.Knock(b"n")) + messages.frame(messages.Answer(proof))
+        data = frame(messages.Knock(b"n")) + frame(messages.Answer(proof))
         assert answer_to(sender, data).cause == "denied"
 
 
@@ -94,7 +95,7 @@ def test_bad_settings(pair, options, match):
         pair(sender=options)
 
 
-ADMITTED = messages.frame(messages.Knock(b"n")) + messages.frame(messages.Answer(b""))
+ADMITTED = frame(messages.Knock(b"n")) + frame(messages.Answer(b""))
 
 
 @pytest.mark.parametrize(
@@ -104,9 +105,9 @@ ADMITTED = messages.frame(messages.Knock(b"n")) + messages.frame(messages.Answer
         (b"AKV\x02\0\0\0\0", "protocol version 2 and this side 1"),
         (b"AKV\x01\0\1\0\0", "the limit is 8192"),
         (ADMITTED + b"AKV\x01\xff\xff\xff\xff", "the limit is 4194304"),
-        (messages.frame_body(b"\xc1"), "malformed"),
-        (messages.frame(messages.Release("t")), "unexpected Release"),
-        (ADMITTED + messages.frame(messages.Release("t")), "unexpected Release"),
+        (frame_body(b"\xc1"), "malformed"),
+        (frame(messages.Release("t")), "unexpected Release"),
+        (ADMITTED + frame(messages.Release("t")), "unexpected Release"),
     ],
 )
 def test_sender_survives_a_client_that_talks_nonsense(pair, data, match):
@@ -116,16 +117,20 @@ def test_sender_survives_a_client_that_talks_nonsense(pair, data, match):
 
 
 def test_silent_strangers_cannot_keep_a_receiver_out(pair, monkeypatch):
-    monkeypatch.setattr(network, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(sockets, "MAX_CONNECTIONS", 3)
     both = pair()
     address = "127.0.0.1", port_of(both.senders[0])
     strangers = [socket.create_connection(address, WAIT) for _ in range(3)]
     both.move()
     assert b"the limit is 3 connections" in strangers[0].recv(1000)
-    monkeypatch.setattr(network, "STRANGER_SECONDS", 0)
-    assert [stranger.recv(1000) for stranger in strangers] == [b""] * 3
     for stranger in strangers:
         stranger.close()
+
+
+def test_stranger_is_dropped_in_time(pair, monkeypatch):
+    monkeypatch.setattr(sockets, "STRANGER_SECONDS", 0)
+    with socket.create_connection(("127.0.0.1", port_of(pair().senders[0])), WAIT) as stranger:
+        assert stranger.recv(1000) == b""
 
 
 def test_past_a_limit_the_refusal_is_quick(pair, monkeypatch):
@@ -133,12 +138,12 @@ def test_past_a_limit_the_refusal_is_quick(pair, monkeypatch):
     both.move()
     (receiver,) = both.receivers
     monkeypatch.setattr(leases, "MAX_REQUESTS", 2)
-    waiting = both.receive("a") + both.receive("b")
-    assert both.receive("c")[0].exception(WAIT).cause == "limit"
+    waiting = both.receive("a", range(4)) + both.receive("b", range(4, 8))
+    assert both.receive("c", range(8, 12))[0].exception(WAIT).cause == "limit"
 
-    monkeypatch.setattr(endpoint, "MAX_REQUESTS", 2)
+    monkeypatch.setattr(loop, "MAX_REQUESTS", 2)
     for call, match in [
-        (lambda: both.receive("d"), "2 requests are waiting, which is the limit"),
+        (lambda: both.receive("d", range(8, 12)), "2 requests are waiting, which is the limit"),
         (lambda: receiver.receive("t", both.addresses, [0], range(1 << 30)), "limit is 1048576"),
         (lambda: receiver.hold("t", both.addresses * 1025), "at most 1024"),
     ]:

@@ -4,12 +4,15 @@ The default transport copies at once, and from the sender's thread. Over TCP a w
 for a while, and needs both sides.
 """
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -19,7 +22,7 @@ from ranks import STAGING_BYTES, TOKEN_BYTES, move, wait_for
 
 pytestmark = pytest.mark.slow
 
-LONG = 600  # tokens: more than nine times the staging pool
+LONG = 600  # tokens: more than nine times the staging
 
 
 @pytest.fixture(params=["default", "tcp"])
@@ -91,7 +94,7 @@ def test_one_sender_fails_at_once_and_one_finishes_late(start):
     assert prefill.ends("t") == {"died", "released"}
 
 
-def test_either_side_aborts_while_slots_are_held(start):
+def test_either_side_aborts_while_extents_are_held(start):
     prefill, decode = start("Sender", tp=2), start("Receiver")
     late, (receiver,) = prefill.ranks[1], decode.ranks
     late.ask("before_write", "freeze", skip=2)
@@ -215,7 +218,7 @@ def test_frozen_senders_do_not_hold_up_another(start):
     move(healthy, decode, "afterwards", LONG)
     assert decode.ask("staging_used")[0] > STAGING_BYTES // 2
 
-    # One wakes and writes what it had packed, and one is ended. Either way its slots come back.
+    # One wakes and writes what it had packed, and one is ended. Either way its extents come back.
     frozen[0].kill()
     begin(healthy, decode, "as it wakes")
     frozen[1].ranks[0].process.resume()
@@ -259,6 +262,37 @@ def test_meeting_a_living_sender_again_leaves_no_socket_behind(start):
         assert decode.ends(f"dropped {n}") != {"exact"}
         move(prefill, decode, f"again {n}")
     wait_for(lambda: all(r.process.num_fds() <= n for r, n in before.items()), "sockets to close")
+
+
+def test_strangers_cannot_use_up_a_senders_files(start):
+    prefill, decode = start("Sender"), start("Receiver")
+    prefill.ranks[0].process.rlimit(psutil.RLIMIT_NOFILE, (256, 256))
+    host, port = prefill.addresses[0].split(":")
+    with contextlib.ExitStack() as strangers:
+        for _ in range(300):
+            strangers.enter_context(socket.create_connection((host, int(port)), ranks.WAIT))
+        move(prefill, decode, "t")
+        assert prefill.ranks[0].process.num_fds() < 200
+
+
+@pytest.mark.gpu
+def test_gpu_memory_stays_flat_while_a_receiver_is_killed_and_restarted(start, engines):
+    """The sender's own mappings are counted, since other processes may share the GPU."""
+    large = {"device": "cuda", "staging_bytes": 1 << 28}
+    prefill, decode = start("Sender", **large), start("Receiver", **large)
+    (sender,) = prefill.ranks
+    for n in range(10):
+        move(prefill, decode, f"transfer {n}")
+        assert sender.ask("run", ranks.peer_mappings) == 1
+        decode.kill()
+        wait_for(lambda: not sender.ask("run", ranks.peer_mappings), "the unmapping", pause=0.05)
+        engines.append(decode := decode.restarted())
+    move(prefill, decode, "last")
+
+
+def test_forked_child_is_refused_and_keeps_nothing_open(transport):
+    script = Path(__file__).with_name("forking.py")
+    assert subprocess.check_output([sys.executable, script], timeout=ranks.WAIT).endswith(b"done\n")
 
 
 def test_chaos(transport):

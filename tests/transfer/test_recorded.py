@@ -1,8 +1,9 @@
 """Version 1 of the protocol, pinned by a recording. Two releases that pass understand each other.
 
-A difference needs a new `PROTOCOL_VERSION`. Running this file records the current one.
+The recording never changes. What a feature adds is left out for a peer that lacks it, as here.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import get_args
@@ -20,12 +21,14 @@ from altkv.core.layout import Shape
 from altkv.errors import Cause
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.protocol import messages as m
+from altkv.transfer.protocol.framing import frame, take_message
 from altkv.transfer.protocol.handshake import negotiate
+from altkv.transfer.protocol.ranks import RankInfo
 
-RECORDING = Path(__file__).with_name(f"protocol_v{m.PROTOCOL_VERSION}.json")
+RECORDING = Path(__file__).with_name("protocol_v1.json")
 
 
-def side(rank, scales, *, tp, conv_order, **attention):
+def info(rank, scales, *, tp, conv_order, **attention):
     paged = altkv.CacheSpec(
         layers=2, layer_names=["a", "b"], kv_heads=4, head_dim=8, window=64, tp=tp, **attention
     )
@@ -42,22 +45,23 @@ def side(rank, scales, *, tp, conv_order, **attention):
         tp=tp,
     )
     sections = sections_of(altkv.MixedSpec([paged, state]))
-    return m.RankInfo("model@revision", sections, rank, [scales, b"", b""], 1 << 20, True)
+    model = altkv.Identity("model@revision", {"never": "sent"})
+    return RankInfo(model, sections, rank, (scales, b"", b""), 1 << 20, True, frozenset())
 
 
-SENDER = side(0, b"", tp=1, conv_order="ND", dtype="bfloat16", layout="HND", kernel_block=8)
+SENDER = info(0, b"", tp=1, conv_order="ND", dtype="bfloat16", layout="HND", kernel_block=8)
 SCALES = np.arange(1, 9, dtype="<f4").tobytes()
-RECEIVER = side(1, SCALES, tp=2, conv_order="DN", dtype="fp8_e4m3", layout="LKBNHD", block_size=32)
+RECEIVER = info(1, SCALES, tp=2, conv_order="DN", dtype="fp8_e4m3", layout="LKBNHD", block_size=32)
 MESSAGES = [
     m.Knock(nonce=b"knock"),
     m.Challenge(nonce=b"challenge", proof=b"sender's proof"),
     m.Answer(proof=b"receiver's proof"),
-    m.Hello(side=RECEIVER, staging=m.StagingInfo(nixl_metadata=b"agent", address=1 << 46, gpu=3)),
-    m.Welcome(side=SENDER, lease_seconds=1.5, instance="instance"),
+    RECEIVER.hello(m.StagingInfo(nixl_metadata=b"agent", address=1 << 46, gpu=3)),
+    SENDER.welcome(RECEIVER, lease_seconds=1.5, instance="instance"),
     m.Refused(cause="denied", reason="why"),
     m.Open(number=1, ticket="ticket", digest="digest", start=16, stop=100),
     m.Ready(number=1, num_tokens=100),
-    m.Pull(number=2, request=1, position=7, start=32, stop=64, wire=3),
+    m.Pull(number=2, request=1, position=7, start=32, stop=64, format_number=3),
     m.Pushed(number=2, checksum=MODULUS - 2),
     m.Failed(number=3, cause="expired", reason="why"),
     m.Close(request=1),
@@ -68,7 +72,7 @@ MESSAGES = [
 
 
 def frames():
-    return {type(message).__name__: m.frame(message).hex() for message in MESSAGES}
+    return {type(message).__name__: frame(message).hex() for message in MESSAGES}
 
 
 def agreements():
@@ -106,7 +110,7 @@ def test_every_message_is_written_as_recorded(recorded):
 
 def test_every_recorded_message_is_read_as_it_was_meant(recorded):
     stream = bytearray.fromhex("".join(recorded["frames"].values()))
-    assert list(iter(lambda: m.take_message(stream), None)) == MESSAGES
+    assert list(iter(lambda: take_message(stream), None)) == MESSAGES
     assert not stream
 
 
@@ -114,6 +118,16 @@ def test_both_ends_work_out_what_they_did(recorded):
     assert agreements() == recorded["agreements"]
 
 
-if __name__ == "__main__":
-    text = json.dumps({"frames": frames(), "agreements": agreements()}, indent=1)
-    RECORDING.write_text(text + "\n")
+def test_recorded_ranks_are_read_as_they_were_meant(recorded):
+    for name, meant in (("Hello", RECEIVER), ("Welcome", SENDER)):
+        message = take_message(bytearray.fromhex(recorded["frames"][name]))
+        today = dataclasses.replace(SENDER, features=m.FEATURES)
+        assert today.peer_from(message) == dataclasses.replace(
+            meant, model=altkv.Identity("model@revision")
+        )
+
+
+def test_every_field_of_a_spec_reaches_the_peer():
+    """A new field needs a feature, and a refusal of peers that lack it, before it is added here."""
+    fields = tuple(field.name for field in dataclasses.fields(altkv.CacheSpec))
+    assert fields == m.SpecRecord.__struct_fields__

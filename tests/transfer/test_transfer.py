@@ -1,7 +1,6 @@
 """Senders and receivers over real NIXL. Each rank has its own agent and thread."""
 
 import socket
-import time
 
 import numpy as np
 import psutil
@@ -9,10 +8,10 @@ import pytest
 import torch
 
 import altkv
+import faults
 import oracle
-from altkv.transfer.data.staging import Staging
-from altkv.transfer.protocol import send_state as sending
-from altkv.transfer.receiver import _abandoned
+from altkv.transfer.data.receive_path import abandoned_staging
+from altkv.transfer.protocol import send_state
 from pairs import WAIT, port_of
 
 
@@ -46,7 +45,7 @@ def test_between_host_and_gpu_memory(pair, devices):
 
 
 @pytest.mark.parametrize("transport", [None, "tcp"])
-def test_request_many_times_the_staging_pool(pair, monkeypatch, transport):
+def test_request_many_times_the_staging(pair, monkeypatch, transport):
     if transport:
         monkeypatch.setenv("UCX_TLS", transport)
     both = pair({"tp": 2}, {"block_size": 7}, tokens=3000, receiver={"staging_bytes": 1 << 15})
@@ -73,30 +72,30 @@ def test_many_requests_at_once(pair):
     both.assert_holds(expected)
 
 
-def test_request_may_arrive_before_the_offer(pair):
+def test_two_receives_may_not_write_the_same_slots(pair):
     both = pair()
     expected = both.expected(range(21))
-    (received,) = both.receive("early")
-    time.sleep(0.3)
-    assert not received.done()
-    both.offer("early")
-    received.result(WAIT)
+    (first,) = both.receive("first", range(6))
+    for tokens in (range(21), range(5, 6)):
+        with pytest.raises(altkv.AltKVError, match="another receive is still writing the same"):
+            both.receive("second", tokens)
+    both.offer("beside it")
+    both.receive("beside it", range(6, 21))[0].result(WAIT)
+    both.offer("first")
+    first.result(WAIT)
     both.assert_holds(expected)
+    both.move()
 
 
-def test_blocks_are_held_until_every_receiver_rank_releases(pair):
-    both = pair({}, {"tp": 2})
-    (lease,) = both.offer("t")
-    both.receivers[0].receive("t", both.addresses, both.dst_blocks, range(21)).result(WAIT)
-    both.receivers[0].release("t", both.addresses)
-    time.sleep(0.3)
-    assert not lease.done()
-    both.receivers[1].release("t", both.addresses)
-    assert lease.result(WAIT) is None
+def test_receive_may_not_zero_slots_that_another_writes(pair):
+    both = pair()
+    both.receive("waits", range(22, 24))
+    both.offer("t")
+    both.assert_refused(both.receive("t"), "another receive is still writing the same")
 
 
 def test_bad_tickets_fail_and_change_nothing(pair, monkeypatch):
-    monkeypatch.setattr(sending, "EARLY_SECONDS", 0.2)
+    monkeypatch.setattr(send_state, "EARLY_SECONDS", 0.2)
     both = pair()
     both.assert_refused(both.receive("nobody"), "never offered", altkv.TransferError)
 
@@ -145,7 +144,7 @@ def test_numpy_strings_and_senders_in_any_order(pair):
 @pytest.mark.parametrize("how", ["hold", "release", "receive"])
 def test_closing_a_receiver_releases_its_tickets_and_its_staging(pair, how):
     both = pair(tokens=2000, receiver={"staging_bytes": 1 << 13})
-    (lease,), (receiver,), kept = both.offer("t"), both.receivers, len(_abandoned)
+    (lease,), (receiver,), kept = both.offer("t"), both.receivers, len(abandoned_staging)
     if how == "receive":
         both.receive("t")
         while not receiver.stats().bytes_moved:
@@ -153,7 +152,15 @@ def test_closing_a_receiver_releases_its_tickets_and_its_staging(pair, how):
     else:
         getattr(receiver, how)("t", both.addresses)
     receiver.close()
-    assert (lease.result(5), len(_abandoned)) == (None, kept)
+    assert (lease.result(5), len(abandoned_staging)) == (None, kept)
+
+
+def test_numpy_ranks(pair):
+    both, spec = pair({"tp": 2}), oracle.spec()
+    cache = altkv.PagedCache.allocate(spec, np.int64(0), num_blocks=np.int64(8))
+    both.offer("t")
+    with altkv.Receiver(cache, model="m", timeout_seconds=np.float64(30)) as receiver:
+        assert receiver.receive("t", both.addresses, range(6), range(21)).result(WAIT) == 21 * 512
 
 
 def test_every_sender_rank_must_be_named(pair):
@@ -210,25 +217,19 @@ def test_silent_sender_times_out(pair):
         both.assert_refused(both.receive("t"), "nothing arrived", altkv.TransferError)
 
 
-def test_kernel_error_fails_the_request_instead_of_hanging(pair, monkeypatch):
+def test_kernel_error_fails_the_request_instead_of_hanging(pair):
     both = pair()
-    monkeypatch.setattr(Staging, "pack", lambda *args, **kwargs: 1 / 0)
+    both.senders[0].faults.once("write", lambda chunk: 1 / 0)
     leases, received = both.offer("t"), both.receive("t")
     both.assert_refused(leases, "ZeroDivisionError", altkv.TransferError)
     both.assert_refused(received, "no connection", altkv.TransferError)
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [(True, False), (False, True), (False, False)])
-def test_checksum_is_on_unless_both_sides_say_no(pair, monkeypatch, sender, receiver):
+def test_checksum_is_on_unless_both_sides_say_no(pair, sender, receiver):
     both = pair(sender={"checksum": sender}, receiver={"checksum": receiver})
     both.move()
-    unpack = Staging.unpack
-
-    def flip_and_unpack(self, wire, slot, *args, **kwargs):
-        self.memory[slot.stop - 1] ^= 1
-        return unpack(self, wire, slot, *args, **kwargs)
-
-    monkeypatch.setattr(Staging, "unpack", flip_and_unpack)
+    both.receivers[0].faults.once("unpack", faults.flip_a_bit)
     both.offer("t")
     error = both.receive("t")[0].exception(WAIT)
     assert (error and error.cause) == ("checksum" if sender or receiver else None)

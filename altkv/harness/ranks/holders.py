@@ -15,7 +15,7 @@ from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 from altkv.harness.ranks.pattern import SENTINEL, paged_layers, scale_of, state_layers
 from altkv.ops.api import write
-from altkv.transfer.loop import Endpoint
+from altkv.transfer.endpoint import Endpoint
 
 T = TypeVar("T")
 

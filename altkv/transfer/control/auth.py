@@ -12,6 +12,12 @@ MIN_SECRET = 16  # characters: anyone who can reach a sender can try guesses aga
 
 
 class Admission:
+    """An endpoint's rules for its peers. It never changes, so any thread may use it.
+
+    Raises:
+        AltKVError: The secret is too short, or `allowed_peers` is not a list of IP networks.
+    """
+
     def __init__(self, secret: str | None, allowed_peers: Sequence[str] | None) -> None:
         if secret is not None and not (
             isinstance(secret, str) and len(secret) >= MIN_SECRET and secret.isprintable()
@@ -24,6 +30,7 @@ class Admission:
         self._networks = None if allowed_peers is None else _networks(allowed_peers)
 
     def check_peer(self, ip: str) -> None:
+        """Raise `AltKVError` unless `ip` is among the allowed peers."""
         if self._networks is not None and not any(
             ipaddress.ip_address(ip) in network for network in self._networks
         ):
@@ -35,6 +42,7 @@ class Admission:
         return hmac.digest(self._key, body, "sha256") if self._key else b""
 
     def verify(self, who: str, proof: bytes, *facts: object) -> None:
+        """Raise `AltKVError`, naming `who`, unless `proof` vouches for `facts`."""
         if hmac.compare_digest(proof, self.prove(*facts)):
             return
         if not self._key:

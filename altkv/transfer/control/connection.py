@@ -3,17 +3,16 @@
 import secrets
 from collections.abc import Iterator
 
-from altkv.transfer.control.addresses import Address
 from altkv.transfer.control.auth import Admission
+from altkv.transfer.protocol.framing import frame, take_message
 from altkv.transfer.protocol.limits import MAX_MESSAGE_BYTES, MAX_STRANGER_BYTES
+from altkv.transfer.protocol.links import Address
 from altkv.transfer.protocol.messages import (
     Answer,
     Challenge,
     Knock,
     Message,
     Refused,
-    frame,
-    take_message,
     unexpected,
 )
 
@@ -21,14 +20,21 @@ from altkv.transfer.protocol.messages import (
 class Connection:
     """Until the peer is admitted, nothing but a refusal passes in either direction.
 
+    Args:
+        listener: The sender's address.
+        accepted: Whether this is the sender's end.
+
     Attributes:
         outgoing: What is ready for the socket. The caller removes what it has sent.
     """
 
     def __init__(self, admission: Admission, listener: Address, *, accepted: bool) -> None:
-        self.accepted, self.admitted = accepted, False
+        self.accepted = accepted
+        self.admitted = False
         self.outgoing = bytearray()
-        self._admission, self._incoming, self._withheld = admission, bytearray(), bytearray()
+        self._admission = admission
+        self._incoming = bytearray()
+        self._withheld = bytearray()  # messages that wait for the peer to be admitted
         # The proofs cover the sender's address, so a stranger cannot relay them from a real one.
         self._facts: list[object] = [str(listener)]
         self._nonce = secrets.token_bytes(16)
@@ -44,7 +50,11 @@ class Connection:
         (self.outgoing if passes else self._withheld).extend(frame(message))
 
     def receive(self, data: bytes) -> Iterator[Message]:
-        """Raises `AltKVError` if the peer is not admitted, or sends what is not a message."""
+        """Take in bytes, and yield the messages that they complete.
+
+        Raises:
+            AltKVError: The peer is not admitted, or has sent what is not a message.
+        """
         self._incoming += data
         while message := take_message(
             self._incoming, MAX_MESSAGE_BYTES if self.admitted else MAX_STRANGER_BYTES

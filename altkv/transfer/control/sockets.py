@@ -1,26 +1,29 @@
-"""Messages over TCP, without blocking. One thread uses a `Network`; any thread may wake it.
+"""Messages over TCP, without blocking.
 
 Messages do not ride on NIXL's notifications, which have to be polled for. A socket lets an idle
 rank sleep, and it closes when its peer dies.
 """
 
 import contextlib
+import errno
 import ipaddress
 import itertools
 import logging
+import resource
 import selectors
 import socket
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
 
 from altkv.core.validate import check_int
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.control.addresses import Address, is_loopback, resolve
+from altkv.transfer.control.addresses import family_of, is_loopback, resolve
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.connection import Connection
+from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.limits import MAX_CONNECTIONS, MAX_UNSENT_BYTES
+from altkv.transfer.protocol.links import Address, Broken, Closed, Event, fresh
 from altkv.transfer.protocol.messages import Message, Refused
 
 logger = logging.getLogger(__name__)
@@ -30,33 +33,17 @@ STRANGER_SECONDS = 30.0  # for a peer that has connected to be admitted
 UNREACHABLE_SECONDS = 30  # of silence from another host's kernel, which answers for a frozen peer
 
 
-class Broken(NamedTuple):
-    """Nothing more that the peer says can be used, but it may still be there."""
-
-    error: AltKVError
-
-
-class Closed(NamedTuple):
-    """The peer has closed the connection, or died, or its host cannot be reached."""
-
-    error: AltKVError
-
-
-Event: TypeAlias = Message | Broken | Closed
-
-
 @dataclass
 class _Link:
     socket: socket.socket
     connection: Connection
     address: Address  # the peer's
-    since: float
-    deaf: bool = False  # what arrives is thrown away
+    discarding: bool = False  # what arrives is thrown away
     watched: int = 0  # selector events; none once it is closed
 
 
 class Network:
-    """Connections to peers, each known by a number that is never reused.
+    """The `Links` of a real endpoint. The transfer thread uses it, and any thread may `wake` it.
 
     To a receiver, a connection that ends means that the sender will write no more. So once a peer
     is admitted, its socket stays open on this side, whatever happens, until `drop` is called.
@@ -67,21 +54,26 @@ class Network:
         self._selector = selectors.DefaultSelector()
         self._links: dict[int, _Link] = {}
         self._unflushed: dict[int, _Link] = {}
+        self._strangers: Deadlines[int] = Deadlines(STRANGER_SECONDS)  # accepted, but not admitted
         self._numbers = itertools.count()
         self._events: deque[tuple[int, Event]] = deque()
         self._listener: socket.socket | None = None
         self._now = 0.0
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
 
     def listen(self, host: str, port: int) -> Address:
-        """Accept peers, and return the address that they should use."""
+        """Accept peers, and return the address that they should use.
+
+        Raises:
+            AltKVError: The host is not this machine's, or the port is taken.
+        """
         address = resolve(host, check_int("port", port, 0, 65535))
         try:
             if ipaddress.ip_address(address.ip).is_unspecified:
                 raise OSError("peers cannot connect to a wildcard address")
-            self._listener = socket.create_server(address, family=address.family, backlog=1024)
+            self._listener = socket.create_server(address, family=family_of(address), backlog=1024)
         except OSError as error:
             raise AltKVError(
                 f"cannot listen on host {host!r}, port {port} ({error}): "
@@ -95,11 +87,11 @@ class Network:
         """Start to connect. Messages may be sent at once; a failure arrives as `Closed`."""
         peer = next(self._numbers)
         if len(self._links) >= MAX_CONNECTIONS:
-            self._events.append((peer, Closed(_too_many())))
+            self._events.append((peer, Closed(_too_many(MAX_CONNECTIONS, "connections"))))
             return peer
         try:
             connection = Connection(self._admission, address, accepted=False)
-            link = self._add(peer, socket.socket(address.family), connection, address)
+            link = self._add(peer, socket.socket(family_of(address)), connection, address)
             with contextlib.suppress(BlockingIOError):
                 link.socket.connect(address)
             self._flush(peer, link)
@@ -109,7 +101,8 @@ class Network:
 
     def send(self, peer: int, message: Message) -> None:
         """Queue a message for the next `flush` or `poll`. One to a closed peer is dropped."""
-        if not ((link := self._links.get(peer)) and link.watched):
+        link = self._links.get(peer)
+        if not (link and link.watched):
             return
         if link.connection.unsent > MAX_UNSENT_BYTES:
             self._break(peer, link, TransferError("the peer has stopped reading", cause="limit"))
@@ -128,13 +121,15 @@ class Network:
         """Say no more, and wait for the peer to close its side. `Closed` then follows."""
         self.flush()
         if link := self._links.get(peer):
-            link.deaf = True
+            link.discarding = True
             link.connection.outgoing.clear()
             with contextlib.suppress(OSError):
                 link.socket.shutdown(socket.SHUT_WR)
 
     def drop(self, peer: int) -> None:
+        """Send what can be sent at once, and close the connection."""
         self.flush()
+        self._strangers.stop(peer)
         if link := self._links.pop(peer, None):
             self._watch(peer, link, 0)
             link.socket.close()
@@ -143,8 +138,8 @@ class Network:
         """Wait for up to `timeout` seconds, and yield what has happened."""
         self.flush()
         for key, events in self._selector.select(0 if self._events else timeout):
-            if key.fileobj is self._alarm:
-                self._alarm.recv(4096)
+            if key.fileobj is self._wake_reader:
+                self._wake_reader.recv(4096)
             elif self._listener and key.fileobj is self._listener:
                 self._accept(self._listener)
             elif link := self._links.get(key.data):
@@ -155,48 +150,71 @@ class Network:
             yield self._events.popleft()
 
     def tick(self, now: float) -> None:
+        """Drop the peers that were not admitted in time."""
         self._now = now
-        for peer in self._strangers():
-            if now - self._links[peer].since > STRANGER_SECONDS:
-                self.drop(peer)
+        for peer in self._strangers.take_expired(now):
+            self.drop(peer)
         if self._listener and self._listener not in self._selector.get_map():
             self._selector.register(self._listener, selectors.EVENT_READ)
 
     def wake(self) -> None:
+        """End the wait of `poll`."""
         with contextlib.suppress(OSError):  # it is full of wake-ups already, or closed
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def close(self) -> None:
+        """Drop every peer, and stop listening."""
         for peer in list(self._links):
             self.drop(peer)
-        for other in (self._listener, self._alarm, self._bell, self._selector):
-            if other:
-                other.close()
+        self._close_own_files()
 
-    def _strangers(self) -> list[int]:
-        return [peer for peer, link in self._links.items() if _is_stranger(link)]
+    def close_inherited(self) -> None:
+        """In a forked child, close its copy of each socket, and do nothing that the parent sees.
+
+        The selector is shared with the parent, so nothing may be taken off it.
+        """
+        for link in self._links.values():
+            link.socket.close()
+        self._close_own_files()
+
+    def _close_own_files(self) -> None:
+        for file in (self._listener, self._wake_reader, self._wake_writer, self._selector):
+            if file:
+                file.close()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
             sock, source = listener.accept()
-        except OSError:  # perhaps out of descriptors: trying again at once would only spin
-            self._selector.unregister(listener)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE) and self._strangers:
+                self._evict_stranger(TransferError("the sender is out of files", cause="limit"))
+            else:  # trying again before the next tick would only spin
+                self._selector.unregister(listener)
             return
-        peer, own = next(self._numbers), Address(*listener.getsockname()[:2])
-        connection = Connection(self._admission, own, accepted=True)
+        peer = next(self._numbers)
+        self._strangers.start(peer, self._now)
+        own_address = Address(*listener.getsockname()[:2])
+        connection = Connection(self._admission, own_address, accepted=True)
         try:
             link = self._add(peer, sock, connection, Address(*source[:2]))
             self._admission.check_peer(link.address.ip)
-            if len(self._links) > MAX_CONNECTIONS:  # strangers must not be able to keep others out
-                oldest = self._strangers()[0]
-                self._break(oldest, self._links[oldest], _too_many())
         except AltKVError as error:
             self._break(peer, self._links[peer], error)
         except OSError as error:
             self._lose(peer, error)
+        # Strangers must not keep others out, nor take the files that UCX and the engine need.
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(self._links) > MAX_CONNECTIONS and self._strangers:
+            self._evict_stranger(_too_many(MAX_CONNECTIONS, "connections"))
+        elif len(self._strangers) > open_files // 4:
+            self._evict_stranger(_too_many(open_files // 4, "connections that are not admitted"))
+
+    def _evict_stranger(self, error: AltKVError) -> None:
+        oldest = self._strangers.oldest()
+        self._break(oldest, self._links[oldest], error)
 
     def _add(self, peer: int, sock: socket.socket, connection: Connection, far: Address) -> _Link:
-        link = self._links[peer] = _Link(sock, connection, far, self._now)
+        link = self._links[peer] = _Link(sock, connection, far)
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if not is_loopback(far.ip):
@@ -218,8 +236,9 @@ class Network:
     def _flush(self, peer: int, link: _Link) -> None:
         if not link.watched:
             return
+        outgoing = link.connection.outgoing
         try:
-            if outgoing := link.connection.outgoing:
+            if outgoing:
                 del outgoing[: link.socket.send(outgoing)]
         except BlockingIOError:
             pass
@@ -232,9 +251,10 @@ class Network:
 
     def _read(self, peer: int, link: _Link) -> None:
         try:
-            if not (data := link.socket.recv(1 << 16)):
+            data = link.socket.recv(1 << 16)
+            if not data:
                 raise OSError("the peer closed it")
-            if not link.deaf:
+            if not link.discarding:
                 for message in link.connection.receive(data):
                     self._events.append((peer, message))
         except BlockingIOError:
@@ -243,16 +263,18 @@ class Network:
             self._lose(peer, error)
         except AltKVError as error:
             self._break(peer, link, error)
+        if link.connection.admitted:
+            self._strangers.stop(peer)
 
     def _break(self, peer: int, link: _Link, error: AltKVError) -> None:
         if _is_stranger(link):
-            logger.warning("refused a connection from %s: %s", link.address, error)
+            logger.warning("refused a connection from %s: %s", link.address, str(error))
             # The header of this answer also tells a peer of another version what is wrong.
             self.send(peer, Refused.of(error))
             self.drop(peer)
-        elif not link.deaf:
-            link.deaf = True
-            self._events.append((peer, Broken(error)))
+        elif not link.discarding:
+            link.discarding = True
+            self._events.append((peer, Broken(fresh(error))))
 
     def _lose(self, peer: int, error: OSError) -> None:
         link = self._links.get(peer)
@@ -269,5 +291,5 @@ def _is_stranger(link: _Link) -> bool:
     return link.connection.accepted and not link.connection.admitted
 
 
-def _too_many() -> AltKVError:
-    return TransferError(f"the limit is {MAX_CONNECTIONS} connections", cause="limit")
+def _too_many(limit: int, what: str) -> AltKVError:
+    return TransferError(f"the limit is {limit} {what}", cause="limit")

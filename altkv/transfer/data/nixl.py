@@ -1,16 +1,17 @@
-"""A rank's NIXL agent. It has no locks and no progress thread: one thread makes every call."""
+"""NIXL, with its UCX backend, as the transport of the data path."""
 
 import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import nixl
+import torch
 
 from altkv.errors import AltKVError, Cause, TransferError
-from altkv.transfer.data.staging import Staging
+from altkv.transfer.data import cuda_ipc
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.messages import StagingInfo
 
@@ -30,117 +31,119 @@ def _reporting(what: str, cause: Cause) -> Iterator[None]:
         raise kind(f"NIXL could not {what}: {error}", cause=cause) from None
 
 
-class Agent:
-    """Only staging is registered, so no peer can reach a live cache."""
+class _RemoteAgent(NamedTuple):
+    name: str
+    staging: StagingInfo
+    mapping: cuda_ipc.PeerMapping | None
 
-    def __init__(self, staging: Staging, *, loopback_only: bool) -> None:
-        self._staging = staging
-        self._names: dict[int, str] = {}  # of the agents of peers
-        self._writers: dict[str, str] = {}  # the instance of a sender, by its address
-        self.littered = False
-        # NIXL's own progress thread would spin on a whole core.
-        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
-        # Left to itself, UCX would wait in connect() for a host that does not answer.
-        settings = {"TCP_CONN_NB": "y"} | ({"NET_DEVICES": "lo"} if loopback_only else {})
-        ours = [
-            f"{key}={value}" for key, value in settings.items() if f"UCX_{key}" not in os.environ
-        ]
-        with _reporting("start its UCX backend (check the UCX_* variables)", "refused"):
-            self._nixl = nixl.nixl_agent(f"altkv-{uuid.uuid4().hex}", config)
-            self._nixl.create_backend("UCX", {"engine_config": ",".join(ours)} if ours else {})
-            self._registration = self._nixl.register_memory(staging.memory)
 
-    def describe(self) -> StagingInfo:
-        staging = self._staging
-        return StagingInfo(self._nixl.get_agent_metadata(), staging.memory.data_ptr(), staging.gpu)
+class NixlWrite:
+    """A `Write` that is one NIXL WRITE, of one descriptor."""
 
-    def welcomed_by(self, address: str, instance: str) -> None:
-        """UCX keeps a socket for each time that a living sender meets an agent, until that ends."""
-        self.littered |= self._writers.get(address) == instance
-        self._writers[address] = instance
+    def __init__(self, agent: Any, handle: Any) -> None:
+        self._agent = agent
+        self._handle = handle
 
-    def meet(self, peer: int, staging: StagingInfo) -> None:
-        """Learn how to write to a receiver."""
-        if peer not in self._names:
-            hint = "reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"
-            with _reporting(hint, "refused"):
-                name = self._nixl.add_remote_agent(staging.nixl_metadata)
-            self._names[peer] = name.decode() if isinstance(name, bytes) else str(name)
-
-    def forget(self, peer: int) -> None:
-        # A receiver that reconnects, or that knows this rank by two addresses, has one name.
-        if (name := self._names.pop(peer, None)) and name not in self._names.values():
-            with contextlib.suppress(*_ERRORS):  # NIXL forgets a dead peer by itself
-                self._nixl.remove_remote_agent(name)
-
-    def write(self, slot: Extent, peer: int, staging: StagingInfo, offset: int) -> Any:
-        """Start one WRITE of a slot, and return a handle for `finished`."""
-        self.meet(peer, staging)
-        own, size = self._staging, slot.stop - slot.start
-        with _reporting("start a write", "disconnected"):
-            handle = self._nixl.initialize_xfer(
-                "WRITE",
-                self._span(own.memory.data_ptr() + slot.start, size, own.gpu),
-                self._span(staging.address + offset, size, staging.gpu),
-                self._names[peer],
-            )
-            try:
-                self._nixl.transfer(handle)
-            except _ERRORS:
-                self.release(handle)
-                raise
-        return handle
-
-    def finished(self, handle: Any) -> bool:
-        """Whether the bytes are in the receiver's memory."""
+    def landed(self) -> bool:
         with _reporting("finish a write", "disconnected"):
-            if (state := self._nixl.check_xfer_state(handle)) == "ERR":
+            state = self._agent.check_xfer_state(self._handle)
+            if state == "ERR":
                 raise RuntimeError("the transfer is in an error state")
         return bool(state == "DONE")
 
-    def release(self, handle: Any) -> None:
-        """Free a handle. This does not cancel a write that is under way, and nor does `forget`."""
+    def release(self) -> None:
         with contextlib.suppress(*_ERRORS):
-            handle.release()
+            self._handle.release()
+        del self._agent, self._handle  # an agent ends only with the last reference to it
+
+
+class NixlAgent:
+    """An `Agent` on NIXL. It has no locks and no progress thread, which would spin on a whole core.
+
+    Args:
+        memory: The rank's staging. Nothing else is registered, so no peer can reach a live cache.
+        loopback_only: Whether UCX is kept off every other network interface.
+
+    Raises:
+        AltKVError: UCX does not start.
+    """
+
+    def __init__(self, memory: torch.Tensor, *, loopback_only: bool) -> None:
+        self._address = memory.data_ptr()
+        self._gpu: int | None = memory.device.index if memory.is_cuda else None
+        self._export = cuda_ipc.export(memory)
+        self._remotes: dict[int, _RemoteAgent] = {}
+        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
+        with _reporting("start its UCX backend (check the UCX_* variables)", "refused"):
+            self._nixl = nixl.nixl_agent(f"altkv-{uuid.uuid4().hex}", config)
+            self._nixl.create_backend("UCX", _ucx_parameters(loopback_only))
+            self._registration = self._nixl.register_memory(memory)
+
+    def describe(self) -> StagingInfo:
+        return StagingInfo(self._nixl.get_agent_metadata(), self._address, self._gpu, self._export)
+
+    def connect(self, peer: int, staging: StagingInfo) -> None:
+        if peer in self._remotes:
+            return
+        mapping = None
+        if self._export and staging.export:
+            mapping = cuda_ipc.MAPPINGS.open(staging.export)
+        hint = "reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"
+        try:
+            with _reporting(hint, "refused"):
+                name = self._nixl.add_remote_agent(staging.nixl_metadata)
+        except AltKVError:
+            cuda_ipc.MAPPINGS.release(mapping)
+            raise
+        name = name.decode() if isinstance(name, bytes) else str(name)
+        self._remotes[peer] = _RemoteAgent(name, staging, mapping)
+
+    def forget(self, peer: int) -> None:
+        remote = self._remotes.pop(peer, None)
+        if remote is None:
+            return
+        # A receiver that reconnects, or that knows this rank by two addresses, has one name.
+        if all(other.name != remote.name for other in self._remotes.values()):
+            with contextlib.suppress(*_ERRORS):  # NIXL forgets a dead peer by itself
+                self._nixl.remove_remote_agent(remote.name)
+        cuda_ipc.MAPPINGS.release(remote.mapping)
+
+    def write(self, extent: Extent, peer: int, offset: int) -> NixlWrite:
+        name, staging, _ = self._remotes[peer]
+        with _reporting("start a write", "disconnected"):
+            source = self._descriptor(self._address + extent.start, extent.nbytes, self._gpu)
+            target = self._descriptor(staging.address + offset, extent.nbytes, staging.gpu)
+            handle = self._nixl.initialize_xfer("WRITE", source, target, name)
+            write = NixlWrite(self._nixl, handle)
+            try:
+                self._nixl.transfer(handle)
+            except _ERRORS:
+                write.release()
+                raise
+            finally:
+                del handle  # an error's traceback would keep it, and through it the agent
+        return write
 
     def progress(self) -> None:
-        """Let UCX run. Over TCP, a peer's write stalls unless this side calls it."""
         self._nixl.get_new_notifs()
+        cuda_ipc.MAPPINGS.close_those_of_the_dead()
 
     def close(self) -> None:
-        """End every write that this agent makes, and every one that reaches it by a network."""
         with contextlib.suppress(*_ERRORS):
             self._nixl.deregister_memory(self._registration)
         del self._nixl
+        for remote in self._remotes.values():
+            cuda_ipc.MAPPINGS.release(remote.mapping)
 
-    def _span(self, address: int, size: int, gpu: int | None) -> Any:
+    def _descriptor(self, address: int, size: int, gpu: int | None) -> Any:
         kind = "DRAM" if gpu is None else "VRAM"
         return self._nixl.get_xfer_descs([(address, size, gpu or 0)], kind)
 
 
-class Agents:
-    """The agent in use, and older ones that are waiting to be closed.
-
-    NIXL cannot cancel a write. So when one is in doubt, new work goes to a new agent, and the old
-    one is closed once its other work is done.
-    """
-
-    def __init__(self, staging: Staging, *, loopback_only: bool) -> None:
-        self._staging, self._loopback_only = staging, loopback_only
-        self.current = Agent(staging, loopback_only=loopback_only)
-        self.retired: list[Agent] = []
-
-    def __iter__(self) -> Iterator[Agent]:
-        return iter([self.current, *self.retired])
-
-    def retire(self, agents: Iterable[Agent]) -> bool:
-        """Start no more work on these. Returns whether there is a new agent."""
-        if replaced := self.current in agents:
-            new = Agent(self._staging, loopback_only=self._loopback_only)
-            self.retired.append(self.current)
-            self.current = new
-        return replaced
-
-    def close(self, agent: Agent) -> None:
-        self.retired.remove(agent)
-        agent.close()
+def _ucx_parameters(loopback_only: bool) -> dict[str, str]:
+    """Return altkv's settings for UCX, less those that the environment gives."""
+    settings = {"TCP_CONN_NB": "y"}  # or UCX would wait in connect() for a host that is down
+    if loopback_only:
+        settings["NET_DEVICES"] = "lo"
+    unset = [f"{key}={value}" for key, value in settings.items() if f"UCX_{key}" not in os.environ]
+    return {"engine_config": ",".join(unset)} if unset else {}

@@ -15,9 +15,9 @@ from altkv.core.identity import Identity
 from altkv.errors import AltKVError, Cause
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.data.memory import StagingMemory
+from altkv.transfer.endpoint import Stats
 from altkv.transfer.engine.settings import Roles, Settings
 from altkv.transfer.engine.tickets import SignedTicket
-from altkv.transfer.loop import Stats
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 

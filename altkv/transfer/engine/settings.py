@@ -9,7 +9,7 @@ import msgspec
 from altkv.core.chunks import STAGING_BYTES
 from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
-from altkv.transfer.loop import TIMEOUT_SECONDS
+from altkv.transfer.endpoint import TIMEOUT_SECONDS
 from altkv.transfer.sender import LEASE_SECONDS
 
 

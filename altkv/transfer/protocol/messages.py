@@ -1,4 +1,4 @@
-"""What a receiver rank and a sender rank say to each other, and how it is framed.
+"""What a receiver rank and a sender rank say to each other.
 
 receiver                      sender
 Knock                  ->
@@ -14,61 +14,94 @@ Release                ->                                 once for each ticket
 Renew                  ->
                        <-     Busy                        while the receiver waits
 
-`Open` and `Pull` are questions. Their numbers only ever rise, and each gets one answer. A `Pull`
-may follow its `Open` at once, but is not answered before that.
+`Open` and `Pull` are questions, and their numbers only ever rise. A `Pull` gets one answer. So does
+an `Open`, but a `Failed` follows its `Ready` if the lease ends. A `Pull` may follow its `Open` at
+once, and is not answered before that.
+
+These structs are the wire format: class names are its tags, and field names its keys. None of them
+is a public class, so that the API can change while they do not. A peer drops a field that it does
+not know without a word, and hangs up on a message that it does not know. So whatever is added
+belongs to a feature, is left out when empty, and counts only if `Hello` and `Welcome` both list
+that feature.
 """
 
-import struct
-import zlib
 from typing import Annotated, Self, TypeAlias
 
 import msgspec
 
-from altkv.core.groups import Sections, check_sections
-from altkv.core.spec import CacheSpec
+from altkv.core.identity import MAX_FACT_LENGTH, MAX_FACTS
 from altkv.core.validate import plain_text
 from altkv.errors import AltKVError, Cause, TransferError
-from altkv.transfer.protocol.limits import MAX_MESSAGE_BYTES, MAX_NAME, MAX_REASON, MAX_RENEWALS
+from altkv.transfer.protocol.limits import MAX_NAME, MAX_REASON, MAX_RENEWALS
 
-PROTOCOL_VERSION = 1
-
-_MAGIC = b"AKV"
-_HEADER = struct.Struct("!3sBI")  # magic, protocol version, length of the msgpack body
-_TRAILER = struct.Struct("!I")  # the body's CRC-32
+IDENTITY = "identity"  # `facts` in Hello, Welcome and Open
+ROTATION = "rotation"  # every replica of a head can be asked for it
+SCALES = "scales"  # `scales` in Ready
+GPU_EXPORT = "gpu-export"  # `export` in StagingInfo
+FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT})
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
 Reason: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
+FactText: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_FACT_LENGTH)]
+Facts: TypeAlias = Annotated[dict[FactText, FactText], msgspec.Meta(max_length=MAX_FACTS)]
 
 
-class RankInfo(msgspec.Struct, frozen=True):
-    """One rank, as it describes itself."""
+class SpecRecord(msgspec.Struct, frozen=True):
+    """A `CacheSpec`, with the fields that version 1 has."""
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    layout: str
+    block_size: int
+    tp: int
+    v_head_dim: int | None
+    layer_names: tuple[str, ...] | None
+    kernel_block: int | None
+    window: int | None
+    pp: int
+    stages: tuple[int, ...] | None
+    dcp: int
+    interleave: int
+    draft_layers: tuple[str, ...]
+
+
+class SectionRecord(msgspec.Struct, frozen=True):
+    spec: SpecRecord
+    group: int
+    state: bool
+
+
+class RankRecord(msgspec.Struct, frozen=True):
+    """A `RankInfo`, with the fields that version 1 has."""
 
     model: str
-    sections: Sections
+    sections: tuple[SectionRecord, ...]
     rank: Count
-    scales: list[bytes]  # for each fp8 section: little-endian float32, [part, layer, head]
+    scales: tuple[bytes, ...]
     staging_bytes: Count
     checksum: bool
 
-    def __post_init__(self) -> None:
-        check_sections(self.sections)
-        self.spec.check_rank(self.rank)
-        if len(self.scales) != len(self.sections):
-            raise AltKVError("there must be one entry of scales for each section")
 
-    @property
-    def spec(self) -> CacheSpec:
-        """For what all sections have in common: the engine's ranks."""
-        return self.sections[0].spec
+class GpuExport(msgspec.Struct, frozen=True):
+    """The CUDA allocation that holds a receiver's staging, and the process that owns it."""
+
+    ipc_handle: Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]
+    base: Count
+    size: Count
+    pid: Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+    pid_namespace: Name  # differs between hosts too
 
 
-class StagingInfo(msgspec.Struct, frozen=True):
+class StagingInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to WRITE to a receiver's staging."""
 
     nixl_metadata: bytes
     address: Count
     gpu: Count | None  # the device's index, or None for host memory
+    export: GpuExport | None = None
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -90,15 +123,21 @@ class Answer(_Message, frozen=True):
     proof: bytes
 
 
-class Hello(_Message, frozen=True):
-    side: RankInfo
+class Hello(_Message, frozen=True, omit_defaults=True):
+    side: RankRecord
     staging: StagingInfo
+    features: tuple[Name, ...] = ()
+    facts: Facts = msgspec.field(default_factory=dict)  # of the model
 
 
-class Welcome(_Message, frozen=True):
-    side: RankInfo
+class Welcome(_Message, frozen=True, omit_defaults=True):
+    """`features` are those of the `Hello` that this sender has too."""
+
+    side: RankRecord
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
     instance: Name = ""  # differs after a restart
+    features: tuple[Name, ...] = ()
+    facts: Facts = msgspec.field(default_factory=dict)  # of the model
 
 
 class Refused(_Message, frozen=True):
@@ -115,7 +154,7 @@ class Refused(_Message, frozen=True):
         return kind(self.reason, cause=self.cause)
 
 
-class Open(_Message, frozen=True):
+class Open(_Message, frozen=True, omit_defaults=True):
     """Ask for a ticket's tokens from `start` to `stop`. `number` then names the request."""
 
     number: Count
@@ -123,17 +162,19 @@ class Open(_Message, frozen=True):
     digest: Name
     start: Count
     stop: Count
+    facts: Facts = msgspec.field(default_factory=dict)  # of the prompt
 
 
-class Ready(_Message, frozen=True):
+class Ready(_Message, frozen=True, omit_defaults=True):
     number: Count
     num_tokens: Count  # in the whole offer
+    scales: tuple[bytes, ...] = ()  # the offer's, if they are not those of the `Welcome`
 
 
 class Pull(_Message, frozen=True):
-    """Grant a staging slot for one chunk. It begins `position` tokens into the pool.
+    """Grant an extent of staging for one chunk. It begins `position` tokens into the staging.
 
-    `start` and `stop` count only the tokens that its wire carries, which under DCP are not all.
+    `start` and `stop` count only the tokens that go in its format, which under DCP are not all.
     """
 
     number: Count
@@ -141,18 +182,18 @@ class Pull(_Message, frozen=True):
     position: Count
     start: Count
     stop: Count
-    wire: Count = 0
+    format_number: Count = msgspec.field(default=0, name="wire")
 
 
 class Pushed(_Message, frozen=True):
-    """The WRITE to the slot has completed."""
+    """The WRITE to the extent has completed."""
 
     number: Count
     checksum: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Failed(_Message, frozen=True):
-    """A request has failed. In answer to a `Pull`, no write to its slot is under way or to come."""
+    """A request has failed. In answer to a `Pull`, no write to its extent can still land."""
 
     number: Count
     cause: Cause
@@ -179,59 +220,19 @@ class Busy(_Message, frozen=True):
     numbers: list[Count]
 
 
-_Admission: TypeAlias = Knock | Challenge | Answer | Hello | Welcome | Refused
+_Greeting: TypeAlias = Knock | Challenge | Answer | Hello | Welcome | Refused
 Message: TypeAlias = (
-    _Admission | Open | Ready | Pull | Pushed | Failed | Close | Release | Renew | Busy
+    _Greeting | Open | Ready | Pull | Pushed | Failed | Close | Release | Renew | Busy
 )
-
-_decode = msgspec.msgpack.Decoder(Message).decode
-
-
-def frame(message: Message) -> bytes:
-    return frame_body(msgspec.msgpack.encode(message))
-
-
-def frame_body(body: bytes) -> bytes:
-    return (
-        _HEADER.pack(_MAGIC, PROTOCOL_VERSION, len(body)) + body + _TRAILER.pack(zlib.crc32(body))
-    )
-
-
-def take_message(buffer: bytearray, limit: int = MAX_MESSAGE_BYTES) -> Message | None:
-    """Remove and return the first message in `buffer`, or None if it has not all arrived."""
-    if len(buffer) < _HEADER.size:
-        return None
-    magic, version, size = _HEADER.unpack_from(buffer)
-    if magic != _MAGIC:
-        raise broken("does not speak altkv's protocol: check the address")
-    if version != PROTOCOL_VERSION:
-        raise broken(
-            f"speaks protocol version {version} and this side {PROTOCOL_VERSION}: "
-            "install the same altkv release on both"
-        )
-    if size > limit:
-        raise AltKVError(
-            f"the peer sent a message of {size} bytes; the limit is {limit}", cause="limit"
-        )
-    end = _HEADER.size + size
-    if len(buffer) < end + _TRAILER.size:
-        return None
-    body, (crc,) = bytes(buffer[_HEADER.size : end]), _TRAILER.unpack_from(buffer, end)
-    del buffer[: end + _TRAILER.size]
-    if zlib.crc32(body) != crc:
-        raise TransferError("a message was damaged on its way: check the link", cause="checksum")
-    try:
-        message: Message = _decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, AltKVError) as error:
-        raise broken(f"sent a malformed message: {error!s:.500}") from None
-    return message
 
 
 def broken(how: str) -> AltKVError:
+    """Return the error for a peer that broke the protocol. `how` follows "the peer"."""
     return AltKVError(f"the peer {how}", cause="protocol")
 
 
 def unexpected(message: Message) -> AltKVError:
+    """Return the error for a message that is out of turn."""
     return broken(f"sent an unexpected {type(message).__name__}")
 
 

@@ -1,115 +1,146 @@
-"""A receiver's connections to senders: what each owes, and when to give up on one. No I/O.
+"""A receiver's connections to senders: what each has yet to answer, and when to give up on one.
 
-A peer is in use, then perhaps given up, then closed. If it was granted slots that it never answered
-for, it is then unsettled, until the caller has made sure that no write from it can still land.
+A peer is in use, then perhaps given up, then closed. If it was granted extents that it never
+answered for, it is then quarantined, until the data path says that no write from it can still land.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.control.addresses import Address
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.handshake import NegotiatedFormat
-from altkv.transfer.protocol.messages import Message, RankInfo
+from altkv.transfer.protocol.links import Address, Links
+from altkv.transfer.protocol.ranks import RankInfo
 
-WELCOME = -1  # the question that a Hello is
+if TYPE_CHECKING:
+    from altkv.transfer.protocol.requests import Request
 
-
-class Links(Protocol):
-    def connect(self, address: Address) -> int:
-        """Open a connection, and say Hello on it."""
-
-    def send(self, peer: int, message: Message) -> None: ...
-    def hang_up(self, peer: int) -> None: ...
-    def drop(self, peer: int) -> None: ...
+HELLO = -1  # its number among a peer's questions
 
 
 @dataclass(eq=False)
-class Peer:
+class RemoteSender:
+    """A sender rank, for as long as its connection lasts.
+
+    Attributes:
+        unanswered: The deadlines of questions, by their numbers.
+        info: Its description, once it has welcomed this rank.
+        rescaled: The last scales that an offer of its had in place of those in `info`, and the
+            formats for them.
+        engine: The peers with which it has been found to make one whole engine.
+        requests: Those that use this connection and have not ended.
+        extents: The staging that it may write, by the number of the `Pull`.
+        error: With no `given_up`, a refusal: it still takes releases.
+        retiring: Whether new requests use another connection, so that this one ends when idle.
+    """
+
     number: int
     address: Address
-    heard: float
-    side: RankInfo | None = None  # once it has welcomed this rank
-    wires: Sequence[NegotiatedFormat] = ()
-    engine: Sequence[int] = ()  # the peers with which it has been found to be one whole engine
-    lease_seconds: float = float("inf")
-    owed: dict[int, float] = field(default_factory=dict)  # unanswered questions: their deadlines
-    slots: dict[int, Extent] = field(default_factory=dict)  # that it may write, by question
-    error: AltKVError | None = None  # with no `given_up`, a refusal: it still takes releases
+    heard_at: float
+    unanswered: Deadlines[int]
+    info: RankInfo | None = None
+    formats: Sequence[NegotiatedFormat] = ()
+    rescaled: tuple[tuple[bytes, ...], Sequence[NegotiatedFormat]] = ((), ())
+    engine: Sequence[int] = ()
+    lease_seconds: float = math.inf
+    requests: dict["Request", None] = field(default_factory=dict)
+    extents: dict[int, Extent] = field(default_factory=dict)
+    error: AltKVError | None = None
     logged: bool = False
+    retiring: bool = False
     given_up: bool = False
-    closed_at: float | None = None
 
 
 class Peers:
+    """The senders that a receiver knows. Only the transfer thread uses it.
+
+    Args:
+        greet: Says `Hello` on the new connection of that number.
+        on_forget: Called with the number of a connection that has been dropped.
+        on_failure: Called when a peer gets an `error`, to fail the requests that need it.
+
+    Attributes:
+        by_number: Every peer, those that were given up included.
+        in_use: Those that have not been given up, by number.
+    """
+
     def __init__(
         self,
         links: Links,
-        pool: StagingAllocator,
+        allocator: StagingAllocator,
         timeout: float,
-        on_failure: Callable[[Peer], None],
+        greet: Callable[[int], None],
+        on_forget: Callable[[int], None],
+        on_failure: Callable[[RemoteSender], None],
     ) -> None:
-        self._links, self._pool, self._timeout = links, pool, timeout
+        self.by_number: dict[int, RemoteSender] = {}
+        self.in_use: dict[int, RemoteSender] = {}
+        self._by_address: dict[Address, RemoteSender] = {}  # for new requests
+        self._links = links
+        self._allocator = allocator
+        self._timeout = timeout
+        self._greet = greet
+        self._on_forget = on_forget
         self._on_failure = on_failure
-        self.by_number: dict[int, Peer] = {}
-        self._by_address: dict[Address, Peer] = {}
-        self.unsettled: list[Peer] = []
 
-    def __iter__(self) -> Iterator[Peer]:
-        """Those in use."""
-        return iter([peer for peer in self.by_number.values() if not peer.given_up])
-
-    def meet(self, address: Address, now: float) -> Peer:
+    def connect(self, address: Address, now: float) -> RemoteSender:
+        """Return the peer at `address`, with a new connection if there is none to use."""
         if address not in self._by_address:
-            peer = Peer(self._links.connect(address), address, now)
-            peer.owed[WELCOME] = now + self._timeout
-            self._by_address[address] = self.by_number[peer.number] = peer
+            number = self._links.connect(address)
+            peer = RemoteSender(number, address, now, Deadlines(self._timeout))
+            self._by_address[address] = self.by_number[number] = self.in_use[number] = peer
+            self._greet(number)
+            peer.unanswered.start(HELLO, now)
         return self._by_address[address]
 
-    def meet_all_afresh(self) -> None:
-        """Leave the present connections to the requests that are using them."""
-        self._by_address.clear()
+    def retire(self, peer: RemoteSender) -> None:
+        """Leave this connection to the requests that are using it."""
+        peer.retiring = True
+        if self._by_address.get(peer.address) is peer:
+            del self._by_address[peer.address]
 
-    def refuse(self, peer: Peer, error: AltKVError) -> None:
+    def refuse(self, peer: RemoteSender, error: AltKVError) -> None:
+        """Fail the peer's requests, but keep the connection for their releases."""
         peer.error = peer.error or error.blaming(f"sender {peer.address}")
         self._on_failure(peer)
-        peer.owed.clear()
+        peer.unanswered.clear()
 
-    def give_up(self, peer: Peer, error: AltKVError) -> None:
-        """The next request for its address meets whoever listens there by then."""
+    def give_up(self, peer: RemoteSender, error: AltKVError) -> None:
+        """Fail its requests and hang up. The next request meets whoever listens there by then."""
         if peer.given_up:
             return
         peer.given_up = True
+        del self.in_use[peer.number]
+        self.retire(peer)
         self.refuse(peer, error)
-        if self._by_address.get(peer.address) is peer:
-            del self._by_address[peer.address]
-        if peer.slots:
+        if peer.extents:
             self._links.hang_up(peer.number)
         else:
             self._forget(peer)
 
-    def closed(self, peer: Peer, error: AltKVError, now: float) -> None:
-        self.give_up(peer, error)
-        if peer.slots and peer.closed_at is None:
-            peer.closed_at = now
-            self.unsettled.append(peer)
-
-    def settle(self, peer: Peer) -> None:
-        self.unsettled.remove(peer)
-        while peer.slots:
-            self._pool.give_back(peer.slots.popitem()[1])
+    def end_quarantine(self, peer: RemoteSender) -> None:
+        """Take back the extents of a peer whose writes can no longer land."""
+        for extent in peer.extents.values():
+            self._allocator.give_back(extent)
+        peer.extents.clear()
         self._forget(peer)
 
     def tick(self, now: float) -> None:
-        for peer in self:
+        """Give up on the peers that have refused, have gone silent, or are no longer needed."""
+        for peer in list(self.in_use.values()):
             if peer.error:  # its requests have released it by now, and the next may fare better
                 self.give_up(peer, peer.error)
-            elif peer.owed and now >= min(peer.owed.values()):
+            elif peer.unanswered.take_expired(now):
                 reason = f"nothing arrived for {self._timeout:g} s: check the sender and the link"
                 self.give_up(peer, TransferError(reason, cause="timeout"))
+            elif peer.retiring and not peer.unanswered and not peer.requests:
+                self.give_up(peer, AltKVError("it was no longer needed"))
 
-    def _forget(self, peer: Peer) -> None:
+    def _forget(self, peer: RemoteSender) -> None:
         del self.by_number[peer.number]
         self._links.drop(peer.number)
+        self._on_forget(peer.number)

@@ -1,19 +1,23 @@
-"""The sender's half of the protocol: who may have what, and in which order. It does no I/O."""
+"""The sender's half of the protocol: who may have what, and in which order."""
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from altkv.cache.indices import HostSlots
 from altkv.core.checksum import MODULUS, seed_of
+from altkv.core.identity import Identity, first_difference
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.leases import Lease, Leases, Offer
 from altkv.transfer.protocol.limits import MAX_CHUNKS, MAX_REQUESTS
 from altkv.transfer.protocol.messages import (
+    IDENTITY,
+    SCALES,
     Busy,
     Close,
     Failed,
@@ -21,106 +25,131 @@ from altkv.transfer.protocol.messages import (
     Open,
     Pull,
     Pushed,
-    RankInfo,
     Ready,
     Release,
     Renew,
     broken,
     unexpected,
 )
+from altkv.transfer.protocol.ranks import RankInfo
 
-# An engine can hand out a ticket a step before its ranks hear of it.
+# How long an `Open` waits for its offer. An engine can hand out a ticket a step before its ranks
+# hear of it.
 EARLY_SECONDS = 15.0
-
-
-@dataclass
-class Reader:
-    """One receiver rank's request."""
-
-    lease: Lease
-    opening: Open
-    deadline: float  # for the offer to arrive
-    spans: Sequence[range]  # that it may pull on each wire
-    ready: bool = False
-    early: list["Chunk"] = field(default_factory=list)  # asked for before it was ready
+# A `Busy` lists all that a peer waits for, so a burst of renewals gets only one.
+BUSY_GAP_SECONDS = 0.02
 
 
 @dataclass(eq=False)
-class Chunk:
-    """A `Pull` that has not been answered. When staging is short, it goes in several loads."""
+class PendingPull:
+    """A `Pull` that has not been answered. When staging is short, it goes in several sub-chunks."""
 
     pull: Pull
-    unpacked: range  # the tokens that no load has taken yet
-    loads: int = 0  # under way
+    remaining: range  # the tokens that no sub-chunk has taken yet
+    in_flight: int = 0  # sub-chunks
     checksum: int = 0
     error: TransferError | None = None
 
 
 @dataclass(eq=False)
-class Peer:
+class Reader:
+    """One receiver rank's request."""
+
+    lease: Lease
+    opening: Open
+    spans: Sequence[range]  # that it may pull, in each format
+    ready: bool = False
+    early_pulls: list[PendingPull] = field(default_factory=list)  # from before it was ready
+
+
+@dataclass(eq=False)
+class RemoteReceiver:
+    """A receiver rank, for as long as its connection lasts."""
+
     number: int
-    side: RankInfo
-    wires: Sequence[NegotiatedFormat]
-    heard: float
+    info: RankInfo
+    formats: Sequence[NegotiatedFormat]
+    told_scales: tuple[bytes, ...]  # this rank's, as the `Welcome` gave them
+    heard_at: float
+    told_busy_at: float = -math.inf
     last_question: int = -1
     readers: dict[int, Reader] = field(default_factory=dict)
-    chunks: dict[int, Chunk] = field(default_factory=dict)
-    queue: deque[Chunk] = field(default_factory=deque)
+    pulls: dict[int, PendingPull] = field(default_factory=dict)
+    queue: deque[PendingPull] = field(default_factory=deque)  # the pulls that can be served
     gone: bool = False
 
 
-class Load(NamedTuple):
-    """Tokens to pack into `slot`, and then to write `offset` bytes into the peer's staging."""
+@dataclass(eq=False)
+class SubChunk:
+    """The cache's `slots`, to pack into `extent` and write `offset` bytes into a peer's staging."""
 
-    peer: Peer
-    wire: NegotiatedFormat
-    chunk: Chunk
+    peer: RemoteReceiver
+    chunk_format: NegotiatedFormat
+    pending: PendingPull
     lease: Lease
-    tokens: range  # as the wire counts them
+    tokens: range  # as the format counts them
     slots: HostSlots
     seed: int
-    slot: Extent
+    extent: Extent
     offset: int
+    is_packed: bool = False
 
 
 class SendState:
-    """The caller takes each `next_load` through `packed` and then `ended`."""
+    """All that a sender knows of its offers and its receivers. Only the transfer thread uses it.
+
+    The caller takes each `next_sub_chunk` through `packed` and then `ended`.
+
+    Args:
+        send: Queues a message for the peer of that number.
+    """
 
     def __init__(
-        self, send: Callable[[int, Message], None], pool: StagingAllocator, lease_seconds: float
+        self,
+        send: Callable[[int, Message], None],
+        allocator: StagingAllocator,
+        lease_seconds: float,
     ) -> None:
-        self._send, self._pool = send, pool
-        self.leases = Leases(lease_seconds, self._tell_readers)
-        self._peers: dict[int, Peer] = {}
-        self._waiting: dict[Peer, None] = {}  # those with a queue, the longest unserved first
+        self.leases = Leases(lease_seconds, self._fail_readers)
+        self.peers: dict[int, RemoteReceiver] = {}
+        self._send = send
+        self._allocator = allocator
+        self._waiting: dict[RemoteReceiver, None] = {}  # with a queue, the longest unserved first
+        self._early: Deadlines[tuple[int, int]] = Deadlines(EARLY_SECONDS)  # (peer, request)
 
     def offer(self, ticket: str, offer: Offer, now: float) -> None:
-        if lease := self.leases.offer(ticket, offer, now):
+        """Start a lease, and answer the receivers that have asked for it already."""
+        lease = self.leases.offer(ticket, offer, now)
+        if lease:
             for number, request in list(lease.readers):
-                self._answer(self._peers[number], self._peers[number].readers[request], offer)
+                peer = self.peers[number]
+                self._answer(peer, peer.readers[request], offer)
             self.leases.end_if_released(lease)
 
-    def add_peer(
-        self, number: int, side: RankInfo, wires: Sequence[NegotiatedFormat], now: float
-    ) -> None:
-        """A peer with no wire, because it needs nothing or was refused, can still release."""
-        self._peers[number] = Peer(number, side, wires, now)
+    def add_peer(self, peer: RemoteReceiver) -> None:
+        """A peer with no format, because it needs nothing or was refused, can still release."""
+        self.peers[peer.number] = peer
 
     def remove_peer(self, number: int) -> None:
-        peer = self._peers[number]
+        """Close the peer's requests. Its sub-chunks in flight must still be `ended`."""
+        peer = self.peers[number]
         peer.gone = True
         for request in list(peer.readers):
             self._close(peer, request)
         self._waiting.pop(peer, None)
-        del self._peers[number]
+        del self.peers[number]
 
     def handle(self, number: int, message: Message, now: float) -> None:
-        """Raises `AltKVError` if the peer breaks the protocol."""
-        peer = self._peers[number]
-        peer.heard = now
+        """Act on a message from the peer of that number.
+
+        Raises:
+            AltKVError: The peer broke the protocol.
+        """
+        peer = self.peers[number]
+        peer.heard_at = now
         if isinstance(message, Open | Pull):
-            # A repeated Pull would be written to a slot that the receiver has since given away.
-            if message.number <= peer.last_question or not peer.wires:
+            # A repeated Pull would be written to an extent that the receiver has since given away.
+            if message.number <= peer.last_question or not peer.formats:
                 raise unexpected(message)
             peer.last_question = message.number
         match message:
@@ -133,47 +162,45 @@ class SendState:
             case Release(ticket):
                 with contextlib.suppress(TransferError):
                     lease = self.leases.find(ticket, now)
-                    lease.released.add((peer.side.spec.ranks, peer.side.rank))
+                    lease.released[peer.info.spec.ranks].add(peer.info.rank)
                     self.leases.end_if_released(lease)
             case Renew(tickets):
-                for ticket in tickets:
-                    self.leases.renew(ticket, now)
-                early = [request for request, reader in peer.readers.items() if not reader.ready]
-                self._send(number, Busy([*early, *peer.chunks]))
+                self._renew(peer, tickets, now)
             case _:
                 raise unexpected(message)
 
-    def next_load(self, now: float) -> Load | None:
-        """What can be packed now, for each peer in turn. Its lease holds the blocks meanwhile."""
+    def next_sub_chunk(self, now: float) -> SubChunk | None:
+        """Return what can be packed now, for each peer in turn. Its lease holds the blocks."""
         for peer in list(self._waiting):
-            load = self._load_for(peer, now)
-            if load or not peer.queue:
+            sub_chunk = self._sub_chunk_for(peer, now)
+            if sub_chunk or not peer.queue:
                 del self._waiting[peer]
-            if load:
+            if sub_chunk:
                 if peer.queue:
                     self._waiting[peer] = None
-                return load
+                return sub_chunk
         return None
 
-    def packed(self, load: Load, checksum: int) -> None:
-        load.chunk.checksum = (load.chunk.checksum + checksum) % MODULUS
-        self.leases.packed(load.lease)
+    def packed(self, sub_chunk: SubChunk, checksum: int) -> None:
+        """Note that the sub-chunk is in staging, so that its blocks are no longer read."""
+        sub_chunk.is_packed = True
+        sub_chunk.pending.checksum = (sub_chunk.pending.checksum + checksum) % MODULUS
+        self.leases.packed(sub_chunk.lease)
 
-    def ended(self, load: Load) -> None:
-        """The write is over. Unless it has landed, the peer must have been removed."""
-        self._pool.give_back(load.slot)
-        load.chunk.loads -= 1
-        self._answer_if_over(load.peer, load.chunk)
+    def ended(self, sub_chunk: SubChunk) -> None:
+        """Note that its write is over. Unless that has landed, the peer must have been removed."""
+        self._allocator.give_back(sub_chunk.extent)
+        sub_chunk.pending.in_flight -= 1
+        self._answer_if_over(sub_chunk.peer, sub_chunk.pending)
 
     def tick(self, now: float) -> None:
-        for peer in self._peers.values():
-            for request, reader in list(peer.readers.items()):
-                if not reader.lease.offer and now >= reader.deadline:
-                    reason = "the ticket is unknown here: it was never offered"
-                    self._refuse(peer, request, TransferError(reason, cause="ticket"))
+        """Enforce deadlines."""
+        for number, request in self._early.take_expired(now):
+            reason = "the ticket is unknown here: it was never offered"
+            self._refuse(self.peers[number], request, TransferError(reason, cause="ticket"))
         self.leases.tick(now)
 
-    def _open(self, peer: Peer, opening: Open, now: float) -> None:
+    def _open(self, peer: RemoteReceiver, opening: Open, now: float) -> None:
         try:
             if len(peer.readers) >= MAX_REQUESTS:
                 raise TransferError(f"the limit is {MAX_REQUESTS} open requests", cause="limit")
@@ -181,111 +208,157 @@ class SendState:
         except TransferError as error:
             self._refuse(peer, opening.number, error)
             return
-        spans = [wire.overlap.span(range(opening.start, opening.stop)) for wire in peer.wires]
-        reader = peer.readers[opening.number] = Reader(lease, opening, now + EARLY_SECONDS, spans)
+        tokens = range(opening.start, opening.stop)
+        spans = [chunk_format.overlap.span(tokens) for chunk_format in peer.formats]
+        reader = peer.readers[opening.number] = Reader(lease, opening, spans)
         lease.readers.add((peer.number, opening.number))
         self.leases.renew(lease.ticket, now)
         if lease.offer:
             self._answer(peer, reader, lease.offer)
-
-    def _answer(self, peer: Peer, reader: Reader, offer: Offer) -> None:
-        opening = reader.opening
-        if opening.digest != offer.digest:
-            reason = "the ticket is for another prompt (the digests differ): send both the same one"
-        elif not opening.start <= opening.stop <= offer.num_tokens:
-            reason = f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"
-        elif opening.stop < offer.num_tokens and any(
-            table.section.state or table.section.spec.window for table in offer.tables.values()
-        ):
-            reason = (
-                f"{opening.stop} tokens are wanted, but recurrent state and sliding windows are as "
-                f"they were after {offer.num_tokens}: receive up to the last token offered"
-            )
         else:
-            reader.ready = True
-            self._send(peer.number, Ready(opening.number, offer.num_tokens))
-            self._queue_early(peer, reader)
-            return
-        self._refuse(peer, opening.number, TransferError(reason, cause="ticket"))
+            self._early.start((peer.number, opening.number), now)
 
-    def _queue(self, peer: Peer, pull: Pull) -> None:
-        if pull.wire >= len(peer.wires):
-            raise broken(f"asked for a chunk on wire {pull.wire}, which was not negotiated")
-        end = (pull.position + pull.stop - pull.start) * peer.wires[pull.wire].token_bytes
-        if len(peer.chunks) >= MAX_CHUNKS:
+    def _answer(self, peer: RemoteReceiver, reader: Reader, offer: Offer) -> None:
+        request = reader.opening.number
+        self._early.stop((peer.number, request))
+        reason = _objection(peer, reader.opening, offer)
+        if reason:
+            self._refuse(peer, request, TransferError(reason, cause="ticket"))
+            return
+        reader.ready = True
+        scales = () if offer.scales == peer.told_scales else offer.scales
+        self._send(peer.number, Ready(request, offer.num_tokens, scales))
+        self._queue_early_pulls(peer, reader)
+
+    def _renew(self, peer: RemoteReceiver, tickets: Sequence[str], now: float) -> None:
+        for ticket in tickets:
+            self.leases.renew(ticket, now)
+        if now - peer.told_busy_at >= BUSY_GAP_SECONDS:
+            peer.told_busy_at = now
+            unready = [request for request, reader in peer.readers.items() if not reader.ready]
+            self._send(peer.number, Busy([*unready, *peer.pulls]))
+
+    def _queue(self, peer: RemoteReceiver, pull: Pull) -> None:
+        if pull.format_number >= len(peer.formats):
+            raise broken(f"asked for chunk format {pull.format_number}, which was not negotiated")
+        if len(peer.pulls) >= MAX_CHUNKS:
             raise AltKVError(f"the limit is {MAX_CHUNKS} chunks asked for at once", cause="limit")
-        if pull.start >= pull.stop or end > peer.side.staging_bytes:
+        token_bytes = peer.formats[pull.format_number].token_bytes
+        end = (pull.position + pull.stop - pull.start) * token_bytes
+        if pull.start >= pull.stop or end > peer.info.staging_bytes:
             raise broken("asked for a chunk that is empty, or does not lie within its staging")
-        if reader := peer.readers.get(pull.request):
-            span = reader.spans[pull.wire]
+        reader = peer.readers.get(pull.request)
+        if reader:
+            span = reader.spans[pull.format_number]
             if pull.start not in span or pull.stop > span.stop:
                 raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
-        chunk = peer.chunks[pull.number] = Chunk(pull, range(pull.start, pull.stop))
+        pending = peer.pulls[pull.number] = PendingPull(pull, range(pull.start, pull.stop))
         if reader and not reader.ready:
-            reader.early.append(chunk)
+            reader.early_pulls.append(pending)
         else:
-            peer.queue.append(chunk)
+            peer.queue.append(pending)
             self._waiting[peer] = None
 
-    def _queue_early(self, peer: Peer, reader: Reader) -> None:
-        if reader.early:
-            peer.queue.extend(reader.early)
-            reader.early.clear()
+    def _queue_early_pulls(self, peer: RemoteReceiver, reader: Reader) -> None:
+        if reader.early_pulls:
+            peer.queue.extend(reader.early_pulls)
+            reader.early_pulls.clear()
             self._waiting[peer] = None
 
-    def _load_for(self, peer: Peer, now: float) -> Load | None:
+    def _sub_chunk_for(self, peer: RemoteReceiver, now: float) -> SubChunk | None:
         while peer.queue and peer.queue[0].pull.request not in peer.readers:
-            chunk = peer.queue.popleft()
-            chunk.unpacked, chunk.error = range(0), TransferError("it is over", cause="aborted")
-            self._answer_if_over(peer, chunk)
+            pending = peer.queue.popleft()
+            pending.remaining = range(0)
+            pending.error = TransferError("it is over", cause="aborted")
+            self._answer_if_over(peer, pending)
         if not peer.queue:
             return None
-        chunk = peer.queue[0]
-        pull, lease = chunk.pull, peer.readers[chunk.pull.request].lease
-        wire = peer.wires[pull.wire]
-        assert lease.offer is not None
-        slot = self._pool.take(
+        pending = peer.queue[0]
+        pull = pending.pull
+        chunk_format = peer.formats[pull.format_number]
+        extent = self._allocator.take(
             peer.number,
-            len(chunk.unpacked),
-            token_bytes=wire.token_bytes,
-            chunk_tokens=wire.chunk_tokens,
-            ranks=wire.receivers,
+            len(pending.remaining),
+            token_bytes=chunk_format.token_bytes,
+            chunk_tokens=chunk_format.chunk_tokens,
+            ranks=chunk_format.receivers,
         )
-        if slot is None:
+        if extent is None:
             return None
-        count = len(slot.tokens)
-        tokens, chunk.unpacked = chunk.unpacked[:count], chunk.unpacked[count:]
-        if not chunk.unpacked:
+
+        tokens = pending.remaining[: len(extent.tokens)]
+        pending.remaining = pending.remaining[len(tokens) :]
+        pending.in_flight += 1
+        if not pending.remaining:
             peer.queue.popleft()
-        chunk.loads += 1
+        lease = peer.readers[pull.request].lease
+        assert lease.offer is not None
         lease.packing += 1
         self.leases.renew(lease.ticket, now)
-        offset = (pull.position + tokens.start - pull.start) * wire.token_bytes
-        slots = lease.offer.tables[wire.overlap.match.source].slots(wire.overlap.stripes, tokens)
-        seed = seed_of(lease.ticket, wire.number)
-        return Load(peer, wire, chunk, lease, tokens, slots, seed, slot, offset)
-
-    def _answer_if_over(self, peer: Peer, chunk: Chunk) -> None:
-        if chunk.loads or chunk.unpacked or peer.gone:
-            return
-        number, error = chunk.pull.number, chunk.error
-        del peer.chunks[number]
-        answer = (
-            Failed(number, error.cause, str(error)) if error else Pushed(number, chunk.checksum)
+        overlap = chunk_format.overlap
+        return SubChunk(
+            peer=peer,
+            chunk_format=chunk_format,
+            pending=pending,
+            lease=lease,
+            tokens=tokens,
+            slots=lease.offer.tables[overlap.match.source].slots(overlap.stripes, tokens),
+            seed=seed_of(lease.ticket, chunk_format.number),
+            extent=extent,
+            offset=(pull.position + tokens.start - pull.start) * chunk_format.token_bytes,
         )
-        self._send(peer.number, answer)
 
-    def _tell_readers(self, lease: Lease) -> None:
+    def _answer_if_over(self, peer: RemoteReceiver, pending: PendingPull) -> None:
+        if pending.in_flight or pending.remaining or peer.gone:
+            return
+        number = pending.pull.number
+        del peer.pulls[number]
+        if pending.error:
+            self._send(peer.number, Failed(number, pending.error.cause, str(pending.error)))
+        else:
+            self._send(peer.number, Pushed(number, pending.checksum))
+
+    def _fail_readers(self, lease: Lease) -> None:
         assert lease.error is not None
         for number, request in list(lease.readers):
-            self._refuse(self._peers[number], request, lease.error)
+            self._refuse(self.peers[number], request, lease.error)
 
-    def _refuse(self, peer: Peer, request: int, error: TransferError) -> None:
+    def _refuse(self, peer: RemoteReceiver, request: int, error: TransferError) -> None:
         self._send(peer.number, Failed(request, error.cause, str(error)))
         self._close(peer, request)
 
-    def _close(self, peer: Peer, request: int) -> None:
-        if reader := peer.readers.pop(request, None):
-            self._queue_early(peer, reader)  # to be answered with a failure
+    def _close(self, peer: RemoteReceiver, request: int) -> None:
+        reader = peer.readers.pop(request, None)
+        if reader:
+            self._early.stop((peer.number, request))
+            self._queue_early_pulls(peer, reader)  # to be answered with a failure
             reader.lease.readers.remove((peer.number, request))
             self.leases.end_if_released(reader.lease)
+
+
+def _objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
+    """Return why the offer cannot serve this request, if it cannot."""
+    facts = opening.facts if IDENTITY in peer.info.features else {}
+    difference = first_difference(offer.digest, Identity(opening.digest, facts))
+    if difference and difference.field is None:
+        return "the ticket is for another prompt (the digests differ): send both the same one"
+    if difference:
+        return (
+            f"the ticket is for another prompt ({difference.field} is {difference.first[:40]!r} on "
+            f"the sender and {difference.second[:40]!r} on the receiver): give both the same"
+        )
+    if not opening.start <= opening.stop <= offer.num_tokens:
+        return f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"
+    if opening.stop < offer.num_tokens and any(
+        table.section.retention.must_end_at_offer for table in offer.tables.values()
+    ):
+        return (
+            f"{opening.stop} tokens are wanted, but recurrent state and sliding windows are as "
+            f"they were after {offer.num_tokens}: receive up to the last token offered"
+        )
+    if offer.scales != peer.told_scales and SCALES not in peer.info.features:
+        return (
+            "the sender's fp8 scales have changed, and this receiver's altkv cannot be told of "
+            "that: send the request again, or upgrade the receiver"
+        )
+    return None

@@ -1,0 +1,107 @@
+"""The receiver's end of the data path: unpack from staging, and shut out late writes."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from altkv.backends import Pending
+from altkv.cache.tables import Place
+from altkv.core.checksum import seed_of
+from altkv.transfer.data.agents import Agent, Agents
+from altkv.transfer.data.path import Outdated, Quiet, ReceiveEvent
+from altkv.transfer.data.staging import Staging
+from altkv.transfer.protocol.grants import Grant
+from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.messages import StagingInfo
+
+# A dying process may lose its sockets a moment before the GPU has stopped its last copy.
+LAST_COPY_SECONDS = 0.5
+
+# Staging that a silent sender might still write after a close. Freed, it could become a cache.
+abandoned_staging: list[object] = []
+
+
+class StagedReceivePath:
+    """A `ReceivePath` through a transport's agents and this rank's staging.
+
+    A sender on this host writes to memory directly, and has stopped soon after its connection has
+    closed. What a sender has put on a network can land until the agent that it was meant for ends.
+    So to shut a sender out, new connections go to a new agent, and the old one is closed once no
+    peer in use needs it.
+
+    Args:
+        clock: Returns the time in seconds.
+    """
+
+    def __init__(
+        self, staging: Staging, new_agent: Callable[[], Agent], clock: Callable[[], float]
+    ) -> None:
+        self._staging = staging
+        self._agents = Agents(new_agent)
+        self._clock = clock
+        self._invited: dict[int, Agent] = {}  # the agent that each peer writes through
+        self._shut_out_at: dict[int, float] = {}
+        self._instances: dict[str, str] = {}  # of the senders that know the current agent
+        self._has_stale_sockets = False
+
+    def invite(self, peer: int) -> StagingInfo:
+        self._invited[peer] = self._agents.current
+        return self._agents.current.describe()
+
+    def welcomed(self, peer: int, address: str, instance: str) -> None:
+        # Each time that a living sender connects again, UCX opens a socket that it closes only
+        # with the agent.
+        if self._invited[peer] is self._agents.current:
+            self._has_stale_sockets |= self._instances.get(address) == instance
+            self._instances[address] = instance
+
+    def warm(self, formats: Sequence[NegotiatedFormat]) -> None:
+        self._staging.warm(formats, packing=False)
+
+    def progress(self) -> None:
+        for agent in self._agents:
+            agent.progress()
+
+    def unpack(self, grant: Grant) -> Pending:
+        seed = seed_of(grant.request.claim.ticket, grant.chunk_format.number)
+        return self._staging.unpack(
+            grant.chunk_format, grant.extent, grant.slots, seed=seed, first=grant.tokens.start
+        )
+
+    def clear(self, places: Sequence[Place]) -> Pending:
+        return self._staging.clear(places)
+
+    def forget(self, peer: int) -> None:
+        self._invited.pop(peer, None)
+
+    def shut_out(self, peer: int) -> None:
+        self._shut_out_at.setdefault(peer, self._clock())
+
+    def tick(self, in_use: Collection[int]) -> Iterator[ReceiveEvent]:
+        writing = [peer for peer in self._invited if peer in in_use]
+        unwanted = [self._invited[peer] for peer in self._shut_out_at]
+        if self._has_stale_sockets:
+            unwanted.append(self._agents.current)
+        if self._agents.retire(unwanted):
+            self._instances.clear()
+            self._has_stale_sockets = False
+            yield from map(Outdated, writing)
+
+        needed = [self._invited[peer] for peer in writing]
+        for agent in list(self._agents.retired):
+            if agent not in needed:
+                self._agents.close(agent)
+
+        for peer in list(self._shut_out_at):
+            if self._invited[peer] not in self._agents and not self.could_outlast_close(peer):
+                del self._shut_out_at[peer], self._invited[peer]
+                yield Quiet(peer)
+
+    def could_outlast_close(self, peer: int) -> bool:
+        shut_out_at = self._shut_out_at.get(peer)
+        return shut_out_at is None or self._clock() < shut_out_at + LAST_COPY_SECONDS
+
+    def close(self, writers: Collection[int]) -> None:
+        if any(map(self.could_outlast_close, writers)):
+            abandoned_staging.append(self._staging.memory)
+        self._agents.close_all()
+        self._invited.clear()
+        del self._staging, self._agents

@@ -1,0 +1,175 @@
+"""The sender's end of the data path: pack into staging, write, and end the writes in doubt."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from altkv.backends import Pending
+from altkv.errors import AltKVError, TransferError
+from altkv.transfer.data.agents import Agent, Agents, Write
+from altkv.transfer.data.path import (
+    CLOSE_SECONDS,
+    Packed,
+    Quiet,
+    SendEvent,
+    WriteEnded,
+    WriteFailed,
+)
+from altkv.transfer.data.staging import Staging
+from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.messages import StagingInfo
+from altkv.transfer.protocol.send_state import SubChunk
+
+
+@dataclass(eq=False)
+class InFlight:
+    """A sub-chunk in its extent: first being packed, and once it has an `agent`, being written."""
+
+    sub_chunk: SubChunk
+    packing: Pending
+    deadline: float
+    agent: Agent | None = None
+    write: Write | None = None
+    may_still_land: bool = False  # it has failed, and only the end of its agent will stop it
+
+    @property
+    def peer(self) -> int:
+        return self.sub_chunk.peer.number
+
+
+class StagedSendPath:
+    """A `SendPath` through this rank's staging and a transport's agents.
+
+    When a write fails or stalls, new writes go to a new agent, and the old one is closed once its
+    other writes have ended. Only then is the extent used again and the peer `Quiet`.
+
+    Args:
+        clock: Returns the time in seconds.
+        pack_seconds: How long a kernel may take to start and finish.
+        write_seconds: How long a write may take.
+    """
+
+    def __init__(
+        self,
+        staging: Staging,
+        new_agent: Callable[[], Agent],
+        clock: Callable[[], float],
+        *,
+        pack_seconds: float,
+        write_seconds: float,
+    ) -> None:
+        self._staging = staging
+        self._agents = Agents(new_agent)
+        self._clock = clock
+        self._pack_seconds = pack_seconds
+        self._write_seconds = write_seconds
+        self._receivers: dict[int, StagingInfo] = {}
+        self._leaving: set[int] = set()  # disconnected, but not yet quiet
+        self._in_flight: list[InFlight] = []
+
+    def connect(self, peer: int, staging: StagingInfo) -> None:
+        self._agents.current.connect(peer, staging)
+        self._receivers[peer] = staging
+
+    def warm(self, formats: Sequence[NegotiatedFormat]) -> None:
+        self._staging.warm(formats, packing=True)
+
+    def send(self, sub_chunk: SubChunk) -> None:
+        packing = self._staging.pack(
+            sub_chunk.chunk_format,
+            sub_chunk.extent,
+            sub_chunk.slots,
+            seed=sub_chunk.seed,
+            first=sub_chunk.tokens.start,
+        )
+        self._in_flight.append(InFlight(sub_chunk, packing, self._clock() + self._pack_seconds))
+
+    def disconnect(self, peer: int) -> None:
+        self._receivers.pop(peer, None)
+        self._leaving.add(peer)
+        for item in self._in_flight:
+            if item.peer == peer:
+                item.deadline = min(item.deadline, self._clock() + CLOSE_SECONDS)
+
+    def poll(self) -> Iterator[SendEvent]:
+        for agent in self._agents:
+            agent.progress()
+        for item in list(self._in_flight):
+            if item.agent is None:
+                yield from self._poll_packing(item)
+            if item.write and not item.may_still_land:
+                yield from self._poll_write(item, item.write)
+        if self._leaving:
+            yield from self._end_writes_in_doubt()
+            yield from self._forget_quiet_peers()
+
+    def close(self) -> None:
+        # A copy between GPUs runs on without its agent, so writes get a moment to finish.
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for item in self._in_flight:
+            if item.write:
+                with contextlib.suppress(TransferError):
+                    while not item.write.landed() and time.monotonic() < deadline:
+                        time.sleep(1e-4)
+                item.write.release()
+        self._in_flight.clear()
+        self._agents.close_all()
+        del self._staging, self._agents
+
+    def _poll_packing(self, item: InFlight) -> Iterator[SendEvent]:
+        if not item.packing.done():
+            if self._clock() >= item.deadline and item.peer in self._receivers:
+                error = TransferError("a kernel has not finished packing", cause="timeout")
+                yield WriteFailed(item.peer, error)
+            return
+        sub_chunk = item.sub_chunk
+        yield Packed(sub_chunk, item.packing.checksum())
+        if item.peer not in self._receivers:
+            yield self._end(item, landed=False)
+            return
+        item.agent = self._agents.current
+        item.deadline = self._clock() + self._write_seconds
+        try:
+            item.agent.connect(item.peer, self._receivers[item.peer])
+            item.write = item.agent.write(sub_chunk.extent, item.peer, sub_chunk.offset)
+        except AltKVError as error:
+            item.may_still_land = True
+            yield WriteFailed(item.peer, error)
+
+    def _poll_write(self, item: InFlight, write: Write) -> Iterator[SendEvent]:
+        try:
+            landed = write.landed()
+            if not landed and self._clock() >= item.deadline:
+                reason = f"a write was not finished after {self._write_seconds:g} s"
+                raise TransferError(reason, cause="timeout")
+        except TransferError as error:
+            item.may_still_land = True
+            yield WriteFailed(item.peer, error)
+            return
+        if landed:
+            yield self._end(item, landed=True)
+
+    def _end_writes_in_doubt(self) -> Iterator[SendEvent]:
+        in_doubt = [item.agent for item in self._in_flight if item.may_still_land and item.agent]
+        self._agents.retire(in_doubt)
+        for agent in list(self._agents.retired):
+            items = [item for item in self._in_flight if item.agent is agent]
+            if all(item.may_still_land for item in items):
+                endings = [self._end(item, landed=False) for item in items]
+                self._agents.close(agent)
+                yield from endings
+
+    def _forget_quiet_peers(self) -> Iterator[SendEvent]:
+        for peer in self._leaving - {item.peer for item in self._in_flight}:
+            for agent in self._agents:
+                agent.forget(peer)
+            self._leaving.remove(peer)
+            yield Quiet(peer)
+
+    def _end(self, item: InFlight, *, landed: bool) -> WriteEnded:
+        if item.write:
+            item.write.release()
+            item.write = None
+        self._in_flight.remove(item)
+        return WriteEnded(item.sub_chunk, landed)

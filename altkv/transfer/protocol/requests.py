@@ -1,0 +1,134 @@
+"""A receiver's request, and the slots of the cache that it writes."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+
+from altkv.cache.indices import HostSlots
+from altkv.cache.tables import Place, Tables
+from altkv.core.identity import Identity
+from altkv.core.spec import Shard
+from altkv.errors import AltKVError
+from altkv.transfer.protocol.claims import Claim
+from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.peers import RemoteSender
+
+
+@dataclass(eq=False)
+class Request:
+    """One call of `receive`, until its future ends.
+
+    Attributes:
+        peers: Every rank of the sending engine.
+        number: Its name in messages, once every peer has welcomed this rank.
+        sources: The peers that it takes something from, each with the formats that it takes.
+        rescaled: All of a source's formats, if its offer has other scales than its `Welcome`.
+        unready: The sources that have not answered the `Open`.
+        unasked: What has not been pulled from each source, as the formats count tokens.
+        unfilled: What is still to be zeroed.
+        reserved: The slots, by section, that it holds in a `WriteGuard`.
+        early_bytes: Staging that was granted before its source was ready.
+        granted: How many of its chunks hold staging.
+        unpacking: How many kernels are to write its blocks.
+    """
+
+    claim: Claim
+    digest: Identity
+    tokens: range
+    tables: Tables
+    future: Future[int]
+    peers: Sequence[RemoteSender] = ()
+    number: int | None = None
+    sources: dict[RemoteSender, list[NegotiatedFormat]] = field(default_factory=dict)
+    rescaled: dict[RemoteSender, Sequence[NegotiatedFormat]] = field(default_factory=dict)
+    unready: set[RemoteSender] = field(default_factory=set)
+    unasked: dict[RemoteSender, deque[tuple[NegotiatedFormat, range]]] = field(default_factory=dict)
+    unfilled: Sequence[Place] = ()
+    reserved: list[tuple[int, HostSlots]] = field(default_factory=list)
+    early_bytes: int = 0
+    granted: int = 0
+    unpacking: int = 0
+    nbytes: int = 0
+    error: AltKVError | None = None
+
+
+def unfilled_places(request: Request, rank: int, *, with_tails: bool) -> list[Place]:
+    """Return the parts of a request's blocks that no chunk fills.
+
+    They would keep an earlier request's bytes, so they are zeroed: a draft layer that no sender
+    has, a window's first tokens if the sender has dropped them, and `with_tails`, the rest of the
+    last block.
+    """
+    overlaps = [each.overlap for formats in request.sources.values() for each in formats]
+    places = []
+    for number, table in request.tables.items():
+        spec = table.section.spec
+        if with_tails and table.tail:
+            places.append(Place(number, table.tail, spec.holding(rank)))
+        if spec.draft_layers:
+            held = spec.holding(rank)
+            arriving = {name for overlap in overlaps for name in overlap.shard.layers}
+            missing = tuple(name for name in held.layers if name not in arriving)
+            if missing:
+                places.append(Place(number, table.held, Shard(missing, held.heads)))
+    for overlap in overlaps:
+        if overlap.match.src.retention.drops_tokens:
+            table = request.tables[overlap.match.target]
+            needed = overlap.stripes.ordinals(table.section.retention.live(request.tokens))
+            dropped = range(needed.start, overlap.span(request.tokens).start)
+            slots = table.slots(overlap.stripes, dropped)
+            places.append(Place(overlap.match.target, slots, overlap.shard))
+    return [place for place in places if place.slots]
+
+
+class WriteGuard:
+    """Keeps two unfinished requests from writing the same slot. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._taken: dict[int, npt.NDArray[np.bool_]] = {}  # by section: [block, token]
+
+    def reserve(self, request: Request, wanted: Sequence[tuple[int, HostSlots]]) -> None:
+        """Add slots, each with its section's number, to those that `request` holds.
+
+        Raises:
+            AltKVError: Another request holds one of them. `release` must still be called.
+        """
+        with self._lock:
+            for section, slots in wanted:
+                if slots:
+                    self._mark(section, slots, taken=True)
+                    request.reserved.append((section, slots))
+
+    def release(self, request: Request) -> None:
+        with self._lock:
+            while request.reserved:
+                self._mark(*request.reserved.pop(), taken=False)
+
+    def _mark(self, section: int, slots: HostSlots, *, taken: bool) -> None:
+        blocks = slots.blocks[slots.used]
+        try:
+            rows = self._taken[section][blocks]
+        except (KeyError, IndexError):
+            rows = self._grow(section, 2 * int(blocks.max()) + 1, slots.block_size)[blocks]
+        marks = rows.reshape(-1)[slots.skipped : slots.skipped + len(slots)]
+        if taken and np.count_nonzero(marks):
+            block = blocks[(slots.skipped + marks.argmax()) // slots.block_size]
+            raise AltKVError(
+                f"another receive is still writing the same slots of block {block}: "
+                "wait for its future before using its blocks again"
+            )
+        marks[:] = taken
+        self._taken[section][blocks] = rows
+
+    def _grow(self, section: int, num_blocks: int, block_size: int) -> npt.NDArray[np.bool_]:
+        grown = np.zeros((num_blocks, block_size), np.bool_)
+        if section in self._taken:
+            grown[: len(self._taken[section])] = self._taken[section]
+        self._taken[section] = grown
+        return grown

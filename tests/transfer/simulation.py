@@ -1,0 +1,320 @@
+"""The real drivers and data paths on a simulated network, transport, GPU and clock.
+
+Nothing happens until a test makes it. Memory is simulated a token at a time, and there is no
+checksum to cover for the protocol. A write that has started can land at any later time, even after
+its sender has given up or died, until the receiver closes the agent that it was meant for.
+"""
+
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import altkv
+import oracle
+from altkv.cache.tables import read_table
+from altkv.core.checksum import seed_of
+from altkv.core.groups import sections_of
+from altkv.transfer.data.receive_path import LAST_COPY_SECONDS, StagedReceivePath
+from altkv.transfer.data.send_path import StagedSendPath
+from altkv.transfer.drivers import Activity, ReceiveDriver, SendDriver
+from altkv.transfer.protocol.allocator import StagingAllocator
+from altkv.transfer.protocol.claims import Claim
+from altkv.transfer.protocol.leases import Offer
+from altkv.transfer.protocol.links import Address, Closed
+from altkv.transfer.protocol.messages import FEATURES, StagingInfo
+from altkv.transfer.protocol.ranks import RankInfo
+from altkv.transfer.protocol.requests import Request
+
+TOKEN_BYTES, SECONDS = 512, 4
+STAGING = 8 * TOKEN_BYTES
+END = Closed(altkv.TransferError("closed", cause="disconnected"))
+NO_DIGEST = altkv.Identity("")
+
+
+def engine(name, tp=1):
+    return tuple(Address(name, rank) for rank in range(tp))
+
+
+ENGINES = [engine("a"), engine("b", 2)]
+
+
+def info(tp=1, rank=0, *, model=None, features=FEATURES, staging=STAGING, **shape):
+    sections = sections_of(oracle.spec(tp=tp, **shape))
+    return RankInfo(model or altkv.Identity("m"), sections, rank, (b"",), staging, False, features)
+
+
+def tables(count):
+    where = {"section": info().sections[0], "rank": 0, "num_blocks": count}
+    return {0: read_table("", range(count), range(count), **where, written=True, with_tail=True)}
+
+
+@dataclass
+class Kernel:
+    run: object
+    finished: bool = False
+
+    def done(self):
+        return self.finished
+
+    def checksum(self):
+        return 0
+
+
+class Gpu:
+    """Stands for a rank's `Staging`. A token's value names its request, first head and position."""
+
+    def __init__(self):
+        self.memory, self.kernels = {}, deque()
+        self.futures, self.caches = {}, {}  # by the request's seed
+
+    def pack(self, chunk_format, extent, slots, *, seed, first):
+        def run():
+            assert not self.futures[seed].done(), "packed from blocks that were reused"
+            for place, token in zip(extent.tokens, slots.tokens, strict=True):
+                value = seed, chunk_format.overlap.shard.heads.start, token
+                self.memory[place * extent.token_bytes] = value
+
+        return self._launch(run)
+
+    def unpack(self, chunk_format, extent, slots, *, seed, first):
+        def run():
+            assert not self.futures[seed].done(), "unpacked into blocks that were reused"
+            for place, token in zip(extent.tokens, slots.tokens, strict=True):
+                value = self.memory.pop(place * extent.token_bytes)
+                self.caches[seed][chunk_format.overlap.shard.heads.start, token] = value
+
+        return self._launch(run)
+
+    def clear(self, places):
+        return self._launch(lambda: None)
+
+    def warm(self, formats, *, packing):
+        pass
+
+    def run_one(self):
+        if not self.kernels:
+            return False
+        kernel = self.kernels.popleft()
+        kernel.run()
+        kernel.finished = True
+        return True
+
+    def _launch(self, run):
+        self.kernels.append(Kernel(run))
+        return self.kernels[-1]
+
+
+@dataclass(eq=False)
+class Write:
+    peer: int
+    target: "Agent"
+    values: dict  # by offset in the receiver's staging
+    state: str = "under way"
+    direct_until: float = -1  # a copy between GPUs needs no agent, but ends soon after its process
+
+    def landed(self):
+        if self.state == "failed":
+            raise altkv.TransferError("the write failed", cause="disconnected")
+        return self.state == "landed"
+
+    def release(self):
+        pass
+
+
+class Agent:
+    def __init__(self, world, gpu):
+        self.world, self.gpu, self.targets, self.open = world, gpu, {}, True
+        world.agents.append(self)
+
+    def describe(self):
+        return StagingInfo(b"", self.world.agents.index(self), None)
+
+    def connect(self, peer, staging):
+        if staging.address >= len(self.world.agents):
+            raise altkv.AltKVError("there is no such agent")
+        self.targets[peer] = self.world.agents[staging.address]
+
+    def forget(self, peer):
+        self.targets.pop(peer, None)
+
+    def write(self, extent, peer, offset):
+        assert self.open
+        places = range(extent.start, extent.stop, extent.token_bytes)
+        values = {offset + place - extent.start: self.gpu.memory.pop(place) for place in places}
+        self.world.writes.append(Write(peer, self.targets[peer], values))
+        return self.world.writes[-1]
+
+    def progress(self):
+        assert self.open
+
+    def close(self):
+        self.open = False
+
+
+@dataclass
+class Link:
+    """What is on its way in each direction."""
+
+    host: "Host"
+    there: list = field(default_factory=list)
+    back: list = field(default_factory=list)
+    dropped: bool = False  # by the sender
+
+
+class Host:
+    """A sender rank, and its end of the links."""
+
+    def __init__(self, world, info):
+        self.world, self.info, self.gpu, self.offers = world, info, Gpu(), {}
+        self.allocator = StagingAllocator(info.staging_bytes)
+        limits = {"pack_seconds": 2 * SECONDS, "write_seconds": SECONDS}
+        path = StagedSendPath(self.gpu, lambda: Agent(world, self.gpu), world.clock, **limits)
+        self.driver = SendDriver(info, self, path, self.allocator, world.clock, SECONDS)
+
+    def send(self, number, message):
+        if not self.world.links[number].dropped:
+            self.world.links[number].back.append(message)
+
+    def drop(self, number):
+        self.send(number, END)
+        self.world.links[number].dropped = True
+
+    def flush(self):
+        pass
+
+    def work(self):
+        ran = self.gpu.run_one()
+        return self.driver.advance() is Activity.WORKED or ran
+
+
+class World:
+    """One receiver rank, its end of the links, and everything at the far end of them."""
+
+    def __init__(self, engines=ENGINES, *, senders=None, receiver=None, **common):
+        self.now, self.links, self.agents, self.writes, self.requests = 0.0, [], [], [], []
+        self.hosts = {
+            address: Host(self, info(len(ranks), rank, **common, **senders or {}))
+            for ranks in engines
+            for rank, address in enumerate(ranks)
+        }
+        own = info(**common, **receiver or {})
+        self.gpu, self.allocator = Gpu(), StagingAllocator(own.staging_bytes)
+        path = StagedReceivePath(self.gpu, lambda: Agent(self, self.gpu), self.clock)
+        self.driver = ReceiveDriver(own, self, path, self.allocator, self.clock, SECONDS)
+        self.state = self.driver.state
+
+    def clock(self):
+        return self.now
+
+    def connect(self, address):
+        self.links.append(Link(self.hosts[address]))
+        return len(self.links) - 1
+
+    def send(self, number, message):
+        self.links[number].there.append(message)
+
+    def hang_up(self, number):
+        self.send(number, END)
+
+    drop = hang_up
+
+    def offer(self, ticket, senders, count, digest=NO_DIGEST):
+        futures = []
+        for host in (self.hosts[address] for address in senders):
+            offer = host.offers[ticket] = Offer(tables(count), count, digest, (b"",), Future())
+            host.gpu.futures[seed_of(ticket)] = offer.future
+            host.driver.state.offer(ticket, offer, self.now)
+            futures.append(offer.future)
+        return futures
+
+    def receive(self, ticket, senders, count, digest=NO_DIGEST):
+        """Each request has a cache of its own."""
+        own = {0: tables(count)[0]._replace(tail=tables(0)[0].tail)}
+        request = Request(Claim(ticket, senders), digest, range(count), own, Future())
+        self.requests.append(request)
+        self.gpu.futures[seed_of(ticket)] = request.future
+        self.gpu.caches[seed_of(ticket)] = {}
+        self.state.start(request, self.now)
+        return request
+
+    def move(self, ticket, senders, count):
+        self.offer(ticket, senders, count)
+        request = self.receive(ticket, senders, count)
+        self.run_dry()
+        self.assert_exact(request)
+        return request.future.result(0)
+
+    def received(self, request):
+        return self.gpu.caches[seed_of(request.claim.ticket)]
+
+    def assert_exact(self, request):
+        seed, infos = seed_of(request.claim.ticket), (self.hosts[a] for a in request.claim.senders)
+        heads = {host.info.spec.heads(host.info.rank).start for host in infos}
+        places = [(head, token) for head in heads for token in request.tokens]
+        assert self.received(request) == {place: (seed, *place) for place in places}
+
+    def to_sender(self, number, event):
+        if not self.links[number].dropped:
+            self.links[number].host.driver.handle(number, event)
+
+    def to_receiver(self, number, event):
+        self.driver.handle(number, event)
+
+    def land(self, write):
+        self.writes.remove(write)
+        if not (write.target.open or self.now < write.direct_until):
+            write.state = "failed"
+            return
+        peer = self.state.peers.by_number.get(write.peer)
+        granted = peer.extents.values() if peer else ()
+        for offset in write.values:
+            assert any(e.start <= offset < e.stop for e in granted), "a write landed too late"
+        self.gpu.memory.update(write.values)
+        if write.state == "under way":
+            write.state = "landed"
+
+    def kill(self, address, *, same_host):
+        """The sender starts again at once. What it had begun to write is still on its way."""
+        old = self.hosts[address]
+        for number, link in enumerate(self.links):
+            if link.host is old and not link.dropped:
+                old.drop(number)
+                for write in self.writes:
+                    if write.peer == number and same_host:
+                        write.direct_until = self.now + LAST_COPY_SECONDS
+        for agent in self.agents:
+            agent.open &= agent.gpu is not old.gpu
+        self.hosts[address] = Host(self, old.info)
+
+    def tick(self, seconds):
+        self.now += seconds
+        self.driver.tick()
+        for host in self.hosts.values():
+            host.driver.tick()
+
+    def step(self, *, landing=True):
+        """One round in which nothing goes wrong. Returns whether anything happened."""
+        happened = False
+        for number, link in enumerate(self.links):
+            for queue, deliver in ((link.there, self.to_sender), (link.back, self.to_receiver)):
+                if queue:
+                    happened = True
+                    deliver(number, queue.pop(0))
+        if landing and self.writes:
+            happened = True
+            self.land(self.writes[0])
+        happened |= self.gpu.run_one()
+        happened |= self.driver.advance() is Activity.WORKED
+        return any([happened, *(host.work() for host in self.hosts.values())])
+
+    def run_dry(self, **options):
+        while self.step(**options):
+            pass
+
+    def assert_nothing_is_left(self):
+        assert all(request.future.done() for request in self.requests)
+        assert self.allocator.used == 0
+        for host in self.hosts.values():
+            assert all(offer.future.done() for offer in host.offers.values())
+            assert host.allocator.used == 0
+        assert sum(agent.open for agent in self.agents) == 1 + len(self.hosts)
