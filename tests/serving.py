@@ -94,7 +94,7 @@ def start_gpt2(
     port=0,
 ):
     """Start a CPU engine with a secret and `spoiling_connector`, whose flag is `folder/spoil`."""
-    side = parse_side("decode", shape, find_model(GPT2))
+    side = parse_side("decode", shape, find_model(GPT2).at_full_precision())
     connector = {
         "kv_connector": "AltKVConnector",
         "kv_connector_module_path": "spoiling_connector",

@@ -1,6 +1,6 @@
 """The options and output of the commands that take a model and two sides.
 
-Their work is in the modules named after them. Those that need torch load only when they run.
+`deploy` and `harness` do their work. What needs torch is loaded only when it runs.
 """
 
 from typing import Annotated
@@ -21,12 +21,13 @@ from altkv.cli.options import (
     choose_device,
     device_option,
     number_option,
-    read_sides,
 )
 from altkv.cli.output import FAILED, show_json, show_progress, show_result
 from altkv.cli.plan_text import show_plan
 from altkv.core.validate import counted
+from altkv.deploy.models import find_model
 from altkv.deploy.plan import run_plan
+from altkv.deploy.sides import parse_sides
 
 DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
 
@@ -46,7 +47,7 @@ def plan(
 
     Example: altkv plan --model llama-3-70b --prefill tp=2 --decode tp=8,block=64
     """
-    _, sides = read_sides(model, prefill, decode)
+    sides = parse_sides(find_model(model), prefill, decode)
     result = run_plan(sides, tokens, device.value)
     if plot:
         from altkv.cli.plan_plot import save_plan
@@ -70,7 +71,7 @@ def transfer(
 
     Example: altkv transfer --model llama-3-8b --decode tp=2,layout=NHD,block=64
     """
-    found, sides = read_sides(model, prefill, decode)
+    sides = parse_sides(find_model(model), prefill, decode)
     from altkv.harness.ranks.transfer import run_transfer
 
     with show_progress() as progress:
@@ -82,7 +83,7 @@ def transfer(
     show_result(
         result,
         as_json,
-        found,
+        sides[0].model,
         sides,
         moved=f"{counted(tokens, 'token')}, {moved} ({speed}/s, {route})",
         staging=f"{result.staging_bytes >> 20} MiB a rank",
@@ -107,14 +108,19 @@ def generate(
 
     Example: altkv generate --prefill tp=2,layout=NHD,block=32 --decode tp=3
     """
-    found, sides = read_sides(model, prefill, decode)
+    sides = parse_sides(find_model(model).at_full_precision(), prefill, decode)
     from altkv.harness.generate import run_generate
 
     chosen = choose_device(device, gpus_wanted=sum(side.spec.ranks for side in sides))
     with show_progress() as progress:
         progress(f"Starting two vLLM engines on the {'CPU' if chosen == 'cpu' else 'GPU'}")
         result = run_generate(
-            found, sides, prompt=prompt, max_tokens=max_tokens, device=chosen, progress=progress
+            sides[0].model,
+            sides,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            device=chosen,
+            progress=progress,
         )
     moved = f"{counted(result.prompt_tokens, 'token')}, {decimal(result.bytes_transferred)}"
-    show_result(result, as_json, found, sides, moved=moved, text=prompt + result.text)
+    show_result(result, as_json, sides[0].model, sides, moved=moved, text=prompt + result.text)

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from altkv.core.validate import check_int, choose, whole_number
-from altkv.deploy.configs import Model
-from altkv.deploy.models import PRESETS, find_model
-from altkv.deploy.sides import KEYS, Side, parse_side
+from altkv.deploy.models import PRESETS
+from altkv.deploy.sides import KEYS
 from altkv.harness.plots import plot_path
 
 MAX_OPTION_TOKENS = 1 << 24
@@ -61,15 +60,6 @@ Plot = Annotated[
     typer.Option(metavar="FILE", help="Also save a picture: .png, .svg or .pdf.", parser=plot_path),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-def read_sides(name: str, prefill: SideText, decode: SideText) -> tuple[Model, tuple[Side, Side]]:
-    """Return the model and the two sides that the options name, or raise `AltKVError`."""
-    model = find_model(name)
-    return model, (
-        parse_side("prefill", ",".join(prefill or ()), model),
-        parse_side("decode", ",".join(decode or ()), model),
-    )
 
 
 def choose_device(device: Device, *, gpus_wanted: int) -> str:

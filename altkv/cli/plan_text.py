@@ -8,8 +8,8 @@ from rich.table import Table
 
 from altkv.cli.output import heading, plain, show_rows, show_table, stdout
 from altkv.core.validate import counted
-from altkv.deploy.nixl_connector import VLLM_SERIES, Verdict
-from altkv.deploy.plan import PieceRow, Result
+from altkv.deploy.nixl_connector import VLLM_SERIES, NixlVerdict
+from altkv.deploy.plan import DeploymentPlan, PieceRow
 from altkv.deploy.serve import ROUTER_COMMAND
 from altkv.deploy.sides import Side
 
@@ -18,7 +18,9 @@ BAR_WIDTH = 16
 MAX_RANGES = 2
 
 
-def show_plan(result: Result, sides: tuple[Side, Side], num_tokens: int, device: str) -> None:
+def show_plan(
+    result: DeploymentPlan, sides: tuple[Side, Side], num_tokens: int, device: str
+) -> None:
     show_rows(heading(sides[0].model, sides))
     stdout.print()
     show_table(_table(result.pieces[:MAX_PIECES]))
@@ -95,7 +97,7 @@ def _tokens(piece: PieceRow) -> str:
     return whole if tokens.count > tokens.last - tokens.first else f"{tokens.count:,} of {whole}"
 
 
-def _wire(result: Result) -> str:
+def _wire(result: DeploymentPlan) -> str:
     if not (pieces := result.pieces):
         return "nothing"
     formats = ", ".join(dict.fromkeys(f"{m.wire_dtype} in {m.wire_layout}" for m in pieces))
@@ -103,7 +105,7 @@ def _wire(result: Result) -> str:
     return f"{formats}: {counted(result.chunks, 'chunk')} of up to {decimal(longest)}"
 
 
-def _direct(result: Result) -> str:
+def _direct(result: DeploymentPlan) -> str:
     if result.descriptors is None:
         return "impossible: descriptors between live caches cannot change the dtype"
     each = decimal(result.bytes_transferred // max(1, result.descriptors))
@@ -111,7 +113,7 @@ def _direct(result: Result) -> str:
     return f"would take {descriptors} of about {each}, in a shuffled pool"
 
 
-def _verdict(verdict: Verdict) -> str:
+def _verdict(verdict: NixlVerdict) -> str:
     word = {True: "accepts", False: "refuses", None: "may refuse"}[verdict.accepted]
     opening = f"{VLLM_SERIES}'s NixlConnector {word} this pair{':' if verdict.reasons else ''}"
     return "\n".join([opening, *(f"- {reason}" for reason in verdict.reasons)])

@@ -1,6 +1,6 @@
-"""What a transfer straight between two live caches would take: a descriptor for each run of bytes
-that is contiguous on both sides. Pure Python.
+"""Count the descriptors that a transfer straight between two live caches would take.
 
+It would need one for each run of bytes that is contiguous on both sides.
 Runs are counted, never listed. They are those of a shuffled pool, in which no two of a request's
 blocks are neighbours, and the last block goes whole.
 """
@@ -30,28 +30,35 @@ class _Dimension(NamedTuple):
 
 
 def count_descriptors(overlap: Overlap, sender: int, receiver: int, tokens: range) -> int | None:
-    """For one lane of a request. None if the dtypes differ, as a descriptor cannot convert."""
+    """Return the descriptors for a request's `tokens` in the overlap of two ranks.
+
+    If the dtypes differ it is None, as a descriptor cannot convert.
+    """
     src, dst = overlap.match.src.spec, overlap.match.dst.spec
     if src.dtype != dst.dtype:
         return None
-    total, holders = 0, ((src, sender % src.dcp), (dst, receiver % dst.dcp))
-    for ours, theirs, kv in _parts(_dense(src, sender), _dense(dst, receiver)):
-        a, b = ours.strides, theirs.strides
-        steps = [p.offsets[1] - p.offsets[0] if p.offsets[1:] else 0 for p in (ours, theirs)]
-        fixed = [
-            *kv,
-            _Dimension(steps[0], steps[1], len(overlap.shard.layers)),
-            *_dimensions(a.head, b.head, len(overlap.shard.heads)),
-            *_dimensions(a.channel, b.channel, a.channel.size),
+    holders = ((src, sender % src.dcp), (dst, receiver % dst.dcp))
+    total = 0
+    for src_part, dst_part, key_and_value in _parts(_dense(src, sender), _dense(dst, receiver)):
+        src_axes, dst_axes = src_part.strides, dst_part.strides
+        within_token = [
+            *key_and_value,
+            _Dimension(_layer_stride(src_part), _layer_stride(dst_part), len(overlap.shard.layers)),
+            *_dimensions(src_axes.head, dst_axes.head, len(overlap.shard.heads)),
+            *_dimensions(src_axes.channel, dst_axes.channel, src_axes.channel.size),
         ]
         # Where only one side splits its tokens into runs, no stretch is longer than one of those.
-        alike = a.token.run == b.token.run
-        units = tuple(t.size if alike else t.run or t.size for t in (a.token, b.token))
-        for length, count in _stretches(
-            holders, units, overlap.stripes, overlap.span(tokens)
-        ).items():
-            total += count * _runs([*fixed, *_dimensions(a.token, b.token, length)])
+        token_axes = src_axes.token, dst_axes.token
+        alike = src_axes.token.run == dst_axes.token.run
+        units = tuple(axis.size if alike else axis.run or axis.size for axis in token_axes)
+        stretches = _stretches(holders, units, overlap.stripes, overlap.span(tokens))
+        for length, count in stretches.items():
+            total += count * _runs([*within_token, *_dimensions(*token_axes, length)])
     return total
+
+
+def _layer_stride(part: Part) -> int:
+    return part.offsets[1] - part.offsets[0] if len(part.offsets) > 1 else 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,10 +76,12 @@ def _parts(
         yield src[0], dst[0], [_Dimension(gaps[0], gaps[1], 2)]
     elif all(axis == Axis(gap, 1) for axis, gap in zip(channels, gaps, strict=True)):
         row = Axis(sum(part.strides.channel.size for part in src), 1)  # K's channels and then V's
-        ours, theirs = (Part(p.offsets, replace(p.strides, channel=row)) for p in (src[0], dst[0]))
-        yield ours, theirs, []
+        src_rows = Part(src[0].offsets, replace(src[0].strides, channel=row))
+        dst_rows = Part(dst[0].offsets, replace(dst[0].strides, channel=row))
+        yield src_rows, dst_rows, []
     else:
-        yield from ((ours, theirs, []) for ours, theirs in zip(src, dst, strict=True))
+        for src_part, dst_part in zip(src, dst, strict=True):
+            yield src_part, dst_part, []
 
 
 def _dimensions(src: Axis, dst: Axis, size: int) -> list[_Dimension]:
@@ -91,18 +100,28 @@ def _runs(dimensions: Sequence[_Dimension]) -> int:
         outer //= size
         if (src, dst) == (src_end, dst_end):
             runs -= (size - 1) * outer
-        src_end, dst_end = src_end + (size - 1) * src, dst_end + (size - 1) * dst
+        src_end += (size - 1) * src
+        dst_end += (size - 1) * dst
     return runs
 
 
-@functools.lru_cache(maxsize=256)  # many lanes differ only in their heads and layers
+@functools.lru_cache(maxsize=256)  # many overlaps differ only in their heads and layers
 def _stretches(
     holders: tuple[tuple[CacheSpec, int], ...],
     units: tuple[int, ...],
     stripes: Stripes,
     span: range,
 ) -> Counter[int]:
-    """By length, the stretches of tokens that are consecutive within a unit on both sides."""
+    """Count by length the stretches of tokens that are consecutive within a unit on both sides.
+
+    The pattern repeats, so only one period of it is walked.
+
+    Args:
+        holders: Each side's spec, and its rank's place among those that deal out the tokens.
+        units: The slots of each side's block, or of a run within it.
+        stripes: The tokens that both ranks hold.
+        span: Which of those move, by their ordinals.
+    """
     runs = [spec.interleave for spec, _ in holders if spec.dcp > 1]
     period = math.lcm(*units, *runs) * math.lcm(*(spec.dcp for spec, _ in holders))
     each = len(stripes.ordinals(range(period)))
@@ -110,7 +129,8 @@ def _stretches(
     positions = stripes.positions(range(span.start, span.start + each))
 
     starts: list[int] = []
-    ordinal, expected = 0, [-1, -1]  # the slots that would continue the stretch
+    ordinal = 0
+    expected = [-1, -1]  # the slots that would continue the stretch
     while ordinal < each:
         position = positions[ordinal]
         slots = [local_range(spec, rank, range(position)).stop for spec, rank in holders]
@@ -121,8 +141,9 @@ def _stretches(
             starts.append(ordinal)
         places += [(position, run) for run in runs]
         step = min(size - index % size for index, size in places)
-        ordinal, expected = ordinal + step, [slot + step for slot in slots]
+        ordinal += step
+        expected = [slot + step for slot in slots]
     lengths: Counter[int] = Counter()
     for start, stop in itertools.pairwise([*starts, min(ordinal, each)]):
-        lengths[stop - start] += periods + (start < rest)
+        lengths[stop - start] += periods + 1 if start < rest else periods
     return lengths

@@ -1,27 +1,39 @@
-"""Find a model's cache geometry: a preset, a Hugging Face name, a folder or a `config.json`."""
+"""Find a model: a preset, a Hugging Face name, a folder or a `config.json`."""
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from altkv.core.validate import folded, nearest, suggest
-from altkv.deploy.configs import Attention, Layer, Model, Recurrent, read_config
+from altkv.deploy.configs import Attention, Layer, Model, Needs, Recurrent, read_config
 from altkv.errors import AltKVError
 
 _GQA = Attention(8, 128)
-_GEMMA = (*[Attention(16, 128, window=1024)] * 5, Attention(16, 128)) * 11
+_LATENT = Attention(1, 576, v_head_dim=0)
+_GEMMA = tuple(Attention(16, 128, window=1024 if n % 6 else None) for n in range(1, 63))
 _MAMBA = Recurrent(((128, 64), (8, 128), (8, 128)), 3, 128, 64 * 128, "float32")
 _LETTERS: dict[str, Layer] = {"M": _MAMBA, "*": _GQA, "-": None}
 _NEMOTRON = tuple(map(_LETTERS.get, "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"))
 
+
+def _preset(name: str, heads: int, layers: tuple[Layer, ...], context: int, **needs: Any) -> Model:
+    return Model(name, heads, "bfloat16", layers, context=context, needs=Needs(**needs))
+
+
+# The one table of real models' shapes, for the commands, the benchmarks and the tests.
 PRESETS = {
-    "llama-3-8b": Model("meta-llama/Meta-Llama-3-8B", 32, "bfloat16", (_GQA,) * 32),
-    "llama-3-70b": Model("meta-llama/Meta-Llama-3-70B", 64, "bfloat16", (_GQA,) * 80),
-    "qwen3-0.6b": Model("Qwen/Qwen3-0.6B", 16, "bfloat16", (_GQA,) * 28),
-    "gemma-3-27b": Model("google/gemma-3-27b-it", 32, "bfloat16", _GEMMA[:62]),
-    "deepseek-v3": Model("deepseek-ai/DeepSeek-V3", 128, "bfloat16", (Attention(1, 576, 0),) * 61),
-    "nemotron-h-8b": Model("nvidia/Nemotron-H-8B-Base-8K", 32, "bfloat16", _NEMOTRON),
+    "llama-3-8b": _preset("meta-llama/Meta-Llama-3-8B", 32, (_GQA,) * 32, 8192),
+    "llama-3-70b": _preset("meta-llama/Meta-Llama-3-70B", 64, (_GQA,) * 80, 8192),
+    "qwen3-0.6b": _preset("Qwen/Qwen3-0.6B", 16, (_GQA,) * 28, 40_960),
+    "gemma-3-27b": _preset(
+        "google/gemma-3-27b-it", 32, _GEMMA, 131_072, multimodal=True, wide_range=True
+    ),
+    "deepseek-v3": _preset(
+        "deepseek-ai/DeepSeek-V3", 128, (_LATENT,) * 61, 163_840, gpu_for="quantised weights"
+    ),
+    "nemotron-h-8b": _preset("nvidia/Nemotron-H-8B-Base-8K", 32, _NEMOTRON, 8192),
 }
 SHORT_NAMES = {"gemma-3": "gemma-3-27b", "nemotron-h": "nemotron-h-8b"}
 # A preset's full name needs no download either, and most of these models are gated.
@@ -33,6 +45,7 @@ _SPELLINGS = {
         *SHORT_NAMES.items(),
     ]
 }
+QUANTISATION_FILE = "hf_quant_config.json"  # where older ModelOpt checkpoints describe themselves
 MAX_CONFIG_BYTES = 1 << 24  # far more than any config, and far less than weights given by mistake
 
 
@@ -54,23 +67,43 @@ def spec_fields(preset: str) -> dict[str, Any]:
 
 
 def find_model(name: str) -> Model:
-    """A preset spelt exactly comes first, then a path, a preset spelt loosely, and the hub."""
+    """Return the model that a user means.
+
+    Args:
+        name: In order of precedence: a preset spelt exactly, a folder or a config file, a preset
+            spelt loosely, or a name on the Hugging Face hub. Only configs are downloaded.
+
+    Raises:
+        AltKVError: There is no such model, or altkv cannot work out its caches.
+    """
     if name in PRESETS:
         return PRESETS[name]
-    name = name if os.path.exists(name) else name.strip()
-    if name and os.path.exists(path := Path(os.path.abspath(os.path.expanduser(name)))):
+    if not os.path.exists(name):
+        name = name.strip()
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if name and os.path.exists(path):
         file = path / "config.json" if path.is_dir() else path
-        name = str(file.parent)
-    elif preset := _SPELLINGS.get(folded(name)):
-        return preset
-    else:
-        file = _download_config(name)
+        beside = file.with_name(QUANTISATION_FILE)
+        return _read_model(str(file.parent), file, lambda: beside if beside.exists() else None)
+    if folded(name) in _SPELLINGS:
+        return _SPELLINGS[folded(name)]
+    return _read_model(name, _download_config(name), lambda: _download_quantisation(name))
+
+
+def _read_model(name: str, file: Path, find_quantisation: Callable[[], Path | None]) -> Model:
+    def quantisation() -> Any:
+        try:
+            path = find_quantisation()
+            return path and _read_json(path)
+        except AltKVError as error:
+            raise error.blaming(QUANTISATION_FILE) from None
+
     try:
-        return read_config(name, _read_json(file))
+        return read_config(name, _read_json(file), quantisation)
     except AltKVError as error:
         raise error.blaming(str(file)) from None
     except OSError as error:
-        raise AltKVError(f"cannot read {str(file)!r}: {error.strerror}") from None
+        raise AltKVError(f"cannot read {str(error.filename or file)!r}: {error.strerror}") from None
 
 
 def _read_json(file: Path) -> Any:
@@ -85,11 +118,13 @@ def _read_json(file: Path) -> Any:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    """A JSON object, in which a repeated key must have one value."""
+    values: dict[str, Any] = {}
     for key, value in pairs:
-        if (first := found.setdefault(key, value)) is not value and first != value:
+        first = values.setdefault(key, value)
+        if first is not value and first != value:
             raise AltKVError(f"{key!r:.80} is both {first!r:.80} and {value!r:.80}: keep one")
-    return found
+    return values
 
 
 def _download_config(name: str) -> Path:
@@ -113,4 +148,19 @@ def _download_config(name: str) -> Path:
         raise AltKVError(
             f"{unknown}, and its config could not be fetched from Hugging Face "
             f"({type(error).__name__}){suggest(name, PRESETS)}"
+        ) from None
+
+
+def _download_quantisation(name: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, QUANTISATION_FILE))
+    except EntryNotFoundError:  # offline too, when vLLM would not find it either
+        return None
+    except Exception as error:
+        raise AltKVError(
+            f"could not learn from Hugging Face whether the model has one ({type(error).__name__})"
+            ": give the path of its config.json"
         ) from None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.deploy.configs import Attention, Model
+from altkv.deploy.configs import Model
 from altkv.deploy.sides import Side
 
 VLLM_SERIES = "0.35"  # whose rules these are
@@ -16,43 +16,47 @@ SPLITTABLE = ("LBHNC", "BLHNC")  # in these, some of a block's heads are one run
 
 
 @dataclass(frozen=True)
-class Verdict:
+class NixlVerdict:
+    """Whether `NixlConnector` would accept a pair, and if that is not sure, why."""
+
     accepted: bool | None  # None if it depends on what vLLM decides as it starts
     reasons: list[str]
 
 
 @dataclass(frozen=True)
-class _Traits:
+class _ModelTraits:
     mla: bool
     recurrent: bool
     hybrid: bool  # it has layers other than full attention
     kv_heads: int
 
     @classmethod
-    def of(cls, model: Model) -> "_Traits":
-        attention = [kind for kind in model.groups if isinstance(kind, Attention)]
+    def of(cls, model: Model) -> "_ModelTraits":
+        attention = model.attention
         return cls(
-            mla=any(kind.v_head_dim == 0 for kind in attention),
+            mla=any(cache.latent for cache in attention),
             recurrent=model.recurrent,
-            hybrid=model.recurrent or any(kind.window for kind in attention),
-            kv_heads=max((kind.kv_heads for kind in attention), default=1),
+            hybrid=model.recurrent or any(cache.window for cache in attention),
+            kv_heads=max((cache.kv_heads for cache in attention), default=1),
         )
 
 
-def judge(prefill: Side, decode: Side) -> Verdict:
-    model = _Traits.of(prefill.model)
+def judge(prefill: Side, decode: Side) -> NixlVerdict:
+    """Return what `NixlConnector` would make of these two sides of one model."""
+    model = _ModelTraits.of(prefill.model)
     reasons = [*_at_start(model, prefill), *_at_start(model, decode)]
-    if reasons := list(dict.fromkeys([*reasons, *_in_handshake(model, prefill, decode)])):
-        return Verdict(False, reasons)
+    reasons += _in_handshake(model, prefill, decode)
+    if reasons:
+        return NixlVerdict(False, list(dict.fromkeys(reasons)))
     shapes = {(side.tp, side.block, side.kernel_block) for side in (prefill, decode)}
     if model.recurrent and len(shapes) > 1:
-        return Verdict(
+        return NixlVerdict(
             None, ["vLLM enlarges each side's blocks to hold a state, and they must fit"]
         )
-    return Verdict(True, [])
+    return NixlVerdict(True, [])
 
 
-def _at_start(model: _Traits, side: Side) -> Iterator[str]:
+def _at_start(model: _ModelTraits, side: Side) -> Iterator[str]:
     if side.layout not in VLLM_LAYOUTS:
         yield f"vLLM has no layout {side.layout}"
     if model.recurrent and side.conv != "DN":
@@ -67,16 +71,21 @@ def _at_start(model: _Traits, side: Side) -> Iterator[str]:
         yield f"it needs dcp to be 1 or equal to tp, and {side.role} has {side.dcp} and {side.tp}"
 
 
-def _in_handshake(model: _Traits, prefill: Side, decode: Side) -> Iterator[str]:
+def _in_handshake(model: _ModelTraits, prefill: Side, decode: Side) -> Iterator[str]:
     if prefill.dtype != decode.dtype:
         yield f"it cannot convert {prefill.dtype} to {decode.dtype}"
     for key in ("tp", "dcp"):
         low, high = sorted((getattr(prefill, key), getattr(decode, key)))
         if high % low:
             yield f"it needs one {key} to divide the other, and {low} does not divide {high}"
-    sent, kept = (side.kernel_block or side.block for side in (prefill, decode))
-    if kept % sent and not model.recurrent:
-        yield f"it needs decode's block, {kept}, to be a multiple of prefill's, {sent}"
+    prefill_block = prefill.kernel_block or prefill.block
+    decode_block = decode.kernel_block or decode.block
+    blocks_differ = prefill_block != decode_block
+    if decode_block % prefill_block and not model.recurrent:
+        yield (
+            f"it needs decode's block, {decode_block}, "
+            f"to be a multiple of prefill's, {prefill_block}"
+        )
     dcp = max(prefill.dcp, decode.dcp) > 1
     if dcp and prefill.block != decode.block:
         yield "with DCP it needs equal blocks"
@@ -84,17 +93,18 @@ def _in_handshake(model: _Traits, prefill: Side, decode: Side) -> Iterator[str]:
     if prefill.pp > 1 and (dcp or any(blocks_first)):
         yield "it has pipeline parallelism only without DCP, and with layers outermost"
     if not model.mla:
-        yield from _of_heads(model, prefill, decode, blocks_differ=sent != kept)
-    elif blocks_first[1] and not (blocks_first[0] and sent == kept):
+        yield from _of_heads(model, prefill, decode, blocks_differ=blocks_differ)
+    elif blocks_first[1] and (blocks_differ or not blocks_first[0]):
         yield "with blocks outermost on decode, it needs the same on prefill, and equal blocks"
 
 
-def _of_heads(model: _Traits, prefill: Side, decode: Side, *, blocks_differ: bool) -> Iterator[str]:
+def _of_heads(
+    model: _ModelTraits, prefill: Side, decode: Side, *, blocks_differ: bool
+) -> Iterator[str]:
     if prefill.layout != decode.layout:
         opt_in = (prefill.layout, decode.layout) == ("LBHNC", "LBNHC") and not model.hybrid
-        yield f"it needs one layout, not {prefill.layout} and {decode.layout}" + (
-            ", or its enable_permute_local_kv" if opt_in else ""
-        )
+        remedy = ", or its enable_permute_local_kv" if opt_in else ""
+        yield f"it needs one layout, not {prefill.layout} and {decode.layout}{remedy}"
     replicated = prefill.tp > model.kv_heads
     splits = prefill.tp != decode.tp and not replicated
     if splits and prefill.layout == decode.layout and decode.layout not in SPLITTABLE:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from altkv.core.chunks import chunk_formats
 from altkv.core.groups import sections_of
 from altkv.core.plan import match_sections, plan_transfer
+from altkv.core.validate import cdiv
 from altkv.deploy.descriptors import count_descriptors
-from altkv.deploy.nixl_connector import Verdict, judge
-from altkv.deploy.serve import serve_command, side_problems
+from altkv.deploy.nixl_connector import NixlVerdict, judge
+from altkv.deploy.serve import on_device, serve_command, side_problems
 from altkv.deploy.sides import Side, staging_bytes
 from altkv.errors import AltKVError
 
@@ -17,8 +18,8 @@ MAX_PAIRS = 1 << 14  # of a prefill rank and a decode rank
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """Under DCP, a piece has only some of those between its first and its last."""
+class TokenSpan:
+    """A piece's tokens. Under DCP it has only some of those between its first and its last."""
 
     first: int
     last: int
@@ -35,17 +36,17 @@ class PieceRow:
     heads: tuple[int, ...]
     model_heads: int
     state: bool  # if so, its tokens are the rows of a recurrent state
-    tokens: Tokens
+    tokens: TokenSpan
     bytes: int
     wire_dtype: str
     wire_layout: str
     chunk_tokens: int
     chunks: int  # the fewest: ranks that compete for a pool get shorter ones
-    descriptors: int | None
+    descriptors: int | None  # of a direct transfer; None if the dtypes differ
 
 
 @dataclass(frozen=True)
-class Serve:
+class ServeCommand:
     """The command that starts a side, or why there is none."""
 
     command: str | None
@@ -53,34 +54,51 @@ class Serve:
 
 
 @dataclass(frozen=True)
-class Result:
+class DeploymentPlan:
+    """What `altkv plan` shows. Its fields, and those of its parts, are the keys of `--json`."""
+
     bytes_transferred: int
     chunks: int
     staging_bytes: int
     descriptors: int | None
-    nixl_connector: Verdict
-    serve: dict[str, Serve]
+    nixl_connector: NixlVerdict
+    serve: dict[str, ServeCommand]
     pieces: list[PieceRow]
 
 
-def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Result:
+def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> DeploymentPlan:
+    """Plan a request of `num_tokens` from prefill's side to decode's, on "cuda" or "cpu".
+
+    Raises:
+        AltKVError: No cache can move between these sides, or they have too many ranks.
+    """
+    sides = on_device(sides[0], device), on_device(sides[1], device)
     prefill, decode = sides
-    if (pairs := prefill.spec.ranks * decode.spec.ranks) > MAX_PAIRS:
+    pairs = prefill.spec.ranks * decode.spec.ranks
+    if pairs > MAX_PAIRS:
         raise AltKVError(
             f"that is {pairs:,} pairs of ranks, and the limit is {MAX_PAIRS:,}: lower tp or pp"
         )
     staging = staging_bytes(sides, device)
     pieces = list(_pieces(sides, range(num_tokens), staging))
-    counts = [piece.descriptors for piece in pieces if piece.descriptors is not None]
-    serve = {side.role: _serve(side, sides, device) for side in sides}
+    descriptors = [piece.descriptors for piece in pieces if piece.descriptors is not None]
+
+    serve = {}
+    for side in sides:
+        problems = list(side_problems(side, device))
+        command = None if problems else serve_command(side, sides, device, num_tokens)
+        serve[side.role] = ServeCommand(command, problems)
     verdict = judge(prefill, decode)
-    stopped = [f"{role} cannot start, as below" for role, one in serve.items() if one.problems]
-    return Result(
+    stopped = [f"{role} cannot start, as below" for role in serve if serve[role].problems]
+    if stopped and verdict.accepted:
+        verdict = NixlVerdict(None, stopped)
+
+    return DeploymentPlan(
         bytes_transferred=sum(piece.bytes for piece in pieces),
         chunks=sum(piece.chunks for piece in pieces),
         staging_bytes=staging,
-        descriptors=sum(counts) if len(counts) == len(pieces) else None,
-        nixl_connector=Verdict(None, stopped) if stopped and verdict.accepted else verdict,
+        descriptors=sum(descriptors) if len(descriptors) == len(pieces) else None,
+        nixl_connector=verdict,
         serve=serve,
         pieces=pieces,
     )
@@ -90,27 +108,24 @@ def _pieces(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[P
     src, dst = (side.spec for side in sides)
     plan = plan_transfer(src, dst, tokens)
     matches = match_sections(sections_of(src), sections_of(dst))
-    for ranks, pieces in itertools.groupby(plan.pieces, lambda p: (p.sender, p.receiver)):
-        formats = chunk_formats(matches, *ranks, (staging, staging))
-        used = [wire for wire in formats if wire.overlap.span(tokens)]
-        for piece, wire in zip(pieces, used, strict=True):
-            match = wire.overlap.match
+    by_ranks = itertools.groupby(plan.pieces, lambda piece: (piece.sender, piece.receiver))
+    for (sender, receiver), pieces in by_ranks:
+        formats = chunk_formats(matches, sender, receiver, (staging, staging))
+        used = [chunk_format for chunk_format in formats if chunk_format.overlap.span(tokens)]
+        for piece, chunk_format in zip(pieces, used, strict=True):
+            match = chunk_format.overlap.match
             yield PieceRow(
-                *ranks,
+                sender=sender,
+                receiver=receiver,
                 layers=piece.layers,
                 heads=tuple(piece.heads),
                 model_heads=match.src.spec.kv_heads,
                 state=match.src.state,
-                tokens=Tokens(piece.tokens[0], piece.tokens[-1], len(piece.tokens)),
+                tokens=TokenSpan(piece.tokens[0], piece.tokens[-1], len(piece.tokens)),
                 bytes=piece.nbytes,
                 wire_dtype=match.wire_spec.dtype,
-                wire_layout=wire.layout,
-                chunk_tokens=wire.chunk_tokens,
-                chunks=-(-len(piece.tokens) // wire.chunk_tokens),
-                descriptors=count_descriptors(wire.overlap, *ranks, tokens),
+                wire_layout=chunk_format.layout,
+                chunk_tokens=chunk_format.chunk_tokens,
+                chunks=cdiv(len(piece.tokens), chunk_format.chunk_tokens),
+                descriptors=count_descriptors(chunk_format.overlap, sender, receiver, tokens),
             )
-
-
-def _serve(side: Side, sides: tuple[Side, Side], device: str) -> Serve:
-    problems = list(side_problems(side, device))
-    return Serve(None if problems else serve_command(side, sides, device), problems)

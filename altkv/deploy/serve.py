@@ -1,17 +1,19 @@
 """How to tell `vllm serve` to be one side, and what it cannot be told."""
 
 import json
+import math
 import os
 import shlex
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 
 from altkv.core.chunks import STAGING_BYTES
-from altkv.core.formats import UNQUANTISED
+from altkv.core.formats import FORMATS, UNQUANTISED
 from altkv.core.groups import fills_every_stage, sections_of
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.core.spec import INLINE_BYTES
-from altkv.deploy.configs import Attention
+from altkv.core.spec import Shard
+from altkv.deploy.configs import Layer, Recurrent
 from altkv.deploy.sides import CONV_NAMES, Side, staging_bytes
 
 ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -19,6 +21,7 @@ PORTS = {"prefill": "8100", "decode": "8200"}
 ROUTER_COMMAND = "vllm-router --vllm-pd-disaggregation \\\n " + "".join(
     f" --{role} http://127.0.0.1:{port}" for role, port in PORTS.items()
 )
+# A printed command leaves these out.
 DEFAULTS = {
     ("--tensor-parallel-size", "1"),
     ("--pipeline-parallel-size", "1"),
@@ -29,31 +32,39 @@ DEFAULTS = {
 NOT_EXTENSIBLE = ("LHBNC", "BHLNC")  # with a connector, vLLM refuses to grow a cache in these
 LINE_WIDTH = 92
 GPU_BLOCK_MULTIPLE = 16  # what vLLM's attention kernels take
+STATE_CHUNK = 256  # vLLM rounds a hybrid model's block up to its chunk, which is at most this
+SPARE_BLOCKS = 4
+CPU_ANSWER_TOKENS = 1024  # what an engine on the CPU has room for, after the planned request
+CPU_CACHE_BYTES = 1 << 28  # at least
+CPU_SSM_DTYPE = "float32"  # vLLM forces it on some processors, so the commands ask for it on all
 
 
 def side_arguments(side: Side, staging: int | None = None) -> list[str]:
-    """The flags that give an engine this side's cache, and join it to altkv."""
-    model = side.model
-    quantised = side.dtype not in UNQUANTISED
+    """Return the flags that give an engine this side's cache, and join it to altkv.
+
+    Each flag is followed by its value. `staging` is the bytes of a rank, if not the default.
+    """
     connector: dict[str, object] = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
     if staging:
         connector["kv_connector_extra_config"] = {"staging_bytes": staging}
+    auto = side.dtype in UNQUANTISED and not side.model.quantised_cache
+    # altkv's kernel does not work out inline scales.
+    backend = "TRITON_ATTN" if FORMATS[side.dtype].opaque else "CUSTOM"
     return [
         *("--tensor-parallel-size", str(side.tp)),
         *("--pipeline-parallel-size", str(side.pp)),
         *("--decode-context-parallel-size", str(side.dcp)),
         *("--cp-kv-cache-interleave-size", str(side.interleave)),
         *("--block-size", str(side.block)),
-        *("--dtype", model.dtype if quantised else side.dtype),
-        *("--kv-cache-dtype", side.dtype if quantised else "auto"),
-        # altkv's kernel does not work out inline scales.
-        *("--attention-backend", "TRITON_ATTN" if side.dtype in INLINE_BYTES else "CUSTOM"),
+        *("--dtype", side.compute_dtype),
+        *("--kv-cache-dtype", "auto" if auto else side.dtype),
+        *("--attention-backend", backend),
         *("--kv-transfer-config", json.dumps(connector)),
     ]
 
 
 def side_environment(side: Side) -> dict[str, str]:
-    """The part of a side for which vLLM has no flags."""
+    """Return the part of a side for which vLLM has no flags. An empty value means the default."""
     return {
         "VLLM_KV_CACHE_LAYOUT": side.layout,
         "VLLM_SSM_CONV_STATE_LAYOUT": CONV_NAMES[side.conv],
@@ -63,13 +74,35 @@ def side_environment(side: Side) -> dict[str, str]:
 
 
 def gpu_numbers(side: Side, sides: tuple[Side, Side]) -> range:
-    """Prefill takes the first GPUs, and decode the next."""
+    """Return the GPUs of one of `sides` on a single host: prefill's first, and then decode's."""
     first = 0 if side is sides[0] else sides[0].spec.ranks
     return range(first, first + side.spec.ranks)
 
 
-def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
-    """A line for a shell, which starts this side beside the other on one host."""
+def cache_bytes(side: Side, tokens: int) -> int:
+    """Return a `--kv-cache-memory-bytes` that is sure to hold a request of so many tokens."""
+    token_bytes = 0  # of the widest layer, as vLLM pads the others' pages to match
+    state_bytes = 0
+    for section in sections_of(side.spec):
+        spec = section.spec
+        size = spec.token_bytes(Shard(("one layer",), spec.heads(0)))
+        if section.state:
+            state_bytes += size * spec.block_size
+        else:
+            token_bytes = max(token_bytes, size)
+    block = math.lcm(side.block, STATE_CHUNK) if state_bytes else side.block
+    slots = (tokens // block + SPARE_BLOCKS) * block
+    layer_bytes = slots * token_bytes + SPARE_BLOCKS * state_bytes
+    groups = side.model.groups.values()
+    padding = 2 if len(groups) > 1 else 1  # vLLM also pads its groups to the longest
+    return padding * layer_bytes * sum(map(len, groups))
+
+
+def serve_command(side: Side, sides: tuple[Side, Side], device: str, num_tokens: int) -> str:
+    """Return a line for a shell, which starts `side` beside the other of `sides` on one host.
+
+    On the CPU, the engine is sized for a request of `num_tokens` and its answer.
+    """
     env = {name: value for name, value in side_environment(side).items() if value}
     if not side.model.recurrent:
         del env["VLLM_SSM_CONV_STATE_LAYOUT"]
@@ -79,16 +112,48 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str) -> str:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_numbers(side, sides)))
 
     staging = staging_bytes(sides, device)
-    given = side_arguments(side, staging if staging > STAGING_BYTES[device] else None)
-    pairs = [pair for pair in zip(given[::2], given[1::2], strict=True) if pair not in DEFAULTS]
-    pairs = [("--host", "127.0.0.1"), ("--port", PORTS[side.role]), *pairs]
+    arguments = side_arguments(side, staging if staging > STAGING_BYTES[device] else None)
+    flags = [("--host", "127.0.0.1"), ("--port", PORTS[side.role])]
+    flags += zip(arguments[::2], arguments[1::2], strict=True)
+
     words = [f"{name}={quoted(value)}" for name, value in env.items()]
-    words += [f"vllm serve {quoted(side.model.name)}", *(f"{a} {quoted(b)}" for a, b in pairs)]
+    words.append(f"vllm serve {quoted(side.model.name)}")
+    words += [f"{flag} {quoted(value)}" for flag, value in flags if (flag, value) not in DEFAULTS]
+    if device == "cpu":
+        words += _cpu_flags(side, num_tokens + CPU_ANSWER_TOKENS)
     if device == "cpu" or side.backend == "pallas":
         words.append("--enforce-eager")
     if side.layout in NOT_EXTENSIBLE:
         words.append("--no-enable-extensible-kv-cache")
+    if side.model.needs.remote_code:
+        words.append("--trust-remote-code")
     return _wrapped(words)
+
+
+def _cpu_flags(side: Side, tokens: int) -> list[str]:
+    """vLLM does not start unless its cache holds a request of the longest length that it takes."""
+    model = side.model
+    length = tokens if tokens <= (model.context or 0) else "auto"
+    size = max(CPU_CACHE_BYTES, cache_bytes(side, tokens))
+    flags = [f"--max-model-len {length}", f"--kv-cache-memory-bytes {size}"]
+    if model.recurrent:
+        flags.append(f"--mamba-ssm-cache-dtype {CPU_SSM_DTYPE}")
+    if model.needs.multimodal:  # the CPU platform has no attention for images
+        flags.append("--language-model-only")
+    return flags
+
+
+def on_device(side: Side, device: str) -> Side:
+    """Return `side` with the caches that the command for that device gives it."""
+    if device != "cpu":
+        return side
+
+    def widened(layer: Layer) -> Layer:
+        if isinstance(layer, tuple):
+            return layer[0], replace(layer[1], ssm_dtype=CPU_SSM_DTYPE)
+        return replace(layer, ssm_dtype=CPU_SSM_DTYPE) if isinstance(layer, Recurrent) else layer
+
+    return replace(side, model=side.model._replace(layers=tuple(map(widened, side.model.layers))))
 
 
 def quoted(word: str) -> str:
@@ -114,30 +179,55 @@ def _wrapped(words: list[str]) -> str:
 
 
 def side_problems(side: Side, device: str) -> Iterator[str]:
-    """What vLLM cannot be told, or would refuse only after a slow start."""
+    """Yield what vLLM cannot be told of `side`, or would refuse only after a slow start."""
+    yield from _shape_problems(side)
+    yield from _dtype_problems(side, device)
+    yield from _cpu_problems(side) if device == "cpu" else _gpu_problems(side)
+
+
+def _shape_problems(side: Side) -> Iterator[str]:
     model = side.model
     if side.layout not in VLLM_LAYOUTS:
         yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
     if model.heads % side.tp:
         yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
+    if model.needs.one_rank and side.tp > 1:
+        yield "the connector cannot split layers whose numbers of KV heads differ: use tp=1"
     if not fills_every_stage(sections_of(side.spec)):
         yield f"with pp={side.pp}, a stage has no layer with a cache: use fewer stages"
     if side.block % side.interleave:
         yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"
     if side.kernel_block not in (None, side.block) and not side.layout.startswith("LB"):
         yield f"vLLM cannot split the blocks of layout {side.layout}: use HND or NHD"
+    if side.dcp == 1:
+        return
+    for cache in model.attention:
+        if cache.window:
+            yield "vLLM has no DCP for sliding windows: leave dcp out"
+        least = cache.kv_heads * side.dcp
+        if side.tp < least:
+            yield f"vLLM needs tp={least} for dcp={side.dcp} on {cache.kv_heads} KV heads"
+
+
+def _dtype_problems(side: Side, device: str) -> Iterator[str]:
     if side.dtype == "fp8_ds_mla":
         yield "vLLM keeps fp8_ds_mla only for sparse attention, which altkv cannot move: use fp8"
-    if side.dtype in INLINE_BYTES and (device != "cuda" or side.kernel_block):
+    if FORMATS[side.dtype].opaque and (device != "cuda" or side.kernel_block):
         yield f"only vLLM's TRITON_ATTN writes {side.dtype}: use a GPU, and no kernel_block"
-    for kind in model.groups:
-        if side.dcp > 1 and isinstance(kind, Attention):
-            if kind.window:
-                yield "vLLM has no DCP for sliding windows: leave dcp out"
-            if side.tp < (least := kind.kv_heads * side.dcp):
-                yield f"vLLM needs tp={least} for dcp={side.dcp} on {kind.kv_heads} KV heads"
-    if device != "cuda":
-        return
+    if side.dtype == "float16" and side.model.needs.wide_range:
+        yield "vLLM does not run this model in float16, which it overflows: use bf16"
+    if side.dtype == "float32" and side.model.quantised_cache:
+        yield "vLLM cannot keep a float32 cache for a checkpoint that asks for fp8: use bf16"
+
+
+def _cpu_problems(side: Side) -> Iterator[str]:
+    if side.model.needs.gpu_for:
+        yield f"the model has {side.model.needs.gpu_for}, which the CPU platform lacks: use a GPU"
+    if side.dtype not in UNQUANTISED and any(cache.latent for cache in side.model.attention):
+        yield f"the CPU platform cannot keep an MLA latent in {side.dtype}: use bf16"
+
+
+def _gpu_problems(side: Side) -> Iterator[str]:
     for name, size in (("block", side.block), ("kernel_block", side.kernel_block or 0)):
         if size % GPU_BLOCK_MULTIPLE:
             yield f"on a GPU, {name} must be a multiple of {GPU_BLOCK_MULTIPLE}, not {size}"

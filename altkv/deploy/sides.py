@@ -1,7 +1,8 @@
-"""A SIDE on the command line: `tp=2,layout=HND,block=16,dtype=bf16`."""
+"""A side: one engine's choices, as in `tp=2,layout=HND,block=16,dtype=bf16`."""
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -45,13 +46,18 @@ ALIASES = {
 }
 DEFAULT_LAYOUT = "LBHNC"
 DEFAULT_BLOCK = 16
-CONV_NAMES = {"ND": "SD", "DN": "DS"}  # ours and vLLM's
+CONV_NAMES = {"ND": "SD", "DN": "DS"}  # altkv's names, and vLLM's
 # A key's words may be set apart by spaces, but not by what sets two items apart.
 ITEM = re.compile(r"(?P<key>[^=:,;]+?)\s*[=:]\s*(?P<value>[^=:,;\s]+)(?:[,;\s]+|$)")
 
 
 @dataclass(frozen=True)
 class Side:
+    """One engine, with all its ranks: a model, and the choices that shape its cache.
+
+    Each field after `model` is a key of the command line, which docs/commands.md describes.
+    """
+
     role: str  # "prefill" or "decode"
     model: Model
     tp: int
@@ -66,26 +72,39 @@ class Side:
     conv: str = "ND"  # the order of a recurrent layer's conv state
 
     def __str__(self) -> str:
-        given = (f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default)
-        return ",".join(f"{key}={getattr(self, key)}" for key in given)
+        """The side as it could be typed, without the optional keys that are at their defaults."""
+        keys = [
+            field.name for field in fields(self)[2:] if getattr(self, field.name) != field.default
+        ]
+        return ",".join(f"{key}={getattr(self, key)}" for key in keys)
+
+    @property
+    def compute_dtype(self) -> str:
+        """The dtype that the model runs in, which is also that of a conv state."""
+        return self.dtype if self.dtype in UNQUANTISED else self.model.dtype
 
     @cached_property
     def spec(self) -> AnySpec:
-        groups = [self._group(kind, layers) for kind, layers in self.model.groups.items()]
+        """The engine's cache. Raises `AltKVError` if the model cannot be split this way."""
+        groups = [self._group(cache, layers) for cache, layers in self.model.groups.items()]
         return groups[0] if len(groups) == 1 else MixedSpec(groups)
 
-    def _group(self, kind: Attention | Recurrent, layers: list[int]) -> CacheSpec | StateSpec:
-        """The model's layers are dealt to the stages as evenly as can be, whatever they cache."""
-        count = len(self.model.layers)
-        stages = [0] * check_int("pp", self.pp, 1, count)
+    def _group(self, cache: Attention | Recurrent, layers: list[int]) -> CacheSpec | StateSpec:
+        stage_of = _layer_stages(len(self.model.layers), self.pp)
+        stages = [0] * self.pp
         for layer in layers:
-            stages[layer * self.pp // count] += 1
-        common: dict[str, Any] = asdict(kind) | {"tp": self.tp, "pp": self.pp, "stages": stages}
-        common |= {"layers": len(layers), "layer_names": [str(layer) for layer in layers]}
-        if isinstance(kind, Recurrent):
-            dtype = self.dtype if self.dtype in UNQUANTISED else self.model.dtype
-            common["ssm_dtype"] = kind.ssm_dtype or dtype
-            return StateSpec(**common, conv_dtype=dtype, conv_order=self.conv)
+            stages[stage_of[layer]] += 1
+        common: dict[str, Any] = {
+            **asdict(cache),
+            "layers": len(layers),
+            "layer_names": [str(layer) for layer in layers],
+            "tp": self.tp,
+            "pp": self.pp,
+            "stages": stages,
+        }
+        if isinstance(cache, Recurrent):
+            common["ssm_dtype"] = cache.ssm_dtype or self.compute_dtype
+            return StateSpec(**common, conv_dtype=self.compute_dtype, conv_order=self.conv)
         return CacheSpec(
             **common,
             dtype=self.dtype,
@@ -97,24 +116,46 @@ class Side:
         )
 
 
+def _layer_stages(layers: int, pp: int) -> list[int]:
+    """Each layer's pipeline stage. vLLM gives the odd layers to the stages before the last."""
+    each, odd = divmod(layers, check_int("pp", pp, 1, layers))
+    longer = range(pp - 1 - odd, pp - 1)
+    return [stage for stage in range(pp) for _ in range(each + 1 if stage in longer else each)]
+
+
 def parse_side(role: str, text: str, model: Model) -> Side:
+    """Return the side that `text` describes, for the role "prefill" or "decode".
+
+    Raises:
+        AltKVError: A key or a value is unknown, or the model cannot be split that way.
+    """
     try:
         given = _fields(text, model)
-        usual = {
+        defaults = {
             "tp": given.get("dcp", 1),
             "layout": DEFAULT_LAYOUT,
             "block": DEFAULT_BLOCK,
-            "dtype": model.dtype,
+            "dtype": model.cache_dtype,
         }
-        side = Side(role, model, **usual | given)
+        side = Side(role, model, **defaults | given)
         _ = side.spec  # refuses what the model cannot be
     except AltKVError as error:
         raise error.blaming(f"--{role}") from None
     return side
 
 
+def parse_sides(
+    model: Model, prefill: Iterable[str] | None, decode: Iterable[str] | None
+) -> tuple[Side, Side]:
+    """Return prefill's side and decode's, each from every use of its option. See `parse_side`."""
+    return (
+        parse_side("prefill", ",".join(prefill or ()), model),
+        parse_side("decode", ",".join(decode or ()), model),
+    )
+
+
 def staging_bytes(sides: tuple[Side, Side], device: str) -> int:
-    """A rank's pool: the default, unless the model's tokens are too large for that."""
+    """Return the staging of each rank: the default, unless a token is too large for that."""
     specs = [section.spec for side in sides for section in sections_of(side.spec)]
     widest = max(spec.token_bytes(Shard(spec.names, spec.heads(0))) for spec in specs)
     return max(STAGING_BYTES[device], 2 * CHUNKS * widest)
@@ -124,7 +165,8 @@ def _fields(text: str, model: Model) -> dict[str, Any]:
     given: dict[str, Any] = {}
     rest = re.sub(r"[\"']", "", unicodedata.normalize("NFKC", text)).strip().lstrip(",; ")
     while rest:
-        if not (item := ITEM.match(rest)):
+        item = ITEM.match(rest)
+        if not item:
             raise _unreadable(re.split("[,;]", rest)[0].strip())
         try:
             key = choose("key", item["key"], KEYS, ALIASES)
@@ -145,20 +187,21 @@ def _value(key: str, text: str, model: Model) -> str | int:
         case "layout":
             return Layout.parse(text).name
         case "dtype":
-            return model.dtype if folded(text) == "auto" else dtype_name(text)
+            return model.cache_dtype if folded(text) == "auto" else dtype_name(text)
         case "backend":
             return check_backend(text)
         case "conv":
-            for ours, theirs in CONV_NAMES.items():
-                if text.upper() in (ours, theirs):
-                    return ours
+            for order, vllm_name in CONV_NAMES.items():
+                if text.upper() in (order, vllm_name):
+                    return order
             raise AltKVError(f"conv must be ND or DN, not {text!r:.80}")
     return whole_number(key, text)
 
 
 def _unreadable(item: str, guess: str = "") -> AltKVError:
-    if not guess and (spaced := re.fullmatch(r"([a-zA-Z_-]+)\s*(\d{1,9})", item)):
-        guess = suggest(item, [f"{key}={spaced[2]}" for key in KEYS])
+    without_equals = re.fullmatch(r"[a-zA-Z_-]+\s*(\d{1,9})", item)
+    if without_equals and not guess:
+        guess = suggest(item, [f"{key}={without_equals[1]}" for key in KEYS])
     return AltKVError(
         f"cannot read {item!r:.80}: write key=value pairs such as tp=2,layout=HND,block=16, "
         f"with the keys {', '.join(KEYS)}{guess}"

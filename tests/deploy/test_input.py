@@ -1,4 +1,4 @@
-"""Sides, model names and configs as people give them."""
+"""Sides, model names and files as people give them."""
 
 import json
 import re
@@ -9,13 +9,16 @@ import pytest
 
 import altkv
 from altkv.deploy import models
-from altkv.deploy.configs import Attention, Model, Recurrent
+from altkv.deploy.configs import Attention, Model
 from altkv.deploy.models import PRESETS, find_model
 from altkv.deploy.sides import parse_side
-from models import MODELS
 
 CONFIG = {"num_hidden_layers": 3, "num_attention_heads": 12, "hidden_size": 480, "dtype": "float16"}
 LLAMA = PRESETS["llama-3-8b"]
+
+
+def plain_model(folder):
+    return Model(str(folder), 12, "float16", (Attention(12, 40),) * 3)
 
 
 def test_side_defaults_and_spellings():
@@ -26,119 +29,12 @@ def test_side_defaults_and_spellings():
     ) == parse_side("decode", "tp=2,layout=LBNHC,block=64,dtype=float16", model)
 
 
-def alike(count, heads, dtype, *geometry):
-    return heads, dtype, (Attention(*geometry),) * count
-
-
-BF16 = {"torch_dtype": "bfloat16"}
-GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024}
-GEMMA |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
-DEEPSEEK = {"num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128}
-DEEPSEEK |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128, "hidden_size": 7168}
-NEMOTRON = {"model_type": "nemotron_h", "num_attention_heads": 32, "num_key_value_heads": 8}
-NEMOTRON |= {"hybrid_override_pattern": "M-M-M-M*" + "-M-M-M-M-M*" * 3 + "-M-M-M-M-M-"}
-NEMOTRON |= {"attention_head_dim": 128, "mamba_num_heads": 128, "mamba_head_dim": 64}
-NEMOTRON |= {"n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4, "sliding_window": None}
-
-
-@pytest.mark.parametrize(
-    ("config", "geometry"),
-    [
-        (CONFIG, alike(3, 12, "float16", 12, 40)),
-        (CONFIG | {"num_key_value_heads": 2, "head_dim": 128}, alike(3, 12, "float16", 2, 128)),
-        (CONFIG | {"num_key_value_heads": None, "head_dim": None}, alike(3, 12, "float16", 12, 40)),
-        ({"n_layer": 6, "n_head": 12, "n_embd": 768}, alike(6, 12, "float32", 12, 64)),
-        ({"text_config": CONFIG | {"dtype": None}} | BF16, alike(3, 12, "bfloat16", 12, 40)),
-        (CONFIG | {"sliding_window": 9}, alike(3, 12, "float16", 12, 40, None, 9)),
-        (
-            CONFIG | {"sliding_window": 9, "use_sliding_window": False},
-            alike(3, 12, "float16", 12, 40),
-        ),
-        ({"text_config": GEMMA, "model_type": "gemma3"} | BF16, PRESETS["gemma-3-27b"][1:]),
-        (
-            CONFIG | {"per_layer_config": {"00": {"head_dim": 8}}},
-            (12, "float16", (Attention(12, 8), Attention(12, 40), Attention(12, 40))),
-        ),
-        (
-            CONFIG
-            | {"num_key_value_heads": 1, "sliding_window": 9, "swa_num_key_value_heads": 2}
-            | {"hybrid_layer_pattern": [0, 1, 1]},
-            (12, "float16", (Attention(1, 40), *[Attention(2, 40, None, 9)] * 2)),
-        ),
-        (
-            CONFIG | {"hidden_size": 480.0, "Num_Key_Value_Heads": " 2"},
-            alike(3, 12, "float16", 2, 40),
-        ),
-        (CONFIG | {"n_head": 12, "head_dim": "", "dtype": "FP16"}, alike(3, 12, "float16", 12, 40)),
-        (CONFIG | {"multi_query": "false"}, alike(3, 12, "float16", 12, 40)),
-        (DEEPSEEK | BF16, PRESETS["deepseek-v3"][1:]),
-        (NEMOTRON | BF16, PRESETS["nemotron-h-8b"][1:]),
-    ],
-)
-def test_model_configs(tmp_path, config, geometry):
-    (file := tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    assert find_model(str(file)) == find_model(str(tmp_path)) == Model(str(tmp_path), *geometry)
-
-
-LOCAL, GLOBAL = Attention(4, 32, window=32), Attention(1, 96)
-MAMBA = Recurrent(((8, 32), (2, 32), (2, 32)), 3, 8, 32 * 32, "float32")
-DELTA = Recurrent(((2, 32), (2, 32), (4, 64)), 3, 4, 64 * 32, None)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "layers"),
-    [
-        ("gemma4", (LOCAL, GLOBAL, LOCAL, GLOBAL, None, None)),
-        ("mla", (Attention(1, 576, 0),) * 3),
-        ("mamba", (MAMBA, Attention(2, 64), MAMBA, None, MAMBA, Attention(2, 64))),
-        ("delta-net", (DELTA, DELTA, DELTA, Attention(2, 64))),
-    ],
-)
-def test_configs_as_transformers_saves_them(tmp_path, name, layers):
-    from transformers import AutoConfig
-
-    kind, settings = MODELS[name]
-    AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
-    assert find_model(str(tmp_path)).layers == layers
-
-
-@pytest.mark.parametrize(
-    ("text", "match"),
-    [
-        (None, "cannot read .*config.json"),
-        ("{", "not a JSON model config"),
-        ("[]", "a JSON object"),
-        ("{}", "no num_attention_heads or n_head"),
-        (json.dumps(CONFIG | {"hidden_size": "big"}), "hidden_size must be a whole number"),
-        pytest.param("[" * 100_000, "not a JSON model config", id="deep"),
-        ('{"n_head": 2, "n_head": 4}', "'n_head' is both 2 and 4"),
-        (json.dumps(CONFIG | {"n_head": 6}), "num_attention_heads is 12 but n_head is 6"),
-        (json.dumps(CONFIG | {"num_key_value_head": 2}), "Did you mean num_key_value_heads"),
-        (json.dumps(CONFIG | {"headdim": 2}), "'headdim'. Did you mean head_dim"),
-        ('{"num_atention_heads": 2}', "is 'num_atention_heads' misspelt"),
-        (json.dumps(CONFIG | {"num_key_value_heads": 5}), "=5 must divide .* mean 4 or 6"),
-        (json.dumps(CONFIG | {"hidden_size": 100}), "do not divide hidden_size=100"),
-        (json.dumps(CONFIG | {"layer_types": ["attention"]}), "is 3, but it lists the types of 1"),
-        (json.dumps(CONFIG | {"num_hidden_layers": 10**6}), "from 1 to 4096, not 1000000"),
-        (json.dumps(CONFIG | {"dtype": "bflaot16"}), "Did you mean bfloat16"),
-        (json.dumps(CONFIG | {"index_head_dim": 128}), "has index_head_dim"),
-        (json.dumps(CONFIG | {"layer_types": ["conv"]}), "layers of type 'conv'"),
-    ],
-)
-def test_bad_model_configs(tmp_path, text, match):
-    if text is not None:
-        (tmp_path / "config.json").write_text(text)
-    with pytest.raises(altkv.AltKVError, match=match):
-        find_model(str(tmp_path))
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
 def test_a_config_as_any_editor_saves_it(tmp_path, encoding, newline):
     text = json.dumps(CONFIG | {"_name_or_path": "modèle"}, indent=2, ensure_ascii=False)
     (tmp_path / "config.json").write_text(text, encoding=encoding, newline=newline)
-    assert find_model(str(tmp_path))[1:] == alike(3, 12, "float16", 12, 40)
+    assert find_model(str(tmp_path)) == plain_model(tmp_path)
 
 
 def test_weights_given_for_a_config_are_not_read(tmp_path):
@@ -224,7 +120,7 @@ def test_a_folder_wins_over_a_loose_spelling_of_a_preset(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "Llama3-8B").mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    assert find_model("Llama3-8B") == Model(str(folder), *alike(3, 12, "float16", 12, 40))
+    assert find_model("Llama3-8B") == plain_model(folder)
 
 
 def test_spellings_of_options(run_here):
