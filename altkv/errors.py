@@ -5,15 +5,15 @@ from typing import Literal, Self, TypeAlias
 Cause: TypeAlias = Literal[
     "refused",  # bad input, or two sides that do not fit
     "denied",  # the shared secret or the list of allowed peers
-    "limit",
+    "limit",  # past a stated limit on sizes or counts
     "ticket",  # unknown, used, or for another prompt
-    "expired",
+    "expired",  # the lease ran out
     "aborted",
     "timeout",
     "disconnected",
     "checksum",
-    "protocol",
-    "closed",
+    "protocol",  # a peer sent something that it must not
+    "closed",  # the endpoint has stopped
 ]
 
 
@@ -29,7 +29,7 @@ class AltKVError(Exception):
         self.cause = cause
 
     def blaming(self, who: str) -> Self:
-        """The same error, with its message saying where it arose."""
+        """Return the same error, with its message saying where it arose."""
         return type(self)(f"{who}: {self}", cause=self.cause)
 
 

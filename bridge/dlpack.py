@@ -21,28 +21,34 @@ ALIGNMENT = {"cpu": 64, "cuda": 256}
 
 
 def can_share(tensor: torch.Tensor) -> bool:
+    """Return whether the allocation that `tensor` lies in is aligned as JAX needs."""
     return tensor.untyped_storage().data_ptr() % ALIGNMENT[tensor.device.type] == 0
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
-    """The allocation that `tensor` lies in, with no copy. It starts at `tensor.storage_offset()`.
+    """Return the whole allocation that `tensor` lies in, flat and with no copy.
 
-    JAX's work on it comes after what the current torch stream has queued.
+    `tensor` starts at its `storage_offset()` in the result. JAX's work on it comes after what the
+    current torch stream has queued.
+
+    Raises:
+        AltKVError: The allocation is not aligned, or JAX cannot see its device.
     """
-    storage, device = tensor.untyped_storage(), tensor.device
+    storage = tensor.untyped_storage()
+    device = tensor.device
     if not can_share(tensor):
         raise AltKVError(
             f"JAX cannot share an allocation at address {storage.data_ptr():#x}: "
             f"it must be a multiple of {ALIGNMENT[device.type]}, as torch's own are"
         )
-    jax_device(device)
+    jax_device(device)  # refuses a device that JAX cannot see
     size = tensor.element_size()
     flat = torch.empty(0, dtype=BITS[size], device=device)
     return _import(flat.set_(storage, 0, (storage.nbytes() // size,), (1,)))
 
 
 def array_of(tensor: torch.Tensor) -> jax.Array:
-    """A small tensor, to be read, in its own shape. It is copied if JAX cannot share it."""
+    """Return a small tensor for JAX to read, in its own shape. It is copied if it must be."""
     if tensor.element_size() > 4:
         raise AltKVError(f"JAX would cut {tensor.dtype} to 32 bits: view it as pairs of int32")
     tensor = tensor.detach().contiguous()
@@ -52,7 +58,7 @@ def array_of(tensor: torch.Tensor) -> jax.Array:
 
 
 def to_torch(array: jax.Array) -> torch.Tensor:
-    """The array's memory, with no copy. The current torch stream waits until it is ready."""
+    """Return the array's memory, with no copy. The current torch stream waits for it."""
     if array.is_deleted():
         raise AltKVError("this JAX array was donated: use the cache that the operation returned")
     with _current(torch_device(array)):
@@ -69,6 +75,7 @@ def take_back(array: jax.Array, tensor: torch.Tensor) -> None:
 
 @functools.cache
 def jax_device(device: torch.device) -> Any:
+    """Return JAX's name for a torch device, or refuse one that JAX cannot see."""
     try:
         return jax.local_devices(backend=device.type)[device.index or 0]
     except (RuntimeError, IndexError):
@@ -77,6 +84,7 @@ def jax_device(device: torch.device) -> Any:
 
 
 def torch_device(array: jax.Array) -> torch.device:
+    """Return torch's name for the device of `array`, or refuse one that torch cannot reach."""
     (device,) = array.devices()
     if device.platform not in ("cpu", "gpu"):
         raise AltKVError(f"torch and NIXL cannot reach an array on {device}: move it to the CPU")

@@ -11,8 +11,9 @@ BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def page_view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
-    """One layer's bits, as `[block, token run, token, head, channel run, channel]`."""
-    strides, memory = region.strides, region.memories[layer]
+    """Return one layer's bits, as `[block, token run, token, head, channel run, channel]`."""
+    strides = region.strides
+    memory = region.memories[layer]
     memory = memory.view(BITS[memory.element_size()])
     start = int(memory.storage_offset()) + region.offsets[layer]
     dims = [*strides.token.dimensions, (strides.head.size, strides.head.stride)]
@@ -41,7 +42,10 @@ class PageCopy:
         self._blocks = (slots[slots >= 0] // size).unique()
         moved = torch.searchsorted(self._blocks, slots // size) * size + slots % size
         self.slots = torch.where(slots >= 0, moved, slots)
-        self._views = [[page_view(r, layer) for layer in range(len(r.memories))] for r in regions]
+        self._views = [
+            [page_view(region, layer) for layer in range(len(region.memories))]
+            for region in regions
+        ]
         self._copies = [self._gather(views) for views in self._views]
         self.regions = [_describe(*pair) for pair in zip(self._copies, regions, strict=True)]
         self.nbytes = sum(copy[:, : len(self._blocks)].nbytes for copy in self._copies)
@@ -55,11 +59,12 @@ class PageCopy:
                 view[self._blocks] = layer
 
     def _gather(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
-        first, count = views[0], len(self._blocks)
+        first = views[0]
+        count = len(self._blocks)
+        capacity = 1 << max(count - 1, 1).bit_length()  # a power of two: JAX compiles for each
         outermost_first = sorted(range(first.dim()), key=first.stride, reverse=True)
         copy = torch.empty_permuted(
-            # JAX compiles for each size, so there are few.
-            (len(views), 1 << max(count - 1, 1).bit_length(), *first.shape[1:]),
+            (len(views), capacity, *first.shape[1:]),
             (0, *(dim + 1 for dim in outermost_first)),
             dtype=first.dtype,
             device=first.device,
@@ -70,6 +75,7 @@ class PageCopy:
 
 
 def _describe(copy: torch.Tensor, original: Region[torch.Tensor]) -> Region[torch.Tensor]:
+    """Return the region of `copy`, which stacks the layers' `page_view`s of `original`."""
     layer, block, token_run, token, head, channel_run, channel = copy.stride()
 
     def restrided(axis: Axis, stride: int, run_stride: int) -> Axis:
@@ -86,7 +92,7 @@ def _describe(copy: torch.Tensor, original: Region[torch.Tensor]) -> Region[torc
 
 
 def page_index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Of each slot, into a `page_view`."""
+    """Return the block, token run and token of each slot, to index a `page_view` with."""
     token = region.strides.token
     run = token.run or token.size
     return slots // token.size, slots % token.size // run, slots % run

@@ -18,6 +18,8 @@ EngineTensors: TypeAlias = (
 
 
 class Views(NamedTuple):
+    """An engine's tensors as a region for each part, and the blocks that they have room for."""
+
     regions: tuple[Region[torch.Tensor], ...]
     num_blocks: int
 
@@ -25,10 +27,16 @@ class Views(NamedTuple):
 def view_regions(
     tensors: EngineTensors, axes: str | None, *, layout: Layout, shape: Shape, dtype: torch.dtype
 ) -> Views:
-    """Describe `tensors`, whose dimensions `axes` names, without copying them.
+    """Describe an engine's tensors, without copying them.
 
-    They must have the sizes of `shape`, which is that of one block of a block table, and hold any
-    number of those. Their strides must agree with `layout`, though they may leave gaps.
+    Args:
+        tensors, axes: As for `PagedCache.adopt`.
+        layout: Their strides must agree with it, though they may leave gaps.
+        shape: The sizes of one block of a block table. The tensors hold any number of those.
+        dtype: Of a stored value. Tensors of bytes are reinterpreted.
+
+    Raises:
+        AltKVError: The tensors do not fit, or two layers or parts overlap in memory.
     """
     if layout.name in PACKED:
         return _packed_regions(tensors, axes, layout, shape, dtype)
@@ -85,12 +93,14 @@ def _packed_regions(
     tensors: EngineTensors, axes: str | None, layout: Layout, shape: Shape, dtype: torch.dtype
 ) -> Views:
     """The layout fixes each dimension and each stride but that of the blocks."""
-    pages, entries = layout.page_shapes(shape), _entries(tensors)
+    pages = layout.page_shapes(shape)
+    entries = _entries(tensors)
     wanted = " and ".join(f"[blocks, {', '.join(map(str, page))}]" for page in pages)
     remedy = f"layout {layout.name} takes, for each of {shape.layers} layers, {wanted}"
     if axes is not None or [len(entry) for entry in entries] != [len(pages)] * shape.layers:
         raise AltKVError(f"{remedy}, and no axes")
-    parts, first = list(zip(*entries, strict=True)), entries[0][0]
+    parts = list(zip(*entries, strict=True))
+    first = entries[0][0]
     for views, page in zip(parts, pages, strict=True):
         for view in views:
             fits = view.shape == (*first.shape[:1], *page) and len(view) >= shape.blocks
@@ -105,7 +115,9 @@ def _packed_regions(
 
     regions = []
     for number, (offsets, strides) in enumerate(layout.dense(shape._replace(layers=1))):
-        views, offset = (parts[number], 0) if layout.separates_kv else (parts[0], offsets[0])
+        # K and V are either tensors of their own, or lie at different offsets in one.
+        views = parts[number] if layout.separates_kv else parts[0]
+        offset = 0 if layout.separates_kv else offsets[0]
         memories = tuple(_as_dtype(view, dtype) for view in views)
         strides = replace(strides, block=views[0].stride(0) if len(first) > 1 else 0)
         regions.append(Region(memories, (offset,) * shape.layers, strides))
@@ -153,11 +165,8 @@ def _split_layers(
     joined = "K" in axes or "C" in axes or parts == 1
     for entry in entries:
         if len(entry) != (1 if joined else 2):
-            raise AltKVError(
-                f"axes={axes!r} describes "
-                + ("one tensor" if joined else "a (key, value) pair, as it has neither K nor C")
-                + f", but an entry has {len(entry)}"
-            )
+            wanted = "one tensor" if joined else "a (key, value) pair, as it has neither K nor C"
+            raise AltKVError(f"axes={axes!r} describes {wanted}, but an entry has {len(entry)}")
         for tensor in entry:
             if tensor.dim() != len(axes):
                 raise AltKVError(
@@ -209,12 +218,12 @@ def _check_order(tensor: torch.Tensor, axes: str, layout: Layout) -> None:
                 f"strides {tensor.stride()}: a cache cannot be a broadcast view"
             )
         extent += (size - 1) * stride
-    found = "".join(letter for _, _, letter in reversed(inner_first))
-    places = map(layout.orders[0].index, found.replace("C", "KD"))
-    if any(outer > inner for outer, inner in pairwise(places)):
+    order = "".join(letter for _, _, letter in reversed(inner_first))
+    declared_depths = map(layout.orders[0].index, order.replace("C", "KD"))
+    if any(outer > inner for outer, inner in pairwise(declared_depths)):
         raise AltKVError(
             f"the spec declares layout {layout.name}, but with axes={axes!r} the strides "
-            f"{tensor.stride()} lie in the order {found}: correct the layout or the axes"
+            f"{tensor.stride()} lie in the order {order}: correct the layout or the axes"
         )
 
 

@@ -26,7 +26,7 @@ def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
 
 
 def host_indices(name: str, values: Indices) -> HostIndices:
-    """Copy a list of whole numbers. One that is on a GPU is waited for."""
+    """Return a copy of a list of whole numbers, or refuse it. One on a GPU is waited for."""
     try:
         array = np.asarray(values.cpu() if is_tensor(values) else values)
     except (TypeError, ValueError, RuntimeError):
@@ -44,10 +44,13 @@ def host_indices(name: str, values: Indices) -> HostIndices:
 def token_slots(
     name: str, blocks: Indices, tokens: range, *, block_size: int, num_blocks: int, distinct: bool
 ) -> HostSlots:
-    """The slots of `tokens`, under a block table that starts at token 0.
+    """Return the slots of `tokens`, under a block table that starts at token 0.
 
     Only the blocks that hold those tokens must be real. With `distinct`, for a table that will be
     written, none of them may also be earlier in the table.
+
+    Raises:
+        AltKVError: The table is too short, or names a block that it must not.
     """
     check_tokens(tokens)
     table = host_indices(name, blocks)
@@ -57,7 +60,8 @@ def token_slots(
     check_table_length(name, slots)
     span = slots.used
     used = table[span]
-    if (outside := used[used.view(np.uint64) >= num_blocks]).size:  # negative ids too
+    outside = used[used.view(np.uint64) >= num_blocks]  # unsigned, negative ids are large
+    if outside.size:
         raise AltKVError(
             f"{name} names block {outside[0]}, but the cache has blocks 0 to {num_blocks - 1}"
         )
@@ -73,6 +77,7 @@ def token_slots(
 
 
 def check_table_length(name: str, slots: Slots[Any]) -> None:
+    """Refuse a block table that ends before its tokens do."""
     if slots.tokens and slots.used.stop > len(slots.blocks):
         raise AltKVError(
             f"{name} has {len(slots.blocks)} blocks of {slots.block_size} tokens, but token "

@@ -6,6 +6,7 @@ from altkv.errors import AltKVError
 
 
 def install_advice(extra: str) -> str:
+    """Return the end of a message that says how to install one of altkv's extras."""
     return f"run: pip install 'altkv[{extra}]' (in altkv's checkout: pip install '.[{extra}]')"
 
 
@@ -16,7 +17,7 @@ def check_extra(extra: str, module: str, need: str) -> None:
 
 
 def installed(package: str) -> str | None:
-    """Its version, if it is there."""
+    """Return the version of `package`, or None if it is not installed."""
     from importlib import metadata  # which is slow to load
 
     try:

@@ -1,6 +1,7 @@
 """Models whose layers differ, and their reduction to sections that are each a plain `CacheSpec`.
 
-Plans, kernels and transfers see only sections, so no kind of layer has a path of its own.
+Plans, kernels and transfers see only sections. What differs between kinds of layer is a section's
+`retention`.
 """
 
 import math
@@ -8,11 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from altkv.core.formats import UNQUANTISED, dtype_name
 from altkv.core.retention import AllTokens, Retention, SlidingWindow, Snapshot
-from altkv.core.spec import LIMITS, CacheSpec, settle
+from altkv.core.spec import LIMITS, CacheSpec, set_field
 from altkv.core.validate import as_tuple, check_int
 from altkv.errors import AltKVError
 
@@ -20,15 +21,23 @@ MAX_SECTIONS = 1024
 MAX_LAYERS = 1 << 15  # over all sections
 # Rows are tokens, and a section's channels are its heads one after another.
 CONV_LAYOUTS = {"ND": "LBNHC", "DN": "LBHCN"}
-SSM_ROW = 256  # at most. A head's state is cut into rows, so that it tiles and chunks as tokens do
+# A head's SSM state is cut into rows of at most this, so that it tiles and chunks as tokens do.
+SSM_ROW = 256
+MAX_SSM_WIDTH = 1 << 20
 
 
 @dataclass(frozen=True)
 class Section:
-    """Part of a cache. The "tokens" of a `state` section are the rows of its one block."""
+    """Layers of a cache that have one shape and one format, over all of an engine's ranks.
+
+    Attributes:
+        spec: Those layers.
+        group: The group whose block table they use.
+        state: Whether they are recurrent state, whose "tokens" are the rows of its one block.
+    """
 
     spec: CacheSpec
-    group: int = 0  # whose block table it uses
+    group: int = 0
     state: bool = False
 
     @cached_property
@@ -57,9 +66,13 @@ class StateSpec:
         conv_sections: `(heads, channels in a head)` over all ranks, for each section of the conv
             state: x, B and C, or Q, K and V. Each is sharded by itself, or replicated.
         conv_rows: The past tokens that the conv state keeps.
+        conv_dtype, ssm_dtype: `float32`, `float16` or `bfloat16`.
         conv_order: `"ND"` for `[rows, channels]`, or `"DN"` for the reverse. It has no default.
         ssm_heads: Heads of the SSM state, over all ranks.
         ssm_width: Elements in one head's state.
+
+    Raises:
+        AltKVError: A field is out of range, or the fields do not fit each other.
     """
 
     layers: int
@@ -81,46 +94,63 @@ class StateSpec:
                 f"conv_order must be 'ND' for [rows, channels] or 'DN' for the reverse, "
                 f"not {self.conv_order!r}"
             )
-        pairs = tuple(
-            as_tuple("a conv section", p) for p in as_tuple("conv_sections", self.conv_sections)
-        )
+        conv_sections = as_tuple("conv_sections", self.conv_sections)
+        pairs = tuple(as_tuple("a conv section", pair) for pair in conv_sections)
         if not pairs or any(len(pair) != 2 for pair in pairs):
             raise AltKVError(f"conv_sections must be (heads, channels) pairs, not {pairs!r:.200}")
-        settle(self, "conv_sections", pairs)
-        check_int("conv_rows", self.conv_rows, 1, LIMITS["block_size"])
-        check_int("ssm_width", self.ssm_width, 1, 1 << 20)
+        set_field(self, "conv_sections", pairs)
+        for field, limit in (("conv_rows", LIMITS["block_size"]), ("ssm_width", MAX_SSM_WIDTH)):
+            set_field(self, field, check_int(field, getattr(self, field), 1, limit))
         for field in ("conv_dtype", "ssm_dtype"):
-            settle(self, field, name := dtype_name(getattr(self, field)))
+            name = dtype_name(getattr(self, field))
             if name not in UNQUANTISED:
                 raise AltKVError(f"{field} must be float32, float16 or bfloat16, not {name}")
+            set_field(self, field, name)
+
+        # Each CacheSpec checks the fields that it is made from, and has them as plain values.
         base = self._base()
-        settle(self, "layer_names", base.layer_names)
-        settle(self, "stages", base.stages)
-        _ = self.section_specs  # each checks its own sizes
+        for field in ("layers", "layer_names", "tp", "pp", "stages"):
+            set_field(self, field, getattr(base, field))
+        *convs, ssm = self.section_specs
+        set_field(self, "conv_sections", tuple((conv.kv_heads, conv.head_dim) for conv in convs))
+        set_field(self, "ssm_heads", ssm.kv_heads)
 
     @property
     def ranks(self) -> int:
+        """Ranks in the engine, over all pipeline stages."""
         return self.tp * self.pp
 
     @cached_property
     def section_specs(self) -> Sequence[CacheSpec]:
         """Each conv section and then the SSM state, with layers named as in "7:conv0"."""
-        base, specs = self._base(), []
-        row = math.gcd(self.ssm_width, SSM_ROW)
-        conv = (self.conv_dtype, CONV_LAYOUTS[self.conv_order], self.conv_rows)
-        for part, heads, width, dtype, layout, rows in (
-            *((f"conv{n}", *pair, *conv) for n, pair in enumerate(self.conv_sections)),
-            ("ssm", self.ssm_heads, row, self.ssm_dtype, "HND", self.ssm_width // row),
-        ):
+        base = self._base()
+
+        def section(part: str, **fields: Any) -> CacheSpec:
             names = [f"{name}:{part}" for name in base.names]
             try:
-                sized = replace(base, kv_heads=heads, head_dim=width, block_size=rows)
-                specs.append(replace(sized, dtype=dtype, layout=layout, layer_names=names))
+                return replace(base, layer_names=names, **fields)
             except AltKVError as error:
                 raise error.blaming(f"the state's {part} section") from None
-        return specs
+
+        convs = [
+            section(
+                f"conv{number}",
+                kv_heads=heads,
+                head_dim=channels,
+                block_size=self.conv_rows,
+                dtype=self.conv_dtype,
+                layout=CONV_LAYOUTS[self.conv_order],
+            )
+            for number, (heads, channels) in enumerate(self.conv_sections)
+        ]
+        row = math.gcd(self.ssm_width, SSM_ROW)
+        ssm = section(
+            "ssm", kv_heads=self.ssm_heads, head_dim=row, block_size=self.ssm_width // row
+        )
+        return [*convs, ssm]
 
     def _base(self) -> CacheSpec:
+        """What every section has in common, with the SSM state's dtype and layout."""
         return CacheSpec(
             layers=self.layers,
             kv_heads=1,
@@ -140,18 +170,22 @@ class MixedSpec:
     """An engine's cache as groups of layers, each with block tables of its own.
 
     Layers are matched by name, so two engines need not group them alike.
+
+    Raises:
+        AltKVError: The groups differ in `tp` or `pp`, or a layer's name is in two of them.
     """
 
     groups: Sequence[CacheSpec | StateSpec]
 
     def __post_init__(self) -> None:
-        settle(self, "groups", groups := as_tuple("groups", self.groups))
-        if not all(isinstance(group, CacheSpec | StateSpec) for group in groups):
+        set_field(self, "groups", as_tuple("groups", self.groups))
+        if not all(isinstance(group, CacheSpec | StateSpec) for group in self.groups):
             raise AltKVError("each group must be a CacheSpec or a StateSpec")
         check_sections(sections_of(self))
 
     @property
     def ranks(self) -> int:
+        """Ranks in the engine, over all pipeline stages."""
         return self.groups[0].ranks
 
 
@@ -159,6 +193,7 @@ AnySpec: TypeAlias = CacheSpec | StateSpec | MixedSpec
 
 
 def groups_of(spec: AnySpec) -> Sequence[CacheSpec | StateSpec]:
+    """Return a mixed spec's groups, or any other spec alone. Refuse what is not a spec."""
     if not isinstance(spec, AnySpec):
         raise AltKVError(
             f"a spec must be a CacheSpec, a StateSpec or a MixedSpec, not a {type(spec).__name__}"
@@ -167,15 +202,18 @@ def groups_of(spec: AnySpec) -> Sequence[CacheSpec | StateSpec]:
 
 
 def sections_of(spec: AnySpec) -> Sections:
-    return tuple(
-        Section(one, number, state=isinstance(group, StateSpec))
-        for number, group in enumerate(groups_of(spec))
-        for one in (group.section_specs if isinstance(group, StateSpec) else (group,))
-    )
+    """Return a spec's sections, in the order of its groups. Refuse what is not a spec."""
+    sections = []
+    for number, group in enumerate(groups_of(spec)):
+        if isinstance(group, StateSpec):
+            sections += [Section(part, number, state=True) for part in group.section_specs]
+        else:
+            sections.append(Section(group, number))
+    return tuple(sections)
 
 
 def has_layers(group: CacheSpec | StateSpec, rank: int) -> bool:
-    """Whether any of a group's layers are in the pipeline stage of `rank`."""
+    """Return whether any of a group's layers are in the pipeline stage of `rank`."""
     return bool(sections_of(group)[0].spec.stage_layers(rank))
 
 
@@ -187,7 +225,8 @@ def check_sections(sections: Sections) -> None:
             f"a cache has 1 to {MAX_SECTIONS} sections, with at most {MAX_LAYERS} layers in all, "
             f"not {len(sections)} with {layers}"
         )
-    if len(shapes := sorted({(section.spec.tp, section.spec.pp) for section in sections})) > 1:
+    shapes = sorted({(section.spec.tp, section.spec.pp) for section in sections})
+    if len(shapes) > 1:
         raise AltKVError(f"the groups of one engine must have the same (tp, pp), not {shapes}")
     counts = Counter(name for section in sections for name in section.spec.names)
     name, count = counts.most_common(1)[0]
@@ -196,7 +235,10 @@ def check_sections(sections: Sections) -> None:
 
 
 def fills_every_stage(sections: Sections) -> bool:
-    """Whether each pipeline stage has a layer among these."""
+    """Return whether each pipeline stage has a layer among these."""
     spec = sections[0].spec
-    firsts = range(0, spec.ranks, spec.tp)
-    return all(any(section.spec.stage_layers(rank) for section in sections) for rank in firsts)
+    first_rank_of_each_stage = range(0, spec.ranks, spec.tp)
+    return all(
+        any(section.spec.stage_layers(rank) for section in sections)
+        for rank in first_rank_of_each_stage
+    )

@@ -1,6 +1,7 @@
-"""What an engine's cache is, and which share of it each rank holds. Pure Python."""
+"""What an engine's cache is, and which shard of it each rank holds. Pure Python."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,24 +40,26 @@ OPTIONAL = ("v_head_dim", "kernel_block", "window")
 
 @dataclass(frozen=True)
 class Shard:
-    """A share of a model's cache: layers by name, and heads by their number in the model."""
+    """Part of a model's cache: layers by name, and heads by their number in the model.
+
+    `a & b` is what two shards have in common, with the layers in the order of `a`.
+    """
 
     layers: tuple[str, ...]
     heads: range
 
     def __and__(self, other: "Shard") -> "Shard":
         names = set(other.layers)
-        first = max(self.heads.start, other.heads.start)
-        return Shard(
-            tuple([name for name in self.layers if name in names]),
-            range(first, max(first, min(self.heads.stop, other.heads.stop))),
-        )
+        layers = tuple([name for name in self.layers if name in names])
+        start = max(self.heads.start, other.heads.start)
+        stop = min(self.heads.stop, other.heads.stop)
+        return Shard(layers, range(start, max(start, stop)))
 
     def __bool__(self) -> bool:
         return bool(self.layers and self.heads)
 
     def locate(self, shard: "Shard") -> tuple[list[int], range]:
-        """Where the layers and heads of `share` lie within this holding, counting from 0."""
+        """Return where the layers and heads of `shard` lie within this one, counting from 0."""
         index = {name: position for position, name in enumerate(self.layers)}
         first = shard.heads.start - self.heads.start
         return [index[name] for name in shard.layers], range(first, first + len(shard.heads))
@@ -65,6 +68,8 @@ class Shard:
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec:
     """One engine's KV cache, or in a `MixedSpec` one group of its layers that are all alike.
+
+    It is an immutable value that describes all of the engine's ranks, and holds no memory.
 
     Attributes:
         layers: Layers, over all pipeline stages.
@@ -84,6 +89,9 @@ class CacheSpec:
         dcp: Decode context parallelism: this many neighbouring ranks hold the same heads and deal
             the tokens among themselves, `interleave` at a time.
         draft_layers: Names of layers that the other side need not have.
+
+    Raises:
+        AltKVError: A field is out of range, or the fields do not fit each other.
     """
 
     layers: int
@@ -105,11 +113,14 @@ class CacheSpec:
 
     def __post_init__(self) -> None:
         for field, limit in LIMITS.items():
-            if (value := getattr(self, field)) is not None or field not in OPTIONAL:
-                settle(self, field, check_int(field, value, int(field != "v_head_dim"), limit))
-        settle(self, "dtype", dtype_name(self.dtype))
+            value = getattr(self, field)
+            if value is None and field in OPTIONAL:
+                continue
+            least = 0 if field == "v_head_dim" else 1
+            set_field(self, field, check_int(field, value, least, limit))
+        set_field(self, "dtype", dtype_name(self.dtype))
         layout = Layout.parse(self.layout)
-        settle(self, "layout", layout.name)
+        set_field(self, "layout", layout.name)
         if self.kernel_block and self.block_size % self.kernel_block:
             raise AltKVError(
                 f"kernel_block={self.kernel_block} must divide the block size, {self.block_size}"
@@ -121,7 +132,7 @@ class CacheSpec:
                 f"{self.dtype} is for MLA latents: give head_dim={latent} and v_head_dim=0"
             )
         self._check_ranks()
-        self._settle_layers()
+        self._check_layers()
         layout.dense(self.shape(1))  # refuses sizes that the layout cannot hold
 
     def _check_ranks(self) -> None:
@@ -132,16 +143,18 @@ class CacheSpec:
                 f"dcp={self.dcp} must divide tp={self.tp}, as it uses the same ranks"
                 + suggest_number(self.dcp, divisors(self.tp))
             )
-        heads, shards = self.kv_heads, self.tp // self.dcp
-        if heads % shards and shards % heads:
-            fits, step = [n * self.dcp for n in divisors(heads)], heads * self.dcp
+        heads = self.kv_heads
+        head_shards = self.tp // self.dcp
+        if heads % head_shards and head_shards % heads:
+            fits = [divisor * self.dcp for divisor in divisors(heads)]
+            step = heads * self.dcp
             raise AltKVError(
                 f"tp={self.tp} does not fit {heads} KV heads: "
                 f"use one of {', '.join(map(str, fits))}, or a multiple of {step}"
                 + suggest_number(self.tp, [*fits, *range(step, MAX_RANKS + 1, step)])
             )
 
-    def _settle_layers(self) -> None:
+    def _check_layers(self) -> None:
         if self.layer_names is not None:
             names = as_tuple("layer_names", self.layer_names)
             all_text = all(isinstance(name, str) for name in names)
@@ -149,9 +162,9 @@ class CacheSpec:
                 raise AltKVError(
                     f"layer_names must be {self.layers} different strings, not {names!r:.200}"
                 )
-            settle(self, "layer_names", tuple([plain_text("a layer's name", n) for n in names]))
+            set_field(self, "layer_names", tuple([plain_text("a layer's name", n) for n in names]))
         drafts = as_tuple("draft_layers", self.draft_layers)
-        settle(self, "draft_layers", tuple([plain_text("a draft layer", n) for n in drafts]))
+        set_field(self, "draft_layers", tuple([plain_text("a draft layer", n) for n in drafts]))
         known = set(self.names)
         for name in self.draft_layers:
             if name not in known:
@@ -164,7 +177,7 @@ class CacheSpec:
                     f"stages must be pp={self.pp} numbers that add up to the {self.layers} layers, "
                     f"not {stages!r:.200}"
                 )
-            settle(self, "stages", stages)
+            set_field(self, "stages", stages)
 
     @property
     def number_format(self) -> NumberFormat:
@@ -189,42 +202,52 @@ class CacheSpec:
 
     @property
     def ranks(self) -> int:
+        """Ranks in the engine, over all pipeline stages."""
         return self.tp * self.pp
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of all the layers, whether they were given or are numbers."""
         return tuple(self.layer_names or map(str, range(self.layers)))
 
     def check_rank(self, rank: int) -> int:
+        """Return `rank` as an int, or raise `AltKVError` if the engine has no such rank."""
         sizes = f"tp={self.tp}" + (f" and pp={self.pp}" if self.pp > 1 else "")
         return check_int(f"with {sizes}, rank", rank, 0, self.ranks - 1)
 
     def heads(self, rank: int) -> range:
-        """The model's heads that `rank` holds."""
-        shard, shards = self.check_rank(rank) % self.tp // self.dcp, self.tp // self.dcp
-        first = shard * self.kv_heads // shards
-        return range(first, first + max(1, self.kv_heads // shards))
+        """Return the model's heads that `rank` holds."""
+        tp_rank = self.check_rank(rank) % self.tp
+        head_shards = self.tp // self.dcp  # `dcp` neighbouring ranks hold the same heads
+        first = (tp_rank // self.dcp) * self.kv_heads // head_shards
+        return range(first, first + max(1, self.kv_heads // head_shards))
 
     def stage_layers(self, rank: int) -> range:
-        """The layers that `rank` holds, by their place among `names`."""
+        """Return the layers that `rank` holds, by their index in `names`."""
         stage = self.check_rank(rank) // self.tp
         if self.stages is None:
             return range(stage * self.layers // self.pp, (stage + 1) * self.layers // self.pp)
         return range(sum(self.stages[:stage]), sum(self.stages[: stage + 1]))
 
     def holding(self, rank: int) -> Shard:
+        """Return the layers and heads that `rank` holds."""
         layers = self.stage_layers(rank)
         return Shard(self.names[layers.start : layers.stop], self.heads(rank))
 
     def shape(self, num_blocks: int, rank: int = 0) -> Shape:
-        """The sizes in memory of one rank's cache of `num_blocks` blocks."""
-        size = self.kernel_block or self.block_size
-        layers, heads = len(self.stage_layers(rank)), len(self.heads(rank))
-        blocks = num_blocks * (self.block_size // size)
-        return Shape(layers, blocks, heads, size, self.widths, self.itemsize)
+        """Return the sizes in memory of the cache of `rank`, if it has `num_blocks` blocks."""
+        kernel_block = self.kernel_block or self.block_size
+        return Shape(
+            layers=len(self.stage_layers(rank)),
+            blocks=operator.index(num_blocks) * (self.block_size // kernel_block),
+            heads=len(self.heads(rank)),
+            block_size=kernel_block,
+            widths=self.widths,
+            itemsize=self.itemsize,
+        )
 
     def token_bytes(self, holding: Shard) -> int:
-        """Bytes that one token takes in `holding`."""
+        """Return the bytes that one token takes in the layers and heads of `holding`."""
         return len(holding.layers) * len(holding.heads) * sum(self.widths) * self.itemsize
 
 
@@ -233,6 +256,6 @@ def _row_widths(dtype: str, *channels: int) -> tuple[int, ...]:
     return tuple(FORMATS[dtype].row_elements(count) for count in channels if count)
 
 
-def settle(spec: object, field: str, value: object) -> None:
+def set_field(spec: object, field: str, value: object) -> None:
     """Replace a field of a frozen spec with its checked form."""
     object.__setattr__(spec, field, value)

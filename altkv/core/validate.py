@@ -1,4 +1,7 @@
-"""Names as people type them, and the nearest valid value to offer for one that is wrong."""
+"""Checks on what callers pass, and the nearest valid value to offer for one that is wrong.
+
+A `name` is the caller's word for the value. Whatever refuses raises `AltKVError`.
+"""
 
 import difflib
 import operator
@@ -49,6 +52,7 @@ def plain_text(name: str, value: object) -> str:
 
 
 def as_tuple(name: str, values: Sequence[Item]) -> tuple[Item, ...]:
+    """Return `values` as a tuple, or refuse what is not a collection. A string is not one."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise AltKVError(f"{name} must be a list, not {values!r:.80}")
     return tuple(values)
@@ -60,14 +64,18 @@ def cdiv(dividend: int, divisor: int) -> int:
 
 
 def folded(text: str) -> str:
-    """Without letter case, spaces, hyphens and underscores, none of which tells two names apart."""
+    """Return `text` without case, spaces, hyphens and underscores, which tell no names apart."""
     return re.sub(r"[\s_-]", "", text).casefold()
 
 
 def choose(
     what: str, given: object, choices: Iterable[str], aliases: Mapping[str, str] | None = None
 ) -> str:
-    """The one of `choices` that `given` spells, itself or by an alias. A guess is only offered."""
+    """Return the one of `choices` that `given` spells, itself or by one of `aliases`.
+
+    Raises:
+        AltKVError: It spells none. The message calls it a `what`, and offers the nearest choice.
+    """
     names = {choice: choice for choice in choices}
     spellings = {**names, **(aliases or {})}
     if isinstance(given, str):
@@ -82,27 +90,32 @@ def choose(
 
 
 def nearest(given: object, choices: Iterable[str], alike: float = ALIKE) -> list[str]:
-    """The choices most like `given`. Letters in the wrong order count for half."""
-    word, scores = folded(str(given)[:80]), {}
+    """Return up to three choices that are most like `given`, if they are `alike` enough."""
+    word = folded(str(given)[:80])
+    scores = {}
     for choice in choices:
         matcher = difflib.SequenceMatcher(None, word, folded(choice))
+        # quick_ratio ignores order, so letters in the wrong order count for half.
         scores[choice] = (matcher.ratio() + matcher.quick_ratio()) / 2
     best = max([alike, *scores.values()])
     return [choice for choice, score in scores.items() if score == best][:3]
 
 
 def suggest(given: object, choices: Iterable[str], alike: float = ALIKE) -> str:
-    """A question to end a message with, or nothing if no choice is near."""
+    """Return a question to end a message with, or nothing if no choice is near."""
     return _question(nearest(given, choices, alike))
 
 
 def suggest_number(given: int, valid: Iterable[int]) -> str:
-    """The same for a number: the valid ones just below it and just above."""
+    """Return a question that offers the valid numbers just below `given` and just above."""
     numbers = sorted(valid)
-    return _question([n for n in numbers if n < given][-1:] + [n for n in numbers if n > given][:1])
+    below = [number for number in numbers if number < given]
+    above = [number for number in numbers if number > given]
+    return _question(below[-1:] + above[:1])
 
 
 def divisors(number: int) -> list[int]:
+    """Return all that divide `number`, in rising order."""
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
@@ -112,16 +125,19 @@ def _question(guesses: Iterable[object]) -> str:
 
 
 def whole_number(name: str, text: str) -> int:
-    """Digits, which may be grouped in threes. "8k" is refused, as it has two meanings."""
+    """Parse digits, which may be grouped in threes. "8k" is refused, as it has two meanings."""
     digits = text.strip()
     if re.fullmatch(r"[-+]?(\d{1,30}|\d{1,3}([,_\s]\d{3}){1,9})", digits):
         return int(re.sub(r"[,_\s]", "", digits))
     guess = ""
-    if short := re.fullmatch(r"(\d{1,9})\s*([kKmM])", digits):
-        count, power = int(short[1]), 1 if short[2] in "kK" else 2
+    abbreviated = re.fullmatch(r"(\d{1,9})\s*([kKmM])", digits)
+    if abbreviated:
+        count = int(abbreviated[1])
+        power = 1 if abbreviated[2] in "kK" else 2
         guess = _question([count * 1000**power, count * 1024**power])
     raise AltKVError(f"{name} must be a whole number, not {text!r:.80}{guess}")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, as in "1 block" and "1,024 blocks"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

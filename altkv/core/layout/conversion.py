@@ -19,4 +19,5 @@ class Conversion(NamedTuple):
 
     @property
     def scales(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The source's and then the target's."""
         return self.source_scales, self.target_scales

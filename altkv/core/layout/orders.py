@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from altkv.core.layout.strides import Axis, Part, Strides
-from altkv.core.validate import check_type, folded, suggest
+from altkv.core.validate import cdiv, check_type, folded, suggest
 from altkv.errors import AltKVError
 
 AXES = "LBHNKD"
@@ -37,6 +37,7 @@ class Shape(NamedTuple):
 
     @property
     def elements(self) -> int:
+        """How many values it holds, not counting padding."""
         return self.layers * self.blocks * self.heads * self.block_size * sum(self.widths)
 
 
@@ -55,7 +56,11 @@ class Layout:
 
     @staticmethod
     def parse(text: str) -> "Layout":
-        """Read an order or a name. An order with no L describes layers that follow one another."""
+        """Read an order or a name. An order with no L describes layers that follow one another.
+
+        Raises:
+            AltKVError: It is neither.
+        """
         check_type("layout", text, str, "a string such as 'HND' or 'LKBNHD'")
         return _parse(text)
 
@@ -74,36 +79,46 @@ class Layout:
         )
 
     def extent(self, shape: Shape) -> int:
-        """The elements that `dense` takes, with any padding that is part of the layout."""
+        """Return the elements that `dense` takes, with any padding that is part of the layout."""
         return self.padded(shape).elements
 
     def padded(self, shape: Shape) -> Shape:
-        """The sizes that `shape` takes up in memory."""
+        """Return the sizes that `shape` takes up in memory."""
         if self.row_multiple:
-            width = -(-max(shape.widths) // self.row_multiple) * self.row_multiple
+            width = cdiv(max(shape.widths), self.row_multiple) * self.row_multiple
             shape = shape._replace(widths=(width,) * len(shape.widths))
-        if len(shape.widths) == 2 and (multiple := self.word_bytes // (2 * shape.itemsize)):
-            shape = shape._replace(heads=-(-shape.heads // multiple) * multiple)
+        heads_in_word = self.word_bytes // (2 * shape.itemsize)
+        if len(shape.widths) == 2 and heads_in_word:
+            shape = shape._replace(heads=cdiv(shape.heads, heads_in_word) * heads_in_word)
         return shape
 
     def page_shapes(self, shape: Shape) -> list[tuple[int, ...]]:
-        """Of a packed layout, one block of each tensor that an engine keeps for a layer."""
-        room, run = self.padded(shape), RUN_BYTES // shape.itemsize
+        """Of a packed layout, return the shape of a block in each of a layer's tensors."""
+        room = self.padded(shape)
+        run = RUN_BYTES // shape.itemsize
         if not self.separates_kv:
             packing = self.word_bytes // shape.itemsize if len(shape.widths) == 2 else 1
             words = room.heads * len(room.widths) // packing
             return [(room.block_size, words, packing, room.widths[0])]
         shapes = []
         for order, width in zip(self.orders, room.widths, strict=False):
-            sizes, page = {"H": room.heads, "N": room.block_size, "D": width}, order.split("B")[1]
-            split = page[-1] if page.count(page[-1]) > 1 else None
-            outer = [sizes[axis] // (run if axis == split else 1) for axis in page[:-1]]
-            shapes.append((*outer, run if split else sizes[page[-1]]))
+            sizes = {"H": room.heads, "N": room.block_size, "D": width}
+            *outer_axes, inner_axis = order.partition("B")[2]
+            inner_size = sizes[inner_axis]
+            if inner_axis in outer_axes:  # it is split, and its outer half counts the runs
+                sizes[inner_axis] //= run
+                inner_size = run
+            shapes.append((*(sizes[axis] for axis in outer_axes), inner_size))
         return shapes
 
     def dense(self, shape: Shape) -> tuple[Part, ...]:
-        """Lay out the parts from element 0, in `extent(shape)` elements."""
-        outer, room = self.orders[0].partition("K")[0], self.padded(shape)
+        """Lay out the parts from element 0, in `extent(shape)` elements.
+
+        Raises:
+            AltKVError: This layout cannot hold those sizes.
+        """
+        outer = self.orders[0].partition("K")[0]
+        room = self.padded(shape)
         if "D" in outer and shape.widths[0] != shape.widths[-1]:
             raise AltKVError(
                 f"layout {self.name} interleaves K and V by channel, so they cannot have "
@@ -113,7 +128,9 @@ class Layout:
         run = RUN_BYTES // shape.itemsize
 
         # The axes inside K belong to one part each. Those outside step over both parts at once.
-        insides, starts, end = [], [], 0
+        insides = []
+        starts = []
+        end = 0
         for order, width in zip(self.orders, room.widths, strict=False):
             axes, extent = self._nest(order.partition("K")[2], sizes | {"D": width}, run, 1)
             insides.append(axes)
@@ -125,7 +142,8 @@ class Layout:
         for inside, start, width in zip(insides, starts, shape.widths, strict=True):
             axes = inside | outside
             offsets = tuple(start + axes["L"].offset(layer) for layer in range(shape.layers))
-            head, channel = replace(axes["H"], size=shape.heads), replace(axes["D"], size=width)
+            head = replace(axes["H"], size=shape.heads)
+            channel = replace(axes["D"], size=width)
             parts.append(Part(offsets, Strides(axes["B"].stride, axes["N"], head, channel)))
         return tuple(parts)
 
@@ -136,7 +154,7 @@ class Layout:
         axes: dict[str, Axis] = {}
         for letter in reversed(order):
             size = sizes[letter]
-            if letter in axes:
+            if letter in axes:  # the outer half of a split axis
                 axes[letter] = Axis(size, axes[letter].stride, run, stride)
                 stride *= size // run
             elif order.count(letter) == 1:
@@ -148,7 +166,7 @@ class Layout:
                     f"runs of {RUN_BYTES} bytes, so {'a head' if letter == 'D' else 'a block'} "
                     f"must have a multiple of {run}, not {size}"
                 )
-            else:
+            else:  # the inner half
                 axes[letter] = Axis(run, stride)
                 stride *= run
         return axes, stride
@@ -174,10 +192,10 @@ def _parse(text: str) -> Layout:
     if "L" not in order:
         order = "L" + order
     if sorted(order) != sorted(AXES):
+        problem = f"unknown layout {text!r:.80}" if name else "no layout is declared"
         raise AltKVError(
-            f"{f'unknown layout {text!r:.80}' if name else 'no layout is declared'}: "
-            f"give HND, NHD, {', '.join(PACKED)}, or the axes outermost first, such as LKBNHD "
-            "(L layer, B block, H head, N token in block, K key/value, D channel; "
+            f"{problem}: give HND, NHD, {', '.join(PACKED)}, or the axes outermost first, "
+            "such as LKBNHD (L layer, B block, H head, N token in block, K key/value, D channel; "
             f"C is short for KD){suggest(text, [*COMMON_NAMES, *PACKED])}"
         )
     return Layout(order.replace("KD", "C"), (order, order))

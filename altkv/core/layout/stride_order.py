@@ -1,5 +1,6 @@
 """Conversion to and from the logical shape and stride order that older vLLM backends declare."""
 
+import operator
 from collections.abc import Sequence
 
 from altkv.core.layout.orders import PACKED, Layout
@@ -14,21 +15,31 @@ def layout_from_stride_order(shape: Sequence[str | int], stride_order: Sequence[
 
     `shape` names each dimension, as in `("B", 2, "N", "H", "D")` or `"B2NHD"`: sizes alone do not
     say which is which. With the stride order `(0, 1, 3, 2, 4)` that shape is `"BKHND"`.
+
+    Raises:
+        AltKVError: The shape is none that vLLM has used, or the order does not fit it.
     """
     axes = _axes(shape)
-    whole_numbers = all(isinstance(dim, int) for dim in stride_order)
-    if not whole_numbers or sorted(stride_order) != list(range(len(axes))):
+    try:
+        dims = [operator.index(dim) for dim in stride_order]
+    except TypeError:
+        dims = []
+    if sorted(dims) != list(range(len(axes))):
         raise AltKVError(
             f"the stride order {tuple(stride_order)} does not fit the shape {axes}: "
             f"it must hold each of 0 to {len(axes) - 1} once"
         )
-    name = "".join(axes[dim] for dim in stride_order)
+    name = "".join(axes[dim] for dim in dims)
     Layout.parse(name)
     return name
 
 
 def stride_order_of(layout: str, shape: Sequence[str | int]) -> tuple[int, ...]:
-    """Return the stride order that gives the logical `shape` this layout: the inverse."""
+    """Return the stride order that gives the logical `shape` this layout: the inverse.
+
+    Raises:
+        AltKVError: The layout or the shape is unknown, or no order of that shape has that layout.
+    """
     axes = _axes(shape)
     parsed = Layout.parse(layout)
     order = parsed.orders[0]

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
+from altkv.core.validate import cdiv
+
 Memory = TypeVar("Memory")
 Other = TypeVar("Other")
 Table = TypeVar("Table", covariant=True)
@@ -48,6 +50,7 @@ class Strides:
     channel: Axis
 
     def offset(self, slot: int, head: int, channel: int) -> int:
+        """Return how many elements after the layer's first one a value lies."""
         block, token = divmod(slot, self.token.size)
         return (
             block * self.block
@@ -85,11 +88,14 @@ class Region(NamedTuple, Generic[Memory]):
         )
 
     def layer(self, layer: int) -> "Region[Memory]":
+        """Narrow to one layer."""
         return Region((self.memories[layer],), (self.offsets[layer],), self.strides)
 
     def bound_to(self: "Region[int]", memories: Sequence[Other]) -> "Region[Other]":
         """Where the memories are only numbers so far, put the real ones in their place."""
-        return Region(tuple([memories[m] for m in self.memories]), self.offsets, self.strides)
+        return Region(
+            tuple([memories[index] for index in self.memories]), self.offsets, self.strides
+        )
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ class Slots(Generic[Table]):
     @property
     def used(self) -> slice:
         """The entries of `blocks` that the tokens fall in."""
-        return slice(self.tokens.start // self.block_size, -(-self.tokens.stop // self.block_size))
+        return slice(self.tokens.start // self.block_size, cdiv(self.tokens.stop, self.block_size))
 
     @property
     def skipped(self) -> int:
