@@ -1,6 +1,7 @@
-"""The Pallas backend: interpreted on the CPU, compiled on a GPU, and a form for TPUs.
+"""The Pallas kernels: interpreted on the CPU, compiled on a GPU, and a form for TPUs.
 
-It reads the same layout values as the Triton backend, and shares none of its arithmetic.
+They read the same layout values as the Triton kernels, and share none of their arithmetic. `launch`
+is the host's side, `tiled` the kernel for GPUs and the interpreter, and `tpu` the one for TPUs.
 """
 
 from altkv.pallas_kernels.floats import Cast

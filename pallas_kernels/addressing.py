@@ -1,6 +1,6 @@
 """Addresses inside a kernel, with no 64-bit arithmetic.
 
-A flat memory is folded into a sheet of cells, each a run of channels, so that one row further down
+A flat memory is folded into a matrix of cells, each a run of channels, so that one row further down
 is one head further on. An address is then a row and a column, both of which fit int32, and a tile
 is some rows of one column.
 """
@@ -23,6 +23,8 @@ MAX_COLUMNS = 4096  # tried for a memory with too many cells for one column
 
 
 class Tile(NamedTuple):
+    """The heads and channels of one token that move together. `channels` is one cell."""
+
     heads: int
     channels: int
 
@@ -32,41 +34,51 @@ class Tile(NamedTuple):
 
 
 def largest_tile(src: MemoryView, dst: MemoryView) -> Tile:
-    """The largest tile that divides a token's heads and channels, and that both ends can fold."""
+    """Return the largest tile that divides a token's heads and channels, and suits both sides."""
     channels = math.gcd(MAX_VALUES, _longest_cell(src), _longest_cell(dst))
-    if not all(_folds_by_head(end, channels) for end in (src, dst)):
+    if not all(_folds_by_head(view, channels) for view in (src, dst)):
         return Tile(1, channels)
     return Tile(math.gcd(dst.strides.head.size, MAX_HEADS, MAX_VALUES // channels), channels)
 
 
 @dataclass(frozen=True)
 class FoldedMemory:
+    """A flat memory as `[rows, columns, channels of a cell]`, with the cache's strides in it."""
+
     rows: int
     columns: int
     tile: Tile
     strides: Strides
 
     @staticmethod
-    def fold(end: MemoryView, tile: Tile) -> "FoldedMemory":
-        cells = end.size // tile.channels
+    def fold(view: MemoryView, tile: Tile) -> "FoldedMemory":
+        """Fold a memory for a tile from `largest_tile`.
+
+        Raises:
+            AltKVError: If no number of columns keeps its indices within int32.
+        """
+        cells = view.size // tile.channels
         if tile.heads > 1:
-            columns = end.strides.head.stride // tile.channels
+            columns = view.strides.head.stride // tile.channels
         else:
-            columns = _fewest_columns(end, tile.channels)
-        return FoldedMemory(cells // columns, columns, tile, end.strides)
+            columns = _fewest_columns(view, tile.channels)
+        return FoldedMemory(cells // columns, columns, tile, view.strides)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.rows, self.columns, self.tile.channels
 
-    def place(self, offset: int) -> tuple[int, int]:
-        """The rows and columns that an offset, or a stride, of whole cells amounts to."""
+    def row_and_column(self, offset: int) -> tuple[int, int]:
+        """Return the rows and columns that an offset, or a stride, of whole cells amounts to."""
         return divmod(offset // self.tile.channels, self.columns)
 
     def index(
         self, start: tuple[Any, Any], slot: jax.Array, head: jax.Array, cell: jax.Array
     ) -> tuple[Any, ...]:
-        """The tile of `slot` that begins at `head` and holds the `cell`th run of channels."""
+        """Index the tile of `slot` that begins at `head` and holds the `cell`th run of channels.
+
+        `start` is the row and column at which the part and layer begin.
+        """
         strides, width = self.strides, self.tile.channels
         block, token = split(slot, strides.token.size)
         channel = strides.channel
@@ -76,7 +88,7 @@ class FoldedMemory:
 
         row, column = start
         for count, stride in steps:
-            down, across = self.place(stride)
+            down, across = self.row_and_column(stride)
             row = row + count * down if down else row
             column = column + count * across if across else column
         carry, column = split(column, self.columns)
@@ -86,39 +98,45 @@ class FoldedMemory:
 
 
 def _steps(index: jax.Array, axis: Axis) -> list[tuple[jax.Array, int]]:
+    """Return an index along an axis as counts and their strides: two, if the axis is split."""
     if not axis.run:
         return [(index, axis.stride)]
     return list(zip(split(index, axis.run), (axis.run_stride, axis.stride), strict=True))
 
 
-def _longest_cell(end: MemoryView) -> int:
+def _longest_cell(view: MemoryView) -> int:
     """The longest run of adjacent channels that every address and stride is a multiple of."""
-    strides, channel = end.strides, end.strides.channel
+    strides, channel = view.strides, view.strides.channel
     if channel.stride != 1:
         return 1
     return math.gcd(
         channel.run or channel.size,
-        end.size,
-        *(strides.block, strides.head.stride, strides.token.stride),
-        *(strides.token.run_stride, channel.run_stride),
-        *(start for part in end.starts for start in part),
+        view.size,
+        strides.block,
+        strides.head.stride,
+        strides.token.stride,
+        strides.token.run_stride,
+        channel.run_stride,
+        *(start for part in view.starts for start in part),
     )
 
 
-def _folds_by_head(end: MemoryView, width: int) -> bool:
-    stride = end.strides.head.stride
-    return stride > 0 and end.size % stride == 0 and end.size // width < INDEX_LIMIT
+def _folds_by_head(view: MemoryView, width: int) -> bool:
+    """Whether a row can be one head's stride long, with cells of `width` channels."""
+    stride = view.strides.head.stride
+    return stride > 0 and view.size % stride == 0 and view.size // width < INDEX_LIMIT
 
 
-def _fewest_columns(end: MemoryView, width: int) -> int:
-    cells, strides = end.size // width, end.strides
+def _fewest_columns(view: MemoryView, width: int) -> int:
+    """The fewest columns that divide the cells evenly and keep every index within int32."""
+    cells, strides = view.size // width, view.strides
     for columns in range(cells // INDEX_LIMIT + 1, MAX_COLUMNS):
         # Each axis adds less than a row's length to the column, for each step along it.
-        blocks = end.size // strides.block if strides.block // width % columns else 0
+        blocks = view.size // strides.block if strides.block // width % columns else 0
         steps = blocks + strides.token.size + strides.head.size + strides.channel.size
         if cells % columns == 0 and (columns - 1) * steps < INDEX_LIMIT:
             return columns
     raise AltKVError(
-        f"Pallas cannot address an allocation of {end.size:,} elements in runs of {width}: "
+        f"Pallas cannot address an allocation of {view.size:,} elements in runs of {width}: "
         "round its size up to a multiple of 4096, or use the triton backend"
     )

@@ -18,12 +18,14 @@ INFINITY = 0x7F800000
 
 
 class BitFormat(NamedTuple):
+    """A float dtype, by its fields and special codes."""
+
     bits: int
-    kept: int  # mantissa bits
+    mantissa_bits: int
     bias: int
     ceiling: int  # the code that overflow gives: infinity, or for fp8 the largest finite value
     special: int  # the first code that is not finite
-    integer: Any
+    integer: Any  # the dtype that carries its bits
 
 
 FLOAT32 = BitFormat(32, 23, 127, INFINITY, INFINITY, jnp.int32)
@@ -64,8 +66,8 @@ def convert(bits: jax.Array, scales: list[jax.Array], cast: Cast) -> jax.Array:
     elif cast.multiplies:
         value = _encode(value, *_multiply(value, scales[0]), 25, FLOAT32)
     if cast.divides and target.bits == 8:
-        quotient = _divide_roughly(value, scales[-1], places=target.kept + 1)
-        value = _encode(value, *quotient, target.kept + 2, target)
+        quotient = _divide_roughly(value, scales[-1], places=target.mantissa_bits + 1)
+        value = _encode(value, *quotient, target.mantissa_bits + 2, target)
     else:
         if cast.divides:
             value = _encode(value, *_divide(value, scales[-1]), 25, FLOAT32)
@@ -76,21 +78,24 @@ def convert(bits: jax.Array, scales: list[jax.Array], cast: Cast) -> jax.Array:
 
 
 def _widen(bits: jax.Array, source: BitFormat) -> jax.Array:
+    """From a format's bits to float32's, which is exact."""
     wide = bits.astype(jnp.int32)
     if source.bias == 127:
         return wide << (32 - source.bits) if source.bits < 32 else wide
-    size = wide & ((1 << source.bits - 1) - 1)
-    subnormal = _float_bits(size) - ((source.bias - 1 + source.kept) << 23)
-    normal = (size << (23 - source.kept)) + ((127 - source.bias) << 23)
-    finite = jnp.where(size < (1 << source.kept), subnormal, normal)
-    size = jnp.where(size >= source.special, normal | INFINITY, finite)
-    return jnp.maximum(size, 0) | ((wide >> (source.bits - 1)) << 31)  # zero has come out negative
+    magnitude = wide & ((1 << source.bits - 1) - 1)
+    subnormal = _float_bits(magnitude) - ((source.bias - 1 + source.mantissa_bits) << 23)
+    normal = (magnitude << (23 - source.mantissa_bits)) + ((127 - source.bias) << 23)
+    finite = jnp.where(magnitude < (1 << source.mantissa_bits), subnormal, normal)
+    magnitude = jnp.where(magnitude >= source.special, normal | INFINITY, finite)
+    magnitude = jnp.maximum(magnitude, 0)  # zero has come out negative
+    return magnitude | ((wide >> (source.bits - 1)) << 31)
 
 
 def _narrow(value: jax.Array, target: BitFormat) -> jax.Array:
+    """From float32's bits to those of the nearest value in a format."""
     if target.bits == 32:
         return value
-    if target.bias == 127:
+    if target.bias == 127:  # bfloat16: round the lower half away, to even
         rounded = (value + 0x7FFF + ((value >> 16) & 1)) >> 16
         return jnp.where((value & MAGNITUDE) > INFINITY, 0x7FFF, rounded)
     mantissa, field = _normalise(value & MAGNITUDE)
@@ -105,13 +110,13 @@ def _encode(
     `value` gives the sign, and passes through if it is zero, infinite or NaN.
     """
     # Below the normal range, each step down drops one more bit.
-    field, extra = exponent + target.bias, places - target.kept
+    field, extra = exponent + target.bias, places - target.mantissa_bits
     dropped = jnp.minimum(jnp.maximum(extra + 1 - field, extra), places + 3)
     half = jnp.ones_like(dropped) << (dropped - 1)
     rounded = (mantissa + half - 1 + ((mantissa >> dropped) & 1)) >> dropped
     base, magnitude = jnp.maximum(field - 1, 0), value & MAGNITUDE
     if target.bits < 32:
-        code = jnp.minimum((base << target.kept) + rounded, target.ceiling)
+        code = jnp.minimum((base << target.mantissa_bits) + rounded, target.ceiling)
     else:  # where that sum could overflow, and zero's stand-in could be scaled into range
         code = jnp.where(field > 254, INFINITY, (base << 23) + rounded)
         code = jnp.where(magnitude == 0, 0, code)
@@ -125,6 +130,7 @@ def _encode(
 def _multiply(value: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A mantissa of 25 places, the last of them set if any later one would be, and an exponent."""
     (left, left_field), (right, right_field) = _normalise(value & MAGNITUDE), _normalise(scale)
+    # Long multiplication in halves of 12 bits, since the whole product needs 48.
     low = (left & 0xFFF) * (right & 0xFFF)
     middle = (left >> 12) * (right & 0xFFF) + (left & 0xFFF) * (right >> 12) + (low >> 12)
     top = (((left >> 12) * (right >> 12)) << 4) + (middle >> 8)  # the product without 20 bits
@@ -171,6 +177,7 @@ def _ratio(value: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array, ja
 
 
 def _nearest(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """A whole number within one of the quotient, however roughly the chip divides."""
     return (top.astype(jnp.float32) / bottom.astype(jnp.float32) + 0.5).astype(jnp.int32)
 
 
@@ -181,4 +188,5 @@ def _normalise(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _float_bits(whole: jax.Array) -> jax.Array:
+    """The float32 bits of a whole number, which is the chip's way to find its leading bit."""
     return lax.bitcast_convert_type(whole.astype(jnp.float32), jnp.int32)

@@ -30,7 +30,10 @@ SHORTEST_RESHARD = 16
 
 @dataclass(eq=False)
 class Buffer:
-    """A memory: an array of any shape, read in row-major order. A kernel replaces `array`."""
+    """A `Region`'s memory: an array of any shape, read in row-major order.
+
+    A kernel replaces `array`, so only the thread that launches kernels may use it.
+    """
 
     array: Any
     chip: Chip
@@ -52,13 +55,19 @@ def write(
     """Store token `i` of `rows` in `slots[i]` of a one-layer cache. Return the lowerings used.
 
     Args:
+        rows: The new tokens, as a cache whose blocks are one token each.
         slots: int32 `[tokens]`, or int64 as int32 `[tokens, 2]`, low word first. One outside
             `range(num_slots)` is skipped.
         scales: With `cast`, for each part, the divisor: float32 `[]` or `[heads]`.
+
+    Raises:
+        AltKVError: If Pallas cannot address the cache on its chip. Nothing is then written.
     """
     check_slot(num_slots - 1)
     tables = [scales] if cast else []
-    return _launch_all("write", rows, None, cache, slots, num_slots, cast, tables)
+    return _launch_all(
+        "write", rows, None, cache, slots, num_slots=num_slots, cast=cast, tables=tables
+    )
 
 
 def reshard(
@@ -67,21 +76,26 @@ def reshard(
     """Copy every layer and head between two lists of slots. Return the lowerings used.
 
     Each list is a NumPy array, or an int32 JAX one. A token with a negative slot is skipped.
+
+    Raises:
+        AltKVError: If Pallas cannot address either cache on its chip. Nothing is then written.
     """
     sources, targets = _padded(src_slots), _padded(dst_slots)
     cast, tables = None, []
     if conversion:
-        scales = np.array(conversion.scales, np.float32).reshape(
-            2, len(src), len(src[0].memories), -1
-        )
+        shape = 2, len(src), len(src[0].memories), -1  # [source/target, part, layer, head]
+        scales = np.array(conversion.scales, np.float32).reshape(shape)
         multiplies, divides = (scales != 1).any((1, 2, 3)).tolist()
         moderate = bool((np.abs(np.log2(scales[0])) <= 100).all())
         cast = Cast(conversion.source, conversion.target, multiplies, divides, moderate)
         tables = [scales[side] for side in cast.scales]
-    return _launch_all("reshard", src, sources, dst, targets, INDEX_LIMIT - 1, cast, tables)
+    return _launch_all(
+        "reshard", src, sources, dst, targets, num_slots=INDEX_LIMIT - 1, cast=cast, tables=tables
+    )
 
 
 def check_slot(slot: int) -> None:
+    """Raise `AltKVError` if Pallas cannot index this slot."""
     if slot >= INDEX_LIMIT - 1:
         raise AltKVError(
             f"slot {slot:,} is beyond the 32-bit indices of Pallas: use the triton backend"
@@ -103,24 +117,30 @@ def _launch_all(
     src_slots: Any,
     dst: Regions,
     dst_slots: Any,
+    *,
     num_slots: int,
     cast: Cast | None,
     tables: Sequence[Any],
 ) -> set[str]:
-    """A table has each part's scales: `[layer, head]`, or for one layer `[head]` or `[]`."""
+    """Launch a kernel for each group of layers and parts, and return the lowerings used.
+
+    A table has each part's scales: `[layer, head]`, or for one layer `[head]` or `[]`.
+    """
     # Plan them all first, so that a refusal comes before any byte has changed.
     launches = []
     for buffer, layers, parts in _groups(src, dst):
-        job = LaunchSpec(name, len(dst_slots), len(parts), len(layers), num_slots, cast)
-        ends = (_end(regions, parts, layers) for regions in (src, dst))
-        launches.append((buffer, layers, parts, *_plan(job, *ends, buffer.chip)))
+        spec = LaunchSpec(name, len(dst_slots), len(parts), len(layers), num_slots, cast)
+        source, target = _view(src, parts, layers), _view(dst, parts, layers)
+        kernel, starts = _plan(spec, source, target, buffer.chip)
+        launches.append((buffer, layers, parts, kernel, starts))
 
     for buffer, layers, parts, kernel, starts in launches:
         sources = tuple(src[part].memories[layers[0]].array for part in parts)
-        chosen = tuple([_of_layers(table[part], layers) for part in parts] for table in tables)
-        operands = Operands(_table(starts, buffer.array), src_slots, dst_slots, chosen, sources)
+        scales = tuple([_of_layers(table[part], layers) for part in parts] for table in tables)
+        operands = Operands(_table(starts, buffer.array), src_slots, dst_slots, scales, sources)
         run = _run_donating if buffer.donated else _run_keeping
-        buffer.array = run(kernel, (len(layers), dst[0].strides.head.size), operands, buffer.array)
+        scale_shape = len(layers), dst[0].strides.head.size
+        buffer.array = run(kernel, scale_shape, operands, buffer.array)
     return {kernel.lowering for *_, kernel, _ in launches}
 
 
@@ -141,7 +161,7 @@ def _groups(src: Regions, dst: Regions) -> list[tuple[Buffer, tuple[int, ...], l
     return [(buffer, layers, parts) for (buffer, layers, _), parts in groups.items()]
 
 
-def _end(regions: Regions, parts: Sequence[int], layers: Sequence[int]) -> MemoryView:
+def _view(regions: Regions, parts: Sequence[int], layers: Sequence[int]) -> MemoryView:
     first = regions[parts[0]]
     array = first.memories[layers[0]].array
     starts = tuple(tuple([regions[part].offsets[layer] for layer in layers]) for part in parts)
@@ -150,15 +170,15 @@ def _end(regions: Regions, parts: Sequence[int], layers: Sequence[int]) -> Memor
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    job: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
+    spec: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
 ) -> tuple[PallasKernel, tuple[int, ...]]:
     kernel: PallasKernel
     if chip.startswith("tpu"):
         from altkv.pallas_kernels import tpu
 
-        kernel, starts = tpu.plan(job, src, dst, chip)
+        kernel, starts = tpu.plan(spec, src, dst, chip)
     else:
-        kernel, starts = tiled.plan(job, src, dst, chip)
+        kernel, starts = tiled.plan(spec, src, dst, chip)
     return kernel, tuple(starts)
 
 

@@ -21,6 +21,7 @@ INDEX_LIMIT = 1 << 31  # JAX indexes with int32
 
 
 def chip_of(device: Any) -> Chip:
+    """Return which kind of chip a JAX device is, as far as the choice of a lowering goes."""
     if device.platform == "gpu":
         capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
         return "gpu" if capability.isdecimal() and int(capability) >= 9 else "old_gpu"
@@ -28,7 +29,7 @@ def chip_of(device: Any) -> Chip:
 
 
 class MemoryView(NamedTuple):
-    """One end of a move, in flat memories of `size` elements."""
+    """One side of a launch, in flat memories of `size` elements. It holds no array."""
 
     size: int
     itemsize: int
@@ -40,7 +41,7 @@ class MemoryView(NamedTuple):
 class LaunchSpec:
     """All that a kernel is compiled for, besides its addressing."""
 
-    name: str
+    name: str  # "write" or "reshard"
     count: int  # of slots
     parts: int
     layers: int
@@ -48,7 +49,7 @@ class LaunchSpec:
     cast: Cast | None
 
     def slots(self, refs: "Operands", index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The source and target of token `index`, both safe to read, and whether it moves."""
+        """Return token `index`'s source and target slots, both safe to use, and if it moves."""
         if refs.dst_slots.shape[0] == self.count:
             target = refs.dst_slots[index]
             real = target >= 0
@@ -74,12 +75,14 @@ class Operands(NamedTuple):
 
 
 class PallasKernel(Protocol):
-    """It must be hashable: equal kernels are compiled once."""
+    """A planned launch. It must be hashable: equal kernels are compiled once."""
 
     @property
-    def lowering(self) -> str: ...
+    def lowering(self) -> str:
+        """How it runs, as `PallasRun.lowering` reports."""
 
-    def __call__(self, operands: Operands, memory: jax.Array) -> jax.Array: ...
+    def __call__(self, operands: Operands, memory: jax.Array) -> jax.Array:
+        """Return the destination's `memory`, as bits, with the tokens stored in it."""
 
 
 def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from altkv.core.validate import cdiv
 from altkv.errors import AltKVError
 from altkv.pallas_kernels.addressing import FoldedMemory, Tile, largest_tile
 from altkv.pallas_kernels.floats import convert
@@ -29,15 +30,24 @@ WARPGROUP = 128  # threads. Mosaic GPU gives each the same share of a tile, and 
 VECTOR_BYTES = 16
 # What a program takes of each part, tuned on an H100.
 PROGRAM_BYTES = 4096
-MAX_TOKENS = 4
+MAX_PROGRAM_TOKENS = 4
+
+SOURCE, TARGET = 0, 1  # the halves of a table of starts
 
 
 def plan(
-    job: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
+    spec: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
 ) -> tuple["TiledKernel", list[int]]:
-    """Choose a kernel, and give it its table of starts."""
+    """Choose a kernel, and return it with its table of starts.
+
+    The table is flat from `[src/dst, part, layer, row/column]`.
+
+    Raises:
+        AltKVError: If no lowering for this chip can address the memories.
+    """
     tile = largest_tile(src, dst)
-    tokens = max(1, min(MAX_TOKENS, PROGRAM_BYTES // (tile.size * max(src.itemsize, dst.itemsize))))
+    tile_bytes = tile.size * max(src.itemsize, dst.itemsize)
+    tokens = max(1, min(MAX_PROGRAM_TOKENS, PROGRAM_BYTES // tile_bytes))
     lowering: Literal["interpreter", "mosaic_gpu", "triton"]
     if chip == "cpu":
         lowering, tokens = "interpreter", 1  # more would only take longer to compile
@@ -53,23 +63,25 @@ def plan(
         )
     source, target = FoldedMemory.fold(src, tile), FoldedMemory.fold(dst, tile)
     starts = [
-        digit
-        for sheet, end in ((source, src), (target, dst))
-        for part in end.starts
+        coordinate
+        for folded, view in ((source, src), (target, dst))
+        for part in view.starts
         for start in part
-        for digit in sheet.place(start)
+        for coordinate in folded.row_and_column(start)
     ]
-    return TiledKernel(job, source, target, tokens, lowering), starts
+    return TiledKernel(spec, source, target, tokens, lowering), starts
 
 
-def _overflows_triton(end: MemoryView) -> bool:
+def _overflows_triton(view: MemoryView) -> bool:
     """That lowering keeps signed 32-bit offsets for any array of up to 4 GiB."""
-    return end.size > INDEX_LIMIT and end.size * end.itemsize <= 1 << 32
+    return view.size > INDEX_LIMIT and view.size * view.itemsize <= 1 << 32
 
 
 @dataclass(frozen=True)
 class TiledKernel:
-    job: LaunchSpec
+    """A `PallasKernel` whose grid is layers by tiles of groups of tokens."""
+
+    spec: LaunchSpec
     src: FoldedMemory
     dst: FoldedMemory
     tokens: int  # in a program
@@ -77,6 +89,7 @@ class TiledKernel:
 
     @property
     def cells(self) -> int:
+        """In the channels of one head."""
         return self.dst.strides.channel.size // self.dst.tile.channels
 
     @property
@@ -85,9 +98,9 @@ class TiledKernel:
         return self.dst.strides.head.size // self.dst.tile.heads * self.cells
 
     def __call__(self, operands: Operands, memory: jax.Array) -> Any:
-        grid = (self.job.layers, -(-self.job.count // self.tokens) * self.tiles)
+        grid = (self.spec.layers, cdiv(self.spec.count, self.tokens) * self.tiles)
         if grid[1] >= INDEX_LIMIT:
-            raise AltKVError(f"Pallas cannot move {self.job.count:,} tokens at once: use fewer")
+            raise AltKVError(f"Pallas cannot move {self.spec.count:,} tokens at once: use fewer")
         width = self.dst.tile.channels  # Mosaic GPU cannot broadcast along a row
         scales = tuple(jnp.broadcast_to(s[..., None], (*s.shape, width)) for s in operands.scales)
         sources = tuple(source.reshape(self.src.shape) for source in operands.sources)
@@ -103,38 +116,43 @@ class TiledKernel:
         memory: Ref,
         spread: Callable[[jax.Array], jax.Array] = lambda values: values,
     ) -> None:
-        job, tile = self.job, self.dst.tile
+        """The body of one program. `spread` lays a loaded tile out among its threads."""
+        spec, tile = self.spec, self.dst.tile
         group, position = split(program, self.tiles)
         head, cell = split(position, self.cells)
         head *= tile.heads
 
-        def start(end: int, part: int) -> tuple[jax.Array, jax.Array]:
-            entry = 2 * ((end * job.parts + part) * job.layers + layer)
+        def start(side: int, part: int) -> tuple[jax.Array, jax.Array]:
+            entry = 2 * ((side * spec.parts + part) * spec.layers + layer)
             return refs.starts[entry], refs.starts[entry + 1]
 
         def load(part: int) -> list[Any]:
-            places = [self.src.index(start(0, part), slot, head, cell) for slot, _, _ in moves]
-            tiles = [spread(refs.sources[part][place]) for place in places]
-            if job.cast is None:
+            indices = [
+                self.src.index(start(SOURCE, part), slot, head, cell) for slot, _, _ in moves
+            ]
+            tiles = [spread(refs.sources[part][index]) for index in indices]
+            if spec.cast is None:
                 return tiles
             rows = (head, 0) if tile.size == 1 else (pl.ds(head, tile.heads),)
             scales = [spread(table[part, layer, *rows]) for table in refs.scales]
-            return [convert(values, scales, job.cast) for values in tiles]
+            return [convert(values, scales, spec.cast) for values in tiles]
 
         def store(stores: list[tuple[Any, jax.Array]]) -> None:
             for index, values in stores:
                 memory[index] = values
 
         # The last program repeats the last token, which stores the same bytes again.
-        first, last = group * self.tokens, job.count - 1
-        moves = [job.slots(refs, lax.min(first + t, np.int32(last))) for t in range(self.tokens)]
+        first, last = group * self.tokens, spec.count - 1
+        moves = [spec.slots(refs, lax.min(first + t, np.int32(last))) for t in range(self.tokens)]
 
         def move_all() -> None:
             # Every load is issued before the first store, so that they wait for memory together.
-            loaded = zip(*map(load, range(job.parts)), strict=True)
+            loaded = zip(*map(load, range(spec.parts)), strict=True)
             for (_, slot, real), parts in zip(moves, loaded, strict=True):
-                places = [self.dst.index(start(1, p), slot, head, cell) for p in range(job.parts)]
-                self._when(real, functools.partial(store, list(zip(places, parts, strict=True))))
+                indices = [
+                    self.dst.index(start(TARGET, p), slot, head, cell) for p in range(spec.parts)
+                ]
+                self._when(real, functools.partial(store, list(zip(indices, parts, strict=True))))
 
         if self.tokens == 1:
             move_all()
@@ -143,7 +161,7 @@ class TiledKernel:
 
     def _when(self, condition: jax.Array, body: Callable[[], None]) -> None:
         if self.lowering == "interpreter":
-            # XLA copies the whole memory into a conditional, but updates it in place in a loop.
+            # XLA copies the whole memory into a conditional, but updates it in index in a loop.
             lax.fori_loop(np.int32(0), condition.astype(jnp.int32), lambda *_: body(), None)
         else:
             pl.when(condition)(body)
@@ -152,7 +170,7 @@ class TiledKernel:
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         tile = self.dst.tile
-        widest = 4 if self.job.cast else memory.dtype.itemsize
+        widest = 4 if self.spec.cast else memory.dtype.itemsize
         vector = min(tile.channels, tile.size // WARPGROUP, VECTOR_BYTES // widest)
 
         def spread(values: jax.Array) -> Any:
@@ -173,7 +191,7 @@ class TiledKernel:
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
             ),
-            name=f"altkv_{self.job.name}",
+            name=f"altkv_{self.spec.name}",
         )(operands, ref)
         return jax.freeze(ref)
 
@@ -192,6 +210,6 @@ class TiledKernel:
             out_shape=jax.ShapeDtypeStruct(memory.shape, memory.dtype),
             grid=grid,
             input_output_aliases={0: 0},
-            name=f"altkv_{self.job.name}",
+            name=f"altkv_{self.spec.name}",
             **options,
         )(memory, operands)

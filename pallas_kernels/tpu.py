@@ -26,54 +26,64 @@ class TokenRows:
     count: int
     length: int
     strides: Strides
-    firsts: tuple[int, ...]  # where in its row each part begins
+    part_offsets: tuple[int, ...]  # where in its row each part begins
 
     @staticmethod
-    def cut(end: MemoryView) -> "TokenRows":
-        strides, head, channel = end.strides, end.strides.head, end.strides.channel
-        layer_steps = [start - part[0] for part in end.starts for start in part]
+    def cut(view: MemoryView) -> "TokenRows":
+        """Cut a memory into the longest rows that no token, block or layer begins within.
+
+        Raises:
+            AltKVError: If a token's heads and channels do not lie within one such row.
+        """
+        strides, head, channel = view.strides, view.strides.head, view.strides.channel
+        layer_steps = [start - part[0] for part in view.starts for start in part]
         token_step = strides.token.stride if strides.token.size > 1 else 0
-        length = math.gcd(end.size, strides.block, token_step, *layer_steps)
-        firsts = tuple(part[0] % length for part in end.starts)
-        extent = max(firsts) + head.offset(head.size - 1) + channel.size
+        length = math.gcd(view.size, strides.block, token_step, *layer_steps)
+        part_offsets = tuple(part[0] % length for part in view.starts)
+        extent = max(part_offsets) + head.offset(head.size - 1) + channel.size
         plain = not (strides.token.run or channel.run) and channel.offset(1) <= 1
         if not plain or extent > length:
             raise AltKVError(
                 "on a TPU, a token's heads and channels must lie together in memory: "
                 "use a token-major layout such as NHD or LKBNHD"
             )
-        return TokenRows(end.size // length, length, strides, firsts)
+        return TokenRows(view.size // length, length, strides, part_offsets)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.count, 1, self.length
 
     def row(self, start: jax.Array, slot: jax.Array) -> jax.Array:
+        """Return the row of `slot`, in a layer that begins at the row `start`."""
         block, token = split(slot, self.strides.token.size)
         steps = self.strides.block // self.length, self.strides.token.stride // self.length
         return start + block * steps[0] + token * steps[1]
 
     def head(self, part: int, head: int) -> Any:
-        first = self.firsts[part] + self.strides.head.offset(head)
+        """Index one head's channels within a row."""
+        first = self.part_offsets[part] + self.strides.head.offset(head)
         return slice(None), pl.ds(first, self.strides.channel.size)
 
 
 def plan(
-    job: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
+    spec: LaunchSpec, src: MemoryView, dst: MemoryView, chip: Chip
 ) -> tuple["RowKernel", list[int]]:
+    """Return a kernel and its table of first rows, flat from `[src/dst, part, layer]`."""
     source, target = TokenRows.cut(src), TokenRows.cut(dst)
     starts = [
         start // rows.length
-        for rows, end in ((source, src), (target, dst))
-        for part in end.starts
+        for rows, view in ((source, src), (target, dst))
+        for part in view.starts
         for start in part
     ]
-    return RowKernel(job, source, target, chip), starts
+    return RowKernel(spec, source, target, chip), starts
 
 
 @dataclass(frozen=True)
 class RowKernel:
-    job: LaunchSpec
+    """A `PallasKernel` whose grid is layers by tokens."""
+
+    spec: LaunchSpec
     src: TokenRows
     dst: TokenRows
     lowering: str
@@ -85,7 +95,7 @@ class RowKernel:
         return pl.pallas_call(
             self._program,
             out_shape=jax.ShapeDtypeStruct(self.dst.shape, memory.dtype),
-            grid=(self.job.layers, self.job.count),
+            grid=(self.spec.layers, self.spec.count),
             in_specs=[in_place, tables._replace(sources=(in_place,) * len(sources))],
             out_specs=in_place,
             scratch_shapes=[
@@ -94,24 +104,26 @@ class RowKernel:
             ],
             input_output_aliases={0: 0},
             interpret=pltpu.InterpretParams() if self.lowering == "tpu_interpreter" else False,
-            name=f"altkv_{self.job.name}",
+            name=f"altkv_{self.spec.name}",
         )(memory.reshape(self.dst.shape), operands._replace(sources=sources))
 
     def _program(self, _: Ref, refs: Operands, memory: Ref, incoming: Ref, outgoing: Ref) -> None:
-        job, layer = self.job, pl.program_id(0)
-        source, target, real = job.slots(refs, pl.program_id(1))
+        spec, layer = self.spec, pl.program_id(0)
+        source, target, real = spec.slots(refs, pl.program_id(1))
 
         @pl.when(real)
         def move() -> None:
-            for part in range(job.parts):
-                src_row = self.src.row(refs.starts[part * job.layers + layer], source)
-                dst_row = self.dst.row(refs.starts[(job.parts + part) * job.layers + layer], target)
+            for part in range(spec.parts):
+                src_row = self.src.row(refs.starts[part * spec.layers + layer], source)
+                dst_row = self.dst.row(
+                    refs.starts[(spec.parts + part) * spec.layers + layer], target
+                )
                 pltpu.sync_copy(refs.sources[part].at[src_row], incoming)
                 pltpu.sync_copy(memory.at[dst_row], outgoing)
                 for head in range(self.dst.strides.head.size):
                     values = incoming[self.src.head(part, head)]
-                    if job.cast is not None:
+                    if spec.cast is not None:
                         scales = [jnp.full(values.shape, s[part, layer, head]) for s in refs.scales]
-                        values = convert(values, scales, job.cast)
+                        values = convert(values, scales, spec.cast)
                     outgoing[self.dst.head(part, head)] = values
                 pltpu.sync_copy(outgoing, memory.at[dst_row])

@@ -21,21 +21,31 @@ import torch
 
 from altkv.core.checksum import MODULUS
 from altkv.core.layout import Axis, Region
+from altkv.core.validate import cdiv
 
 
 def checksum(
     chunk: Sequence[Region[torch.Tensor]], blocks: range, *, seed: int, first_token: int
 ) -> torch.Tensor:
-    """Sum `blocks` of a dense cache whose blocks are single tokens, into one int64."""
+    """Sum `blocks` of a dense cache whose blocks are single tokens.
+
+    Args:
+        seed: The request's.
+        first_token: The ordinal in the request of the token in the first of `blocks`.
+
+    Returns:
+        One int64 on the chunk's device. Modulo 2**64, it is the checksum.
+    """
     sums = [_row_sums(_words(region, blocks), parts) for region, parts in _joined(chunk)]
     tokens, layers, heads = sums[0].shape
     # On the CPU these are NumPy's arrays, whose calls take a fraction of the time of torch's.
-    count: Any = (
-        partial(torch.arange, device=sums[0].device) if torch.is_tensor(sums[0]) else np.arange
-    )
-    rows = count(tokens * heads).reshape(tokens, 1, heads)
-    position = rows + ((count(layers)[:, None] << 48) + _signed(seed + first_token * heads))
-    return torch.as_tensor(((_mix(position) | 1) * sum(sums[1:], sums[0])).sum())
+    arange: Any = np.arange
+    if torch.is_tensor(sums[0]):
+        arange = partial(torch.arange, device=sums[0].device)
+    rows = arange(tokens * heads).reshape(tokens, 1, heads)
+    position = rows + ((arange(layers)[:, None] << 48) + _signed(seed + first_token * heads))
+    factors = _mix(position) | 1
+    return torch.as_tensor((factors * sum(sums[1:], sums[0])).sum())
 
 
 def _joined(chunk: Sequence[Region[torch.Tensor]]) -> list[tuple[Region[torch.Tensor], range]]:
@@ -57,7 +67,7 @@ def _words(region: Region[torch.Tensor], blocks: range) -> torch.Tensor:
         int(memory.storage_offset()) + offsets[0] + blocks.start * strides.block,
     ).view(torch.uint8)
     if any(n % 4 for n in (rows.shape[-1], rows.storage_offset(), *rows.stride()[:-1])):
-        padded = rows.new_zeros(*rows.shape[:-1], -(-rows.shape[-1] // 4) * 4)
+        padded = rows.new_zeros(*rows.shape[:-1], cdiv(rows.shape[-1], 4) * 4)
         padded[..., : rows.shape[-1]] = rows
         rows = padded
     return rows.view(torch.uint32)
@@ -65,17 +75,19 @@ def _words(region: Region[torch.Tensor], blocks: range) -> torch.Tensor:
 
 @cache
 def _weights(count: int, parts: range) -> npt.NDArray[np.int64]:
+    """The weights of `count` words, which are an equal number of each of `parts` in turn."""
     index = np.arange(count // len(parts), dtype=np.uint32)
     weights = (np.concatenate([index + (part << 16) for part in parts]) + 1) * 0x9E3779B1
     return np.asarray((weights ^ weights >> 15) * 0x85EBCA6B | 1, np.int64)
 
 
 def _row_sums(words: torch.Tensor, parts: range) -> Any:
+    """Each row's weighted sum, `[token, layer, head]`: a tensor on a GPU, and else an array."""
     weights = _weights(words.shape[-1], parts)
     if words.is_cuda:  # a few tokens at a time, as the products are twice the size of the words
-        factors = torch.from_numpy(weights).to(words.device)
+        on_device = torch.from_numpy(weights).to(words.device)
         step = max(1, (1 << 22) // words[0].numel())
-        return torch.cat([some.long().mul_(factors).sum(-1) for some in words.split(step)])
+        return torch.cat([some.long().mul_(on_device).sum(-1) for some in words.split(step)])
     return np.einsum("tlhw,w->tlh", words.numpy(), weights)
 
 
@@ -87,4 +99,5 @@ def _mix(x: Any) -> Any:
 
 
 def _signed(number: int) -> int:
+    """The int64 that equals `number` modulo 2**64."""
     return (number + (1 << 63)) % MODULUS - (1 << 63)

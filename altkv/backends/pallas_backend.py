@@ -1,4 +1,4 @@
-"""The Pallas kernels on torch tensors: lend the memory to JAX, run, and take it back."""
+"""The Pallas backend on torch tensors: share the memory with JAX, run, and take it back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +25,17 @@ class SharedRegions:
     """Regions and their slots, as JAX sees them: the memory itself if it can, else some pages.
 
     Regions that JAX holds already, as in a transfer to or from a `JaxCache`, pass through.
+
+    Args:
+        writing: Whether a kernel will write to the regions. If so, call `take_back` after it.
+        num_slots: If given, slots from this one on are to be skipped.
+
+    Attributes:
+        regions, slots: What to give the kernel.
+        copied_bytes: The size of the pages that had to be copied, or 0.
+
+    Raises:
+        AltKVError: While a CUDA graph is captured, or if a copy is needed and forbidden.
     """
 
     def __init__(
@@ -35,9 +46,11 @@ class SharedRegions:
         writing: bool,
         num_slots: int | None = None,
     ) -> None:
-        self.regions, self.slots, self.copied_bytes = regions, slots, 0
+        self.regions = regions
+        self.slots = slots
+        self.copied_bytes = 0
         self._pages: PageCopy | None = None
-        self._lent: dict[int, tuple[torch.Tensor, Buffer]] = {}  # by allocation
+        self._shared: dict[int, tuple[torch.Tensor, Buffer]] = {}  # by allocation
         self._writing = writing
         first = regions[0].memories[0]
         if isinstance(first, Buffer):
@@ -49,28 +62,32 @@ class SharedRegions:
             slots = slots.to(first.device, torch.int64)
             if num_slots is not None:
                 slots = torch.where(slots < num_slots, slots, -1)
-            self._pages = pages = PageCopy(regions, slots)
-            regions, self.slots, self.copied_bytes = pages.regions, pages.slots, pages.nbytes
-        self.regions = [self._lend(region) for region in regions]
+            self._pages = PageCopy(regions, slots)
+            regions = self._pages.regions
+            self.slots = self._pages.slots
+            self.copied_bytes = self._pages.nbytes
+        self.regions = [self._share(region) for region in regions]
 
-    def end(self) -> None:
+    def take_back(self) -> None:
         """Make what the kernels wrote visible to the owner, and safe to use on its stream."""
         if self._pages:
             self._pages.put_back([dlpack.to_torch(r.memories[0].array) for r in self.regions])
-        elif self._lent:
-            for tensor, buffer in self._lent.values():
+        elif self._shared:
+            for tensor, buffer in self._shared.values():
                 dlpack.take_back(buffer.array, tensor)
         else:
             jax.block_until_ready([m.array for region in self.regions for m in region.memories])
 
-    def _lend(self, region: Region[torch.Tensor]) -> Region[Buffer]:
+    def _share(self, region: Region[torch.Tensor]) -> Region[Buffer]:
         buffers, offsets = [], []
         for tensor, offset in zip(region.memories, region.offsets, strict=True):
-            if (allocation := tensor.untyped_storage().data_ptr()) not in self._lent:
-                array, chip = dlpack.to_jax(tensor), chip_of(dlpack.jax_device(tensor.device))
+            allocation = tensor.untyped_storage().data_ptr()
+            if allocation not in self._shared:
+                array = dlpack.to_jax(tensor)
+                chip = chip_of(dlpack.jax_device(tensor.device))
                 donated = self._writing and tensor.is_cuda
-                self._lent[allocation] = tensor, Buffer(array, chip, donated)
-            buffers.append(self._lent[allocation][1])
+                self._shared[allocation] = tensor, Buffer(array, chip, donated)
+            buffers.append(self._shared[allocation][1])
             offsets.append(int(tensor.storage_offset()) + offset)
         return Region(tuple(buffers), tuple(offsets), region.strides)
 
@@ -84,6 +101,7 @@ def write(
     num_slots: int,
     scales: Sequence[torch.Tensor] | None,
 ) -> None:
+    """`Kernels.write`. It may wait for JAX."""
     one_layer = [region.layer(layer) for region in cache]
     target = SharedRegions(one_layer, slots, writing=True, num_slots=num_slots)
     copied = sum(tensor.nbytes for tensor in rows if not dlpack.can_share(tensor))
@@ -103,20 +121,22 @@ def write(
         cast=Cast(dtype_name(given), dtype_name(stored)) if scales else None,
         scales=[dlpack.array_of(scale.reshape(-1)) for scale in scales or ()],
     )
-    target.end()
+    target.take_back()
     record("write", lowerings, copied + target.copied_bytes)
 
 
 def reshard(
     src: Sequence[Region[Any]], dst: Sequence[Region[Any]], conversion: Conversion | None = None
 ) -> Move:
+    """`Kernels.reshard`, for torch's memory or JAX's. A move may wait for JAX."""
+
     def move(src_slots: AnySlots, dst_slots: AnySlots) -> None:
         target = SharedRegions(dst, _listed(dst_slots), writing=True)
         source = SharedRegions(src, _listed(src_slots), writing=False)
         lowerings = pallas_kernels.reshard(
             source.regions, _numpy(source.slots), target.regions, _numpy(target.slots), conversion
         )
-        target.end()
+        target.take_back()
         record("reshard", lowerings, source.copied_bytes + target.copied_bytes)
 
     return move
@@ -128,6 +148,7 @@ def tracker(device: torch.device) -> Tracker:
 
 
 def _why_copy(regions: Sequence[Region[torch.Tensor]], writing: bool) -> str | None:
+    """Return why JAX cannot use these regions in place, or None if it can."""
     if writing and not regions[0].memories[0].is_cuda:
         return "JAX cannot write to torch's memory on the CPU: use another backend, or a JaxCache"
     if not all(dlpack.can_share(memory) for region in regions for memory in region.memories):
@@ -141,6 +162,7 @@ def _tokens_as_blocks(rows: torch.Tensor) -> Region[torch.Tensor]:
 
 
 def _listed(slots: AnySlots) -> torch.Tensor:
+    """Write every slot out, wherever its block table is."""
     return expand(slots, slots.blocks.device if isinstance(slots.blocks, torch.Tensor) else CPU)
 
 

@@ -17,16 +17,17 @@ _FIRST_BLOCK = np.zeros(1, dtype=np.int64)
 
 
 def dense_slots(slots: range) -> HostSlots:
-    """Slots in a row, as part of one block that is longer than any request."""
+    """Return slots in a row, as part of one block that is longer than any request."""
     return Slots(_FIRST_BLOCK, 1 << 40, slots)
 
 
 def first_slots(count: int) -> HostSlots:
+    """Return slots 0 to `count - 1`."""
     return dense_slots(range(count))
 
 
 def expand(slots: AnySlots, device: torch.device) -> torch.Tensor:
-    """Every slot, written out."""
+    """Return every slot, written out as int64 on `device`."""
     blocks, size = upload(slots.blocks[slots.used], device), slots.block_size
     positions = torch.arange(slots.skipped, slots.skipped + len(slots), device=device)
     return blocks[positions // size] * size + positions % size

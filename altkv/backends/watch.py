@@ -25,6 +25,7 @@ class PallasRun:
     copied_bytes: int | None
 
 
+# For each `watch_pallas` that is open: its list, and whether it allows copies.
 _watchers: ContextVar[tuple[tuple[list[PallasRun], bool], ...]] = ContextVar("watchers", default=())
 
 
@@ -44,10 +45,12 @@ def watch_pallas(*, allow_copies: bool = True) -> Iterator[list[PallasRun]]:
 
 
 def check_copy_allowed(reason: str) -> None:
+    """Raise `AltKVError`, with the `reason` for a copy, if a watcher forbids copies."""
     if not all(allowed for _, allowed in _watchers.get()):
         raise AltKVError(f"copies are forbidden, but {reason}")
 
 
 def record(operation: str, lowerings: set[str], copied_bytes: int | None) -> None:
+    """Add a `PallasRun` to the list of each of this thread's watchers."""
     for runs, _ in _watchers.get():
         runs.append(PallasRun(operation, "+".join(sorted(lowerings)), copied_bytes))
