@@ -25,6 +25,7 @@ from altkv.vllm_plugin.compat import version
 from altkv.vllm_plugin.compat.engine import read_roles, read_settings
 from altkv.vllm_plugin.compat.support import check_attention_backend
 from altkv.vllm_plugin.pages import AXES
+from cache_plans import CHANGES, Layer
 
 PAGE = {"block_size": 4, "num_kv_heads": 3, "head_size": 8}
 
@@ -38,7 +39,7 @@ def vllm_tensors(layout, dtype, device):
     return create_kv_cache_views(raw, page, 5, layout, placement)
 
 
-def test_our_list_of_layouts_is_vllms():
+def test_altkvs_list_of_layouts_is_vllms():
     assert set(VLLM_LAYOUTS) == {layout.name for layout in KVCacheLayout}
 
 
@@ -87,6 +88,25 @@ def test_latent_update_joins_its_two_pieces(target, monkeypatch, kv_cache_dtype)
         assert torch.equal(oracle.bits(cache), expected)
 
 
+@pytest.mark.parametrize("change", CHANGES)
+def test_cache_update_follows_new_scales(target, monkeypatch, change):
+    monkeypatch.setenv("ALTKV_BACKEND", target.backend)
+    pages = vllm_tensors(KVCacheLayout.LBHNC, torch.uint8, target.device)[0]
+    layer = Layer("fp8", is_draft_layer=False).to(target.device)
+    attention = TorchImpl(6, 8, 1.0, 3, None, None, "fp8")
+    eights = torch.full((1, 3, 8), 8.0, dtype=torch.bfloat16, device=target.device)
+    slots = torch.tensor([0], device=target.device)
+
+    def stored_keys():
+        attention.do_kv_cache_update(layer, eights, eights, pages, slots)
+        return set(pages[0, :, 0, :8].view(torch.float8_e4m3fn).float().flatten().tolist())
+
+    # On a GPU the second write is launched without checks.
+    assert [stored_keys(), stored_keys()] == [{16.0}, {16.0}]
+    CHANGES[change](layer, torch.tensor(4.0, device=target.device))
+    assert stored_keys() == {2.0}
+
+
 def test_kernel_block_setting(monkeypatch):
     from altkv.vllm_plugin.attention.gpu import TritonBackend
 
@@ -117,17 +137,17 @@ def test_settings():
 
 
 def test_backend_with_unknown_pages_is_refused_by_name():
-    class Theirs(TorchBackend):
+    class Unknown(TorchBackend):
         pass
 
     check_attention_backend(
         "a", SimpleNamespace(get_attn_backend=lambda: TorchBackend, kv_cache_dtype="auto")
     )
     with pytest.raises(
-        altkv.AltKVError, match=r"page format of attention backend test_plugin.*Theirs"
+        altkv.AltKVError, match=r"page format of attention backend test_plugin.*Unknown"
     ):
         check_attention_backend(
-            "a", SimpleNamespace(get_attn_backend=lambda: Theirs, kv_cache_dtype="auto")
+            "a", SimpleNamespace(get_attn_backend=lambda: Unknown, kv_cache_dtype="auto")
         )
 
 
@@ -141,6 +161,23 @@ def test_another_vllm_gets_a_clear_message(monkeypatch, module):
         __import__(f"altkv.{module}")
 
 
+@pytest.mark.parametrize(
+    ("installed", "supported"),
+    [
+        ("0.35.0", True),
+        ("0.35.2+cu130", True),
+        ("0.35.1rc1.dev7+g1234abc", True),
+        ("0.34.9", False),
+        ("0.350.0", False),
+        ("unknown", False),
+        (None, False),
+    ],
+)
+def test_supported_versions(monkeypatch, installed, supported):
+    monkeypatch.setattr(version, "installed", lambda package: installed)
+    assert version.is_supported() is supported
+
+
 @pytest.mark.slow
 def test_installing_changes_nothing_for_a_vllm_that_does_not_ask():
     script = """
@@ -150,9 +187,9 @@ from vllm.plugins import load_general_plugins
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-register_backend(AttentionBackendEnum.CUSTOM, "their.Backend")
+register_backend(AttentionBackendEnum.CUSTOM, "another.Backend")
 load_general_plugins()
-assert AttentionBackendEnum.CUSTOM.get_path() == "their.Backend"
+assert AttentionBackendEnum.CUSTOM.get_path() == "another.Backend"
 assert "altkv" not in type(current_platform).__module__
 assert "TRITON_INTERPRET" not in os.environ
 assert not {"altkv.ops.api", "altkv.transfer", "altkv.vllm_plugin.connector"} & set(sys.modules)
