@@ -58,18 +58,21 @@ def reload_weights(engine, **arguments):
 
 
 @contextlib.contextmanager
-def run_scaled_pair(folder, flags, variables, settings):
-    """Give the model's path, and two engines with both roles that reload in different ways."""
+def run_scaled_pair(folder, sides, variables, settings):
+    """Give the model's path, and two engines with both roles that reload in different ways.
+
+    `sides` has each engine's own flags, and `settings` the connector's.
+    """
     model = save_scaled_model(folder / "model")
     connector = {"kv_connector": "AltKVConnector", "kv_role": "kv_both"}
     connector["kv_connector_extra_config"] = settings
-    flags = [*flags, "--attention-backend", "CUSTOM", "--kv-cache-dtype", "fp8"]
+    flags = ["--attention-backend", "CUSTOM", "--kv-cache-dtype", "fp8"]
     flags += ["--block-size", "16", "--max-num-seqs", "4"]
     flags += ["--kv-transfer-config", json.dumps(connector)]
     with running() as engines:
-        for mode in ("layerwise", "direct"):
+        for mode, side in zip(("layerwise", "direct"), sides, strict=True):
             env = variables | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_RELOAD_MODE": mode}
-            engines.append(Engine(mode, model, flags, env, folder / f"{mode}.log"))
+            engines.append(Engine(mode, model, [*flags, *side], env, folder / f"{mode}.log"))
         wait_until_ready(engines, lambda message: None)
         yield model, engines
 

@@ -10,11 +10,14 @@ from reloads import (
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-FLAGS = [
-    "--no-enable-extensible-kv-cache",
-    *("--gpu-memory-utilization", "0.1"),
+COMMON = [
     *("--max-model-len", "128"),
     *("--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'),
+]
+# Only one engine measures free memory, so that the other's cache cannot spoil the measurement.
+SIDES = [
+    [*COMMON, "--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilization", "0.01"],
+    [*COMMON, "--no-enable-extensible-kv-cache", "--gpu-memory-utilization", "0.1"],
 ]
 VARIABLES = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # vLLM refuses only the older variable
@@ -25,7 +28,7 @@ VARIABLES = {
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    with run_scaled_pair(tmp_path_factory.mktemp("settings"), FLAGS, VARIABLES, {}) as started:
+    with run_scaled_pair(tmp_path_factory.mktemp("settings"), SIDES, VARIABLES, {}) as started:
         yield started
 
 

@@ -13,7 +13,7 @@ VARIABLES = {"ALTKV_CPU": "1", "OMP_NUM_THREADS": "1"}
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reload")
-    with run_scaled_pair(folder, FLAGS, VARIABLES, {"staging_bytes": 1 << 22}) as started:
+    with run_scaled_pair(folder, [FLAGS, FLAGS], VARIABLES, {"staging_bytes": 1 << 22}) as started:
         yield started
 
 
