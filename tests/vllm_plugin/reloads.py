@@ -17,8 +17,8 @@ from serving import alone, assert_same_answer, connect, received, running, score
 PROMPT = random.Random(0).choices(range(3, 512), k=4 * 16 + 1)
 # Both are powers of two, so a value that is converted between them is not rounded again. The model
 # has one layer, so no key depends on what was rounded before it.
-FIRST_SCALE = 2.0**-6
-SECOND_SCALE = 2.0**-8  # which clips, and so changes the answer
+FIRST_SCALE = 2.0**-9
+SECOND_SCALE = 2.0**-10  # which clips more, and so changes the answer
 TOLERANCE = 1e-4
 
 
