@@ -30,13 +30,14 @@ class AltKVCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """Define the two native operators that start-up looks for."""
+        """Define the native operators that start-up looks for."""
         if not hasattr(torch.ops._C, "init_cpu_memory_env"):
             # It binds the process to a NUMA node, which only affects speed.
             torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
             torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
-            # GPT-2's activation looks this one up, and then runs its torch form instead.
-            torch.library.define("_C::gelu_new", "(Tensor(a!) out, Tensor input) -> ()")
+            # Each activation looks its operator up, and then runs its torch form instead.
+            for name in ("gelu_new", "gelu_fast", "gelu_quick"):
+                torch.library.define(f"_C::{name}", "(Tensor(a!) out, Tensor input) -> ()")
 
     @classmethod
     def get_attn_backend_cls(
