@@ -1,7 +1,10 @@
-"""The real connector, with faults for as long as the file `$SPOIL_FLAG` exists.
+"""The real connector, with a fault for as long as the file `$SPOIL_FLAG` names one.
 
-If that says "long step", prefill's step after a request does not end. Otherwise what arrives is
-negated. It also logs each step that vLLM schedules asynchronously.
+- "long step": prefill's step after a request does not end.
+- "in flight": each chunk that arrives is negated.
+- "behind the checksum's back": likewise, but after the checksum has been taken.
+
+It also logs each step that vLLM schedules asynchronously.
 """
 
 import os
@@ -11,11 +14,16 @@ from pathlib import Path
 
 import torch
 
-from altkv.transfer.data.staging import Staging
+import altkv
+from altkv.transfer.engine import rank
 from altkv.vllm_plugin import connector
-from altkv.vllm_plugin.worker import Worker
 
-unpack, start = Staging.unpack, Worker.start
+
+def fault():
+    try:
+        return Path(os.environ["SPOIL_FLAG"]).read_text()
+    except FileNotFoundError:
+        return None
 
 
 class AltKVConnector(connector.AltKVConnector):
@@ -33,27 +41,35 @@ class AltKVConnector(connector.AltKVConnector):
                 print(f"{request_id} is scheduled ahead of its last token")
         return super().build_connector_meta(scheduler_output)
 
-
-def fault():
-    try:
-        return Path(os.environ["SPOIL_FLAG"]).read_text()
-    except FileNotFoundError:
-        return None
+    def bind_connector_metadata(self, connector_metadata):
+        while connector_metadata.sends and fault() == "long step":
+            time.sleep(0.05)
+        super().bind_connector_metadata(connector_metadata)
 
 
-def start_slowly(self, work):
-    while work.sends and fault() == "long step":
-        time.sleep(0.05)
-    start(self, work)
+class SpoilingPath:
+    """Wraps a receiver's data path on the CPU, where an unpack is over when it returns."""
+
+    def __init__(self, path, staging_memory):
+        self._path = path
+        self._staging_memory = staging_memory
+
+    def __getattr__(self, name):
+        return getattr(self._path, name)
+
+    def unpack(self, grant):
+        honest = self._path.unpack(grant)
+        how = fault()
+        if how not in ("in flight", "behind the checksum's back"):
+            return honest
+        self._staging_memory[grant.extent.start : grant.extent.stop].view(torch.float32).neg_()
+        spoiled = self._path.unpack(grant)
+        return spoiled if how == "in flight" else honest
 
 
-def spoil_and_unpack(self, wire, slot, *args, **kwargs):
-    honest, how = unpack(self, wire, slot, *args, **kwargs), fault()
-    if how in (None, "long step"):
-        return honest
-    self.memory[slot.start : slot.stop].view(torch.float32).neg_()
-    spoiled = unpack(self, wire, slot, *args, **kwargs)
-    return spoiled if how == "in flight" else honest
+class SpoilingReceiver(altkv.Receiver):
+    def _open_data_path(self):
+        return SpoilingPath(super()._open_data_path(), self._staging.memory)
 
 
-Staging.unpack, Worker.start = spoil_and_unpack, start_slowly
+rank.Receiver = SpoilingReceiver

@@ -113,13 +113,15 @@ def test_a_cache_made_with_the_adapter_is_refused_without_it(engines, source, ta
         engines[target].complete(**body)
 
 
-def test_one_warning_says_what_cannot_be_checked(engines):
+@pytest.mark.parametrize("peer", ["sender", "receiver"])
+def test_one_warning_says_what_cannot_be_checked(engines, peer):
+    """The current engine has both roles, and warns once in each."""
     for source, target in 2 * DIRECTIONS:
         hand_over(engines[source], engines[target], **request(ADAPTER) | {"max_tokens": 1})
     lines = engines["current"].log.read_text().splitlines()
-    warnings = [line for line in lines if "cannot be checked" in line]
+    warnings = [line for line in lines if "cannot be checked" in line and f"a {peer} " in line]
     assert len(warnings) == 1, warnings
-    assert "WARNING" in warnings[0]
+    assert re.search("WARNING.*adapters.*position encoding", warnings[0])
 
 
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)
