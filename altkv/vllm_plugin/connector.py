@@ -16,10 +16,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
-from altkv.vllm_plugin.compat import engine, weights
-from altkv.vllm_plugin.compat.engine import model_identity, read_settings
+from altkv.vllm_plugin.compat import engine, scheduling, weights
+from altkv.vllm_plugin.compat.adapters import watch_adapters
+from altkv.vllm_plugin.compat.engine import read_settings
+from altkv.vllm_plugin.compat.identity import model_identity
 from altkv.vllm_plugin.compat.log import forward_library_logs
+from altkv.vllm_plugin.compat.requests import EngineRequest, keep_client_ids
 from altkv.vllm_plugin.compat.support import check_supported
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
@@ -46,7 +50,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config, kv_cache_config)
         admission = read_settings(self._kv_transfer_config).admission()
-        self._scheduler = Scheduler(admission, PromptRules(vllm_config, kv_cache_config))
+        rules = PromptRules(scheduling.read_scheduling_config(vllm_config, kv_cache_config))
+        self._scheduler = Scheduler(admission, rules)
         self._cache: EngineCache | None = None
         self._worker: Worker | None = None
         gpu = engine.worker_gpu() if role is KVConnectorRole.WORKER else None
@@ -89,7 +94,9 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.manager = kv_cache_manager
+        self._scheduler.manager = scheduling.BlockManager(kv_cache_manager)
+        scheduling.watch_pauses(kv_cache_manager, self._scheduler.set_paused)
+        keep_client_ids()
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], RankAddress]
@@ -97,25 +104,30 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.senders = [metadata[rank].address for rank in sorted(metadata)]
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.add(request)
+        self._scheduler.add(self._view(request))
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduler.will_load(request)
+        return self._scheduler.will_load(self._view(request))
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        count = self._scheduler.tokens_to_load(self._view(request), num_computed_tokens)
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
+        tables = scheduling.read_block_tables(blocks)
+        self._scheduler.allocated(self._view(request), tables, num_external_tokens)
+
+    def has_pending_push_work(self) -> bool:
+        """It is the one way to have a paused engine take a step."""
+        return self._scheduler.needs_a_step()
 
     def build_connector_meta(self, scheduler_output: Any) -> StepCommands:
-        return self._scheduler.take_commands(scheduler_output)
+        return self._scheduler.take_commands(scheduling.read_step(scheduler_output))
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.update(connector_output)
+        self._scheduler.update(scheduling.read_results(connector_output))
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
         """Workers have none: they report to the scheduler, which counts each request once."""
@@ -124,7 +136,10 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request, block_ids)
+        return self._scheduler.finished(self._view(request), block_ids)
+
+    def _view(self, request: Any) -> EngineRequest:
+        return EngineRequest(request, self._vllm_config, self._kv_cache_config)
 
     # In a worker.
 
@@ -142,11 +157,13 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         vllm_config, cache = self._vllm_config, self._cache.cache
         config = engine.read_worker_config(vllm_config, cache.rank)
         sizes = config.settings.staging_sizes(config.roles, cache.device.type)
+        adapter_watch = watch_adapters(vllm_config)
         self._worker = Worker(
             config,
             self._cache,
-            model=config.settings.model or model_identity(vllm_config),
+            model=model_identity(vllm_config, config.settings.model),
             staging=self._staging.take(cache.device, sizes, self._step_bytes),
+            adapters=AdapterGate(adapter_watch) if adapter_watch else None,
         )
         weights.watch_weights(vllm_config, self._cache.layer_names, self._worker.on_weight_load)
 

@@ -8,59 +8,103 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from altkv.core.identity import Identity
 from altkv.errors import AltKVError
+from altkv.transfer.engine.adapters import Adapter
 from altkv.transfer.engine.rank import Outcome
 from altkv.transfer.engine.tickets import SignedTicket
 
 
 @dataclass
 class RankAddress(KVConnectorHandshakeMetadata):
+    """Where a rank's sender listens. Each worker tells the scheduler once."""
+
     address: str
 
 
 @dataclass
 class Send:
+    """An offer of a request's first `num_tokens`.
+
+    Attributes:
+        digest: What its cache is computed from. A worker adds the contents of `adapter`.
+        blocks: A table for each of vLLM's cache groups.
+        first_step: The step from which it was computed, so that a worker can tell whether its
+            adapter was replaced meanwhile.
+    """
+
     request_id: str
     ticket: str
-    digest: str
-    blocks: list[list[int]]  # a table for each of vLLM's cache groups
+    digest: Identity
+    blocks: list[list[int]]
     num_tokens: int
+    adapter: Adapter | None = None
+    first_step: int = 0
 
 
 @dataclass
 class Receive:
+    """A fetch of a request's `tokens`.
+
+    Attributes:
+        signed: Its ticket, or what is wrong with that. Only a worker can fail a load.
+        digest: What its cache must be computed from. A worker adds the contents of `adapter`.
+        blocks: A table for each of vLLM's cache groups.
+    """
+
     request_id: str
-    remote: SignedTicket | AltKVError  # only a worker can tell vLLM that a load has failed
-    digest: str
-    blocks: list[list[int]]  # a table for each of vLLM's cache groups
+    signed: SignedTicket | AltKVError
+    digest: Identity
+    blocks: list[list[int]]
     tokens: range
+    adapter: Adapter | None = None
 
 
 @dataclass
 class StepCommands(KVConnectorMetadata):
-    """From the scheduler to every worker, once a step. A receive or a release ends each hold."""
+    """From the scheduler to every worker, once a step.
 
-    previews: list[Send] = field(default_factory=list)  # to offer after this step's forward pass
-    withdrawals: list[str] = field(default_factory=list)  # the tickets of previews
-    sends: list[Send] = field(default_factory=list)  # to report on, and offer unless previewed
+    Attributes:
+        previews: Offers to make after this step's forward pass.
+        withdrawals: The tickets of previews that no longer hold.
+        sends: Offers to report on, and to make unless they were previewed.
+        aborts: Receives under way, whose requests have ended.
+        holds: Leases to renew. A receive or a release ends each hold.
+        releases: Tickets that will not be received.
+        edits_blocks: Whether work that is queued on the GPU may touch a receive's blocks.
+        idle: Whether the engine has nothing to compute.
+        step: The step's number, from 0.
+    """
+
+    previews: list[Send] = field(default_factory=list)
+    withdrawals: list[str] = field(default_factory=list)
+    sends: list[Send] = field(default_factory=list)
     aborts: list[SignedTicket] = field(default_factory=list)
     holds: list[SignedTicket] = field(default_factory=list)
     receives: list[Receive] = field(default_factory=list)
     releases: list[SignedTicket] = field(default_factory=list)
-    edits_blocks: bool = True  # whether work that is queued on the GPU may touch a receive's blocks
-    idle: bool = False  # whether the engine has nothing to compute
+    edits_blocks: bool = True
+    idle: bool = False
+    step: int = 0
 
 
 @dataclass
 class WorkerReport(KVConnectorWorkerMetadata):
-    """From the workers to the scheduler: what has happened since the last one."""
+    """From the workers to the scheduler: what has happened since the last one.
+
+    Attributes:
+        sends: A request's id and outcome, for each rank on which its offer has ended.
+        receives: Likewise for its receive.
+        staging: A rank, its bytes of staging in use, and their peak.
+    """
 
     sends: list[tuple[str, Outcome]] = field(default_factory=list)
     receives: list[tuple[str, Outcome]] = field(default_factory=list)
     sent_bytes: int = 0
-    staging: list[tuple[int, int, int]] = field(default_factory=list)  # rank, in use, peak
+    staging: list[tuple[int, int, int]] = field(default_factory=list)
 
     def aggregate(self, other: "WorkerReport") -> "WorkerReport":
+        """Return the report of both ranks."""
         return WorkerReport(
             self.sends + other.sends,
             self.receives + other.receives,

@@ -11,58 +11,82 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from altkv.errors import Cause
-from altkv.transfer.engine.rank import Outcome
+from altkv.transfer.engine.rank import Direction, Outcome
+from altkv.vllm_plugin.metadata import WorkerReport
 
 SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)]
 
 
 @dataclass
 class ConnectorStats(KVConnectorStats):
-    """Lists of observations by name, which is a form that vLLM can pass between processes."""
+    """Lists of observations by name, which is a form that vLLM can pass between processes.
 
-    def observe(self, name: str, value: Any) -> None:
-        self.data.setdefault(name, []).append(value)
+    The scheduler fills it, and the API server reads it. The lists are `sent_bytes`, `receives` of
+    (bytes, seconds), `failures` of (direction, cause), and `staging` of (rank, in use, peak).
+    """
 
-    def observe_outcome(self, direction: str, outcome: Outcome) -> None:
+    def observe_report(self, report: WorkerReport) -> None:
+        """Add what the workers count by themselves."""
+        if report.sent_bytes:
+            self._observe("sent_bytes", report.sent_bytes)
+        for use in report.staging:
+            self._observe("staging", use)
+
+    def observe_outcome(self, direction: Direction, outcome: Outcome) -> None:
+        """Add a request that has ended on every rank."""
         if outcome.failure:
-            self.observe("failures", (direction, outcome.failure))
+            self._observe("failures", (direction, outcome.failure))
         elif direction == "receive":
-            self.observe("receives", (outcome.nbytes, outcome.seconds))
+            self._observe("receives", (outcome.nbytes, outcome.seconds))
 
     def reset(self) -> None:
+        """Drop every observation."""
         self.data: dict[str, Any] = {}
 
     def is_empty(self) -> bool:
+        """Return whether nothing has been observed."""
         return not self.data
 
     def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
+        """Return the observations of both."""
         names = self.data.keys() | other.data.keys()
-        return ConnectorStats({n: [*self.data.get(n, ()), *other.data.get(n, ())] for n in names})
+        return ConnectorStats(
+            {name: [*self.data.get(name, ()), *other.data.get(name, ())] for name in names}
+        )
 
     def reduce(self) -> dict[str, int | float]:
+        """Return the figures for vLLM's log line."""
         line: dict[str, int | float] = {}
-        if sent := self.data.get("sent_bytes"):
-            line["sent MB"] = round(sum(sent) / 1e6, 1)
-        if receives := self.data.get("receives"):
-            sizes, seconds = zip(*receives, strict=True)
-            line["received requests"] = len(receives)
+        if "sent_bytes" in self.data:
+            line["sent MB"] = round(sum(self.data["sent_bytes"]) / 1e6, 1)
+        if "receives" in self.data:
+            sizes, seconds = zip(*self.data["receives"], strict=True)
+            line["received requests"] = len(sizes)
             line["received MB"] = round(sum(sizes) / 1e6, 1)
             line["mean ms"] = round(1e3 * sum(seconds) / len(seconds), 1)
             line["slowest ms"] = round(1e3 * max(seconds), 1)
-        failures = Counter(f"failed {d}s ({cause})" for d, cause in self.data.get("failures", ()))
-        if staging := self.data.get("staging"):
-            line["peak staging MiB"] = round(max(peak for _, _, peak in staging) / 2**20, 1)
-        return line | failures
+        if "staging" in self.data:
+            highest = max(peak for _, _, peak in self.data["staging"])
+            line["peak staging MiB"] = round(highest / 2**20, 1)
+        failures = self.data.get("failures", ())
+        return line | Counter(f"failed {direction}s ({cause})" for direction, cause in failures)
+
+    def _observe(self, name: str, value: object) -> None:
+        self.data.setdefault(name, []).append(value)
 
 
 class PrometheusMetrics(KVConnectorPromMetrics):
+    """The `vllm:altkv_` metrics. vLLM makes and calls this in its API server."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
 
         def define(kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
             return kind(f"vllm:altkv_{name}", text, [*self._labelnames, *labels], **options)
 
-        counter, gauge, histogram = self._counter_cls, self._gauge_cls, self._histogram_cls
+        counter = self._counter_cls
+        gauge = self._gauge_cls
+        histogram = self._histogram_cls
         self._bytes = define(counter, "bytes", "Bytes of KV cache moved.", "direction")
         self._failures = define(counter, "failures", "Requests that failed.", "direction", "cause")
         self._seconds = define(
@@ -72,11 +96,13 @@ class PrometheusMetrics(KVConnectorPromMetrics):
             gauge, "staging_bytes", "Staging in use.", "rank", multiprocess_mode="mostrecent"
         )
         for engine in self.per_engine_labelvalues.values():  # an alert needs the 0 before a rise
-            for direction, cause in itertools.product(("send", "receive"), get_args(Cause)):
+            for direction, cause in itertools.product(get_args(Direction), get_args(Cause)):
                 self._failures.labels(*engine, direction, cause)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        data, engine = transfer_stats_data, self.per_engine_labelvalues[engine_idx]
+        """Count the `data` of one engine's `ConnectorStats`."""
+        data = transfer_stats_data
+        engine = self.per_engine_labelvalues[engine_idx]
         for nbytes in data.get("sent_bytes", ()):
             self._bytes.labels(*engine, "send").inc(nbytes)
         for nbytes, seconds in data.get("receives", ()):

@@ -7,97 +7,152 @@ out wrong is simply withdrawn.
 """
 
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from vllm.logger import init_logger
-
-from altkv.transfer.engine.tickets import first_child, prompt_digest
+from altkv.core.identity import Identity
+from altkv.vllm_plugin.compat.log import get_logger
+from altkv.vllm_plugin.compat.requests import EngineRequest
+from altkv.vllm_plugin.compat.scheduling import BlockManager, BlockTables
 from altkv.vllm_plugin.metadata import Send, StepCommands
 from altkv.vllm_plugin.prompt_rules import PromptRules
 
-logger = init_logger(f"vllm.{__name__}")
+logger = get_logger(__name__)
+
+NULL_BLOCK = 0  # what vLLM puts in a table for a block that has left its window
+
+
+@dataclass
+class Outgoing:
+    """A request that is to be offered, from its arrival to its end."""
+
+    request: EngineRequest
+    identity: Identity  # of the whole prompt, which is what decode has
+    shortened: bool
+    wants_preview: bool
+    first_step: int = 0  # in which it was last admitted
+    preview: Send | None = None
 
 
 class Offers:
-    def __init__(self, spans: PromptRules) -> None:
-        self._spans = spans
-        self._shortened: dict[str, str] = {}  # the digests of their whole prompts
-        self._watched: dict[str, Any] = {}  # requests that will end with their prompts
-        self._previews: dict[str, Send] = {}
-        self._standing: dict[str, Send] = {}  # whose leases last, by the id of child 0
+    """The requests that this engine prefills for others. It runs on the scheduler's thread."""
 
-    def add(self, request: Any) -> None:
-        request_id, held_back = request.request_id, self._spans.held_back
-        if held_back:
-            digest = prompt_digest(request)
-            if not self._spans.shorten(request):
-                return
-            self._shortened[request_id] = digest
-        if request.max_tokens == 1 and request_id == first_child(request_id):
-            self._watched[request_id] = request
+    def __init__(self, rules: PromptRules) -> None:
+        self._rules = rules
+        self._outgoing: dict[str, Outgoing] = {}
+        self._standing: dict[str, Send] = {}  # offers whose leases last, by first sample's id
+        self._first_sample_ids: dict[str, str] = {}  # of the requests that made those
 
-    def preview(self, scheduled: Mapping[str, int], manager: Any, work: StepCommands) -> None:
-        """`scheduled` has each request's tokens in the step that `work` goes with."""
-        for request_id in self._watched.keys() & scheduled.keys():
-            request = self._watched[request_id]
-            stop, before = request.num_prompt_tokens, request.num_computed_tokens
-            if before < stop <= before + scheduled[request_id]:
-                self._withdraw(request_id, work)  # it was preempted since
-                blocks = manager.get_block_ids_for_computed_tokens(request_id, stop)
-                self._previews[request_id] = self._new_send(request, blocks, stop)
-                work.previews.append(self._previews[request_id])
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._outgoing
+
+    def add(self, request: EngineRequest) -> None:
+        """Take in a new request, and make it end where decode is to take over."""
+        identity = request.identify()
+        held_back = self._rules.held_back
+        stop = request.prompt_tokens - held_back
+        shortened = held_back > 0 and request.can_end_at(stop)
+        if shortened:
+            request.end_at(stop)
+        wants_preview = (
+            (shortened or not held_back)
+            and request.ends_with_prompt
+            and request.id == request.first_sample_id
+        )
+        self._outgoing[request.id] = Outgoing(request, identity, shortened, wants_preview)
+
+    def admitted(self, request_id: str, step: int) -> None:
+        """Note the step from which a request is computed, at first or after a preemption."""
+        if request_id in self._outgoing:
+            self._outgoing[request_id].first_step = step
+
+    def preview(
+        self, scheduled: Mapping[str, int], manager: BlockManager, commands: StepCommands
+    ) -> None:
+        """Add a preview to `commands` for each prompt that their step finishes.
+
+        Args:
+            scheduled: How many tokens the step computes, by request.
+        """
+        for request_id in self._outgoing.keys() & scheduled.keys():
+            outgoing = self._outgoing[request_id]
+            start = outgoing.request.computed_tokens
+            stop = outgoing.request.prompt_tokens
+            if outgoing.wants_preview and start < stop <= start + scheduled[request_id]:
+                _withdraw_preview(outgoing, commands)  # it has been preempted since that one
+                outgoing.preview = self._new_send(outgoing, manager.tables(request_id, stop), stop)
+                commands.previews.append(outgoing.preview)
 
     def make(
-        self, request: Any, blocks: Sequence[list[int]], work: StepCommands
+        self, request_id: str, blocks: BlockTables, commands: StepCommands
     ) -> tuple[bool, Send]:
-        """Whether this request's blocks are now held, and the offer that its response names.
+        """Offer a request that has completed.
 
-        The response has the parameters of whichever child ends last, so all give the same.
+        A response has the parameters of whichever sample ends last, so all name the same offer.
+
+        Returns:
+            Whether this request's blocks are now held, and the offer that its response names.
         """
-        request_id, family = request.request_id, first_child(request.request_id)
-        stop = min(request.num_prompt_tokens, request.num_computed_tokens)
-        stopped_short = request_id in self._shortened and stop == request.num_computed_tokens
-        if declined := self._spans.held_back and not stopped_short:
-            stop = 0
-        send = self._new_send(request, blocks, stop)
-        if (standing := self._standing.get(family)) and standing.digest == send.digest:
+        outgoing = self._outgoing[request_id]
+        request = outgoing.request
+        standing = self._standing.get(request.first_sample_id)
+        if standing and standing.digest == outgoing.identity:
             return False, standing
-        if declined:
+
+        stop = min(request.prompt_tokens, request.computed_tokens)
+        stopped_short = outgoing.shortened and stop == request.computed_tokens
+        if self._rules.held_back and not stopped_short:
+            stop = 0
             logger.info(
                 "altkv offers nothing of request %s, so decode will compute it: prefill could "
                 "not stop before the prompt's last token",
                 request_id,
             )
-        if (preview := self._previews.get(request_id)) and _holds(preview, send):
-            send = self._previews.pop(request_id)
-        self._standing[family] = send
-        work.sends.append(send)
+        send = self._new_send(outgoing, blocks, stop)
+        if outgoing.preview and _still_holds(outgoing.preview, send):
+            send = outgoing.preview
+            outgoing.preview = None
+        self._standing[request.first_sample_id] = send
+        self._first_sample_ids[request_id] = request.first_sample_id
+        commands.sends.append(send)
         return True, send
 
-    def forget(self, request_id: str, work: StepCommands) -> None:
-        """The request has ended, however that was."""
-        self._shortened.pop(request_id, None)
-        self._watched.pop(request_id, None)
-        self._withdraw(request_id, work)
+    def forget(self, request_id: str, commands: StepCommands) -> None:
+        """Drop a request that has ended, however that was."""
+        outgoing = self._outgoing.pop(request_id, None)
+        if outgoing:
+            _withdraw_preview(outgoing, commands)
 
     def end(self, request_id: str) -> None:
-        """Every rank is done with the request's offer."""
-        self._standing.pop(first_child(request_id), None)
+        """Drop a request's offer, as every rank is done with it."""
+        if request_id in self._first_sample_ids:
+            self._standing.pop(self._first_sample_ids.pop(request_id), None)
 
-    def _new_send(self, request: Any, blocks: Sequence[list[int]], stop: int) -> Send:
-        digest = self._shortened.get(request.request_id) or prompt_digest(request)
-        tables = self._spans.tables(blocks, stop)
-        return Send(request.request_id, secrets.token_hex(16), digest, tables, stop)
+    def _new_send(self, outgoing: Outgoing, blocks: BlockTables, stop: int) -> Send:
+        return Send(
+            request_id=outgoing.request.id,
+            ticket=secrets.token_hex(16),
+            digest=outgoing.identity,
+            blocks=self._rules.tables(blocks, stop),
+            num_tokens=stop,
+            adapter=outgoing.request.adapter,
+            first_step=outgoing.first_step,
+        )
 
-    def _withdraw(self, request_id: str, work: StepCommands) -> None:
-        if preview := self._previews.pop(request_id, None):
-            work.withdrawals.append(preview.ticket)
+
+def _withdraw_preview(outgoing: Outgoing, commands: StepCommands) -> None:
+    if outgoing.preview:
+        commands.withdrawals.append(outgoing.preview.ticket)
+        outgoing.preview = None
 
 
-def _holds(preview: Send, send: Send) -> bool:
-    """Blocks that have left a window since are now vLLM's null block, 0, and are never read."""
-    return (preview.num_tokens, preview.digest) == (send.num_tokens, send.digest) and all(
-        len(old) == len(new) and all(now in (0, then) for then, now in zip(old, new, strict=True))
-        for old, new in zip(preview.blocks, send.blocks, strict=True)
-    )
+def _still_holds(preview: Send, send: Send) -> bool:
+    """Blocks may have left a window since the preview. Those are never read."""
+    if preview.num_tokens != send.num_tokens:
+        return False
+    for before, after in zip(preview.blocks, send.blocks, strict=True):
+        if len(before) != len(after):
+            return False
+        if any(new not in (old, NULL_BLOCK) for old, new in zip(before, after, strict=True)):
+            return False
+    return True

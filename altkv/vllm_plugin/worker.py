@@ -6,6 +6,7 @@ from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.engine.rank import EndedTransfer, RankEndpoints
+from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.attention.options import kernel_backend
 from altkv.vllm_plugin.caches import EngineCache
 from altkv.vllm_plugin.compat.engine import WorkerConfig
@@ -30,6 +31,7 @@ class Worker:
     Args:
         model: What the cache is computed from.
         staging: For each of the engine's roles, the sender's first.
+        adapters: For an engine that serves LoRA adapters.
 
     Raises:
         AltKVError: If an endpoint cannot start.
@@ -42,9 +44,11 @@ class Worker:
         *,
         model: str | Identity,
         staging: Sequence[StagingMemory],
+        adapters: AdapterGate | None = None,
     ) -> None:
         cache = engine_cache.cache
         self._engine_cache = engine_cache
+        self._adapters = adapters
         self._steps_alone = config.steps_alone
         self._endpoints = RankEndpoints(
             cache,
@@ -72,6 +76,8 @@ class Worker:
 
     def start(self, commands: StepCommands) -> None:
         """Carry out all of a step's commands but its previews, before its forward pass."""
+        if self._adapters:
+            commands = self._adapters.admit(commands)
         self._commands = commands
         endpoints = self._endpoints
         for ticket in commands.withdrawals:
@@ -130,21 +136,26 @@ class Worker:
         Raises:
             AltKVError: If a scale is not positive and finite.
         """
-        self._endpoints.abort_all("the engine loaded new weights meanwhile")
+        reason = "the engine loaded new weights meanwhile"
+        self._endpoints.abort_all(reason)
+        if self._adapters:
+            self._adapters.spoil_waiting(reason)
         if load.scales:
             self._engine_cache.set_layer_scales(load.layer, load.scales)
 
     def close(self) -> None:
         """Stop the transfers. Afterwards nothing touches the cache."""
         self._endpoints.close()
+        if self._adapters:
+            self._adapters.close()
 
     def _receive(self, receive: Receive) -> None:
-        if isinstance(receive.remote, AltKVError):
-            self._endpoints.refuse_receive(receive.request_id, receive.remote)
+        if isinstance(receive.signed, AltKVError):
+            self._endpoints.refuse_receive(receive.request_id, receive.signed)
             return
         self._endpoints.receive(
             receive.request_id,
-            receive.remote,
+            receive.signed,
             self._engine_cache.tables(receive.blocks),
             receive.tokens,
             receive.digest,

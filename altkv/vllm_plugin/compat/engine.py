@@ -127,10 +127,3 @@ def exempt_transfers_from_jit_monitor() -> None:
         return monitor(**details)
 
     knobs.runtime.jit_post_compile_hook = on_compile
-
-
-def model_identity(vllm_config: Any) -> str:
-    """The model's name or path, and its revision when that is known."""
-    config = vllm_config.model_config
-    revision = getattr(config.hf_config, "_commit_hash", None) or config.revision
-    return f"{config.model}@{revision}" if revision else str(config.model)

@@ -1,0 +1,130 @@
+"""vLLM's scheduler, as the connector's sees it: cache groups, blocks, steps and pauses."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
+
+from altkv.core.retention import AllTokens, Retention, SlidingWindow, Snapshot
+from altkv.vllm_plugin.metadata import WorkerReport
+
+BlockTables = Sequence[list[int]]  # a request's, one for each of vLLM's cache groups
+
+
+class CacheGroup(NamedTuple):
+    """Layers that share a block table."""
+
+    retention: Retention
+    block_size: int
+
+
+class SchedulingConfig(NamedTuple):
+    """What decides which of a prompt's tokens move.
+
+    Attributes:
+        model_has_window: Whether it has sliding windows, even if this engine keeps every token.
+        recomputed_tokens: How many of a prompt's last tokens a drafter needs to run again.
+        speculates: Whether the engine has speculative decoding.
+    """
+
+    groups: Sequence[CacheGroup]
+    model_has_window: bool
+    recomputed_tokens: int
+    speculates: bool
+
+
+class ScheduledStep(NamedTuple):
+    """A step that is about to go to the workers.
+
+    Attributes:
+        tokens: How many it computes, by request.
+        edits_blocks: Whether it zeroes or copies blocks.
+    """
+
+    tokens: Mapping[str, int]
+    edits_blocks: bool
+
+
+class StepResults(NamedTuple):
+    """What came back from a step. A request is in `sent` or `received` once every rank is done."""
+
+    report: WorkerReport
+    sent: Collection[str]
+    received: Collection[str]
+
+
+def read_scheduling_config(vllm_config: Any, kv_cache_config: Any) -> SchedulingConfig:
+    """Return what the scheduler needs of a `VllmConfig` and a `KVCacheConfig`."""
+    groups = kv_cache_config.kv_cache_groups
+    return SchedulingConfig(
+        groups=[CacheGroup(_retention(group), group.block_size) for group in groups],
+        model_has_window=bool(vllm_config.model_config.get_sliding_window()),
+        recomputed_tokens=vllm_config.num_reprefillable_tokens,
+        speculates=vllm_config.speculative_config is not None,
+    )
+
+
+def _retention(group: Any) -> Retention:
+    if group.manager_cls is SlidingWindowManager:
+        return SlidingWindow(size=group.sliding_window_reach + 1, step=group.block_size)
+    if group.manager_cls is MambaManager:
+        return Snapshot(rows=1)  # a scheduler knows a state only as a whole
+    return AllTokens()
+
+
+def read_step(scheduler_output: Any) -> ScheduledStep:
+    """Return what the connector needs of a `SchedulerOutput`."""
+    edits = scheduler_output.new_block_ids_to_zero or scheduler_output.kv_cache_block_copies
+    return ScheduledStep(scheduler_output.num_scheduled_tokens, bool(edits))
+
+
+def read_results(connector_output: Any) -> StepResults:
+    """Return what the connector needs of a `KVConnectorOutput`."""
+    return StepResults(
+        report=connector_output.kv_connector_worker_meta or WorkerReport(),
+        sent=connector_output.finished_sending or (),
+        received=connector_output.finished_recving or (),
+    )
+
+
+def read_block_tables(kv_cache_blocks: Any) -> BlockTables:
+    """Return the numbers of a `KVCacheBlocks`."""
+    return list(kv_cache_blocks.get_block_ids())
+
+
+class BlockManager:
+    """vLLM's allocator, for the scheduler's thread."""
+
+    def __init__(self, kv_cache_manager: Any) -> None:
+        self._manager = kv_cache_manager
+
+    def tables(self, request_id: str, num_tokens: int) -> BlockTables:
+        """Return the blocks that hold a request's first `num_tokens`."""
+        return list(self._manager.get_block_ids_for_computed_tokens(request_id, num_tokens))
+
+    def keep_out_of_prefix_cache(self, request_id: str, group: int, num_blocks: int) -> None:
+        """Keep the first `num_blocks` of a request's table from serving other requests."""
+        # vLLM files only the blocks after those that it counts as filed.
+        filed = self._manager.coordinator.single_type_managers[group].num_cached_block
+        filed[request_id] = max(filed.get(request_id, 0), num_blocks)
+
+
+_set_pause_state = VllmScheduler.set_pause_state
+
+
+def watch_pauses(kv_cache_manager: Any, listener: Callable[[bool], None]) -> None:
+    """Tell `listener` whether the engine is paused, each time that it pauses or resumes.
+
+    vLLM has no hook for this, and its allocator is all that a connector is given of its scheduler.
+    """
+
+    def set_pause_state(scheduler: Any, pause_state: Any) -> None:
+        _set_pause_state(scheduler, pause_state)
+        tell = getattr(scheduler.kv_cache_manager, "_altkv_pause_listener", None)
+        if tell is not None:
+            tell(pause_state != PauseState.UNPAUSED)
+
+    kv_cache_manager._altkv_pause_listener = listener
+    VllmScheduler.set_pause_state = set_pause_state
