@@ -94,6 +94,13 @@ def test_receive_may_not_zero_slots_that_another_writes(pair):
     both.assert_refused(both.receive("t"), "another receive is still writing the same")
 
 
+@pytest.mark.parametrize("tokens", [range(21), range(5, 14)])
+def test_draft_layer_that_no_sender_has_is_zeroed(pair, device, tokens):
+    both = pair({"tp": 2}, {"layers": 3, "draft_layers": ["2"], "block_size": 8}, device=device)
+    both.values = torch.cat([both.values, torch.zeros_like(both.values[:1])])
+    both.move(tokens)
+
+
 def test_bad_tickets_fail_and_change_nothing(pair, monkeypatch):
     monkeypatch.setattr(send_state, "EARLY_SECONDS", 0.2)
     both = pair()
