@@ -1,6 +1,7 @@
 """Engines with any kind of cache, and what each of their bytes should be, a token at a time."""
 
 import contextlib
+import math
 import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +20,12 @@ LAYOUTS = ["HND", "NHD", "BLNHC", "BHLNC", "LKHBND", "KLBHDN", "rocm", "rocm-shu
 
 
 def owned(spec, rank, count):
+    """Of the first `count` tokens, those that DCP deals to `rank`."""
     return [t for t in range(count) if t // spec.interleave % spec.dcp == rank % spec.dcp]
 
 
 def heads_of(spec, rank):
+    """The heads of `rank`, found by listing every replica and dealing them out."""
     shards = spec.tp // spec.dcp
     dealt = [head for head in range(spec.kv_heads) for _ in range(max(1, shards // spec.kv_heads))]
     each = len(dealt) // shards
@@ -46,23 +49,36 @@ def first_live(spec, count):
 
 
 class Engine:
-    """Every rank's cache, full of a sentinel, with a shuffled table for each group."""
+    """Every rank's cache, full of a sentinel, with a shuffled table for each group.
+
+    Attributes:
+        count: The tokens in its one request.
+        section, scales: By the name of a layer.
+        tables: A block table for each group.
+        blocks: Those tables as altkv takes them: for a plain spec, the only one.
+        caches: By rank.
+    """
 
     def __init__(self, spec, count, *, seed, device="cpu", scales=None):
-        self.spec, self.count, self.device, draw = spec, count, device, random.Random(seed)
+        draw = random.Random(seed)
+        self.spec = spec
+        self.count = count
+        self.device = device
         self.section = {name: s for s in sections_of(spec) for name in s.spec.names}
         self.scales = {
             name: [draw.choice([0.5, 1, 7]) if s.spec.scaled else 1 for _ in s.spec.widths]
             for name, s in self.section.items()
         } | (scales or {})
-        self.tables, pools = [], []
+        self.tables = []
+        pools = []
         for group in groups_of(spec):
             state = isinstance(group, altkv.StateSpec)
-            needed = 1 if state else -(-len(owned(group, 0, count)) // group.block_size)
+            needed = 1 if state else math.ceil(len(owned(group, 0, count)) / group.block_size)
             pools.append(needed + draw.randint(1, 3))
             self.tables.append(draw.sample(range(pools[-1]), needed))
         mixed = isinstance(spec, altkv.MixedSpec)
-        self.blocks, self.caches = self.tables if mixed else self.tables[0], []
+        self.blocks = self.tables if mixed else self.tables[0]
+        self.caches = []
         for rank in range(spec.ranks):
             groups = [self._blank(*pair, rank) for pair in zip(groups_of(spec), pools, strict=True)]
             self.caches.append(altkv.MixedCache(groups) if mixed else groups[0])
@@ -80,12 +96,15 @@ class Engine:
         return oracle.blank(group, rank, pool, self.device, **scales)
 
     def rows(self, name):
+        """How many tokens a layer has, or for state, rows."""
         section = self.section[name]
         return section.spec.block_size if section.state else self.count
 
     def slots(self, name):
-        size, table = self.section[name].spec.block_size, self.tables[self.section[name].group]
-        return [block * size + offset for block in table for offset in range(size)]
+        """Every slot of the request's blocks in a layer."""
+        section = self.section[name]
+        size = section.spec.block_size
+        return [block * size + at for block in self.tables[section.group] for at in range(size)]
 
     def values(self, name):
         """For each part, `[token, head of the model, channel]`."""
@@ -94,75 +113,88 @@ class Engine:
         shapes = [(self.rows(name), spec.kv_heads, width) for width in spec.widths]
         if spec.dtype not in FLOATS:
             return [torch.randint(256, shape, generator=generator).byte() for shape in shapes]
-        kind = torch_dtype(spec.dtype)
-        return [(50 * torch.randn(shape, generator=generator)).to(kind) for shape in shapes]
+        dtype = torch_dtype(spec.dtype)
+        return [(50 * torch.randn(shape, generator=generator)).to(dtype) for shape in shapes]
 
     def fill(self):
         """As after a prefill. Blocks that have left a window keep the sentinel."""
         for rank, cache in enumerate(self.caches):
-            for part in cache.held_sections.values():
-                for layer, name in enumerate(part.holding.layers):
-                    tokens = owned(part.spec, rank, self.rows(name))
-                    skip = sum(t < first_live(part.spec, self.count) for t in tokens)
-                    rows = [
-                        v[tokens[skip:]][:, heads_of(part.spec, rank)] for v in self.values(name)
+            for held in cache.held_sections.values():
+                heads = heads_of(held.spec, rank)
+                first = first_live(held.spec, self.count)
+                for layer, name in enumerate(held.holding.layers):
+                    tokens = owned(held.spec, rank, self.rows(name))
+                    dropped = sum(token < first for token in tokens)
+                    parts = [
+                        part[tokens[dropped:]][:, heads].to(self.device)
+                        for part in self.values(name)
                     ]
-                    key, value, *_ = *(row.to(self.device) for row in rows), None
-                    slots = self.slots(name)[skip : len(tokens)]
-                    altkv.write(part, layer, key, value, slots, backend="torch")
+                    value = parts[1] if len(parts) > 1 else None
+                    slots = self.slots(name)[dropped : len(tokens)]
+                    altkv.write(held, layer, parts[0], value, slots, backend="torch")
         return self
 
     def contents(self):
         """`(rank, layer)` to each part's `[slot, head, channel]` bits, padding included."""
-        found = {}
+        contents = {}
         for rank, cache in enumerate(self.caches):
             for group in getattr(cache, "groups", [cache]):
-                if isinstance(group, altkv.StateCache):
-                    parts = [
-                        (s, state_layers(group, n)) for n, s in enumerate(group.spec.section_specs)
-                    ]
-                else:
-                    parts = [(group.spec, paged_layers(group))] if hasattr(group, "spec") else []
-                for spec, layers in parts:
-                    for name, bits in zip(spec.holding(rank).layers, layers, strict=True):
-                        found[rank, name] = [part.cpu().clone() for part in bits]
-        return found
+                for spec, layers in _layers_by_section(group):
+                    for name, parts in zip(spec.holding(rank).layers, layers, strict=True):
+                        contents[rank, name] = [part.cpu().clone() for part in parts]
+        return contents
 
     def expected(self, src, start=0, *, cleared=True):
-        """What `contents` should be once tokens from `start` have come from `src`."""
-        found = self.contents()
-        for (rank, name), parts in found.items():
-            section, slots = self.section[name], self.slots(name)
-            spec, heads = section.spec, heads_of(section.spec, rank)
-            tokens, since = owned(spec, rank, self.rows(name)), 0 if section.state else start
-            live = max(since, first_live(spec, self.count))
+        """What `contents` should be once tokens from `start` have come from `src`.
+
+        With `cleared`, as after a transfer, the request's slots that nothing filled are zero.
+        """
+        contents = self.contents()
+        for (rank, name), parts in contents.items():
+            section = self.section[name]
+            spec = section.spec
+            slots = self.slots(name)
+            heads = heads_of(spec, rank)
+            tokens = owned(spec, rank, self.rows(name))
+            first_needed = max(0 if section.state else start, first_live(spec, self.count))
+            first_sent = math.inf  # of a draft layer that only this engine has
+            if name in src.section:
+                first_sent = max(first_needed, first_live(src.section[name].spec, self.count))
             for part, bits in enumerate(parts):
-                real = bits[:, : len(heads), : spec.widths[part]]
-                if name not in src.section:
-                    continue
+                unpadded = bits[:, : len(heads), : spec.widths[part]]
                 if cleared:
-                    real[slots[len(tokens) :]] = 0
-                values = oracle.bits(self._converted(src, name, part))
-                first = max(live, first_live(src.section[name].spec, self.count))
+                    unpadded[slots[len(tokens) :]] = 0
+                if name in src.section:
+                    values = oracle.bits(self._converted(src, name, part))
                 for slot, token in zip(slots, tokens, strict=False):
-                    if token >= first:
-                        real[slot] = values[token, heads]
-                    elif token >= live and cleared:
-                        real[slot] = 0
-        return found
+                    if token >= first_sent:
+                        unpadded[slot] = values[token, heads]
+                    elif token >= first_needed and cleared:
+                        unpadded[slot] = 0
+        return contents
 
     def _converted(self, src, name, part):
-        values, kind = src.values(name)[part], torch_dtype(self.section[name].spec.dtype)
-        scales = src.scales[name][part], self.scales[name][part]
-        if values.dtype == kind and scales[0] == scales[1]:
+        values = src.values(name)[part]
+        dtype = torch_dtype(self.section[name].spec.dtype)
+        src_scale = src.scales[name][part]
+        dst_scale = self.scales[name][part]
+        if values.dtype == dtype and src_scale == dst_scale:
             return values
-        real = values.float() * scales[0] / torch.tensor([scales[1]])
-        return real.clamp(-torch.finfo(kind).max, torch.finfo(kind).max).to(kind)
+        real = values.float() * src_scale / torch.tensor([dst_scale])
+        return real.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
 
     def assert_holds(self, expected):
-        for place, parts in self.contents().items():
+        for rank_and_layer, parts in self.contents().items():
             for part, bits in enumerate(parts):
-                assert torch.equal(bits, expected[place][part]), (place, part)
+                assert torch.equal(bits, expected[rank_and_layer][part]), (rank_and_layer, part)
+
+
+def _layers_by_section(group):
+    """A spec and its layers' bits for each section. A group that is only a spec has none."""
+    if isinstance(group, altkv.StateCache):
+        specs = group.spec.section_specs
+        return [(spec, state_layers(group, index)) for index, spec in enumerate(specs)]
+    return [(group.spec, paged_layers(group))] if isinstance(group, altkv.PagedCache) else []
 
 
 @contextlib.contextmanager

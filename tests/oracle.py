@@ -4,6 +4,7 @@ A cache's logical contents are integer bit patterns shaped `[layer, K/V, slot, h
 """
 
 import itertools
+import math
 import random
 from typing import NamedTuple
 
@@ -54,7 +55,8 @@ def rows(spec, values, layer, device="cpu"):
 
 
 def _order_and_sizes(cache):
-    spec, heads = cache.spec, max(1, cache.spec.kv_heads // cache.spec.tp)
+    spec = cache.spec
+    heads = max(1, spec.kv_heads // spec.tp)
     sizes = (spec.layers, 2, cache.num_blocks, spec.block_size, heads, spec.head_dim)
     return spec.layout.replace("C", "KD"), dict(zip("LKBNHD", sizes, strict=True))
 
@@ -72,12 +74,14 @@ def contents(cache):
 
 
 def store(cache, logical):
+    """The inverse of `contents`."""
     order, sizes = _order_and_sizes(cache)
     physical = logical.view(list(sizes.values())).permute(["LKBNHD".index(a) for a in order])
     cache.buffer.copy_(physical.flatten().contiguous().view(torch.uint8))
 
 
 def blank(spec, rank=0, num_blocks=8, device="cpu", **scales):
+    """A cache whose every byte is the sentinel."""
     cache = altkv.PagedCache.allocate(spec, rank, num_blocks=num_blocks, device=device, **scales)
     cache.buffer.fill_(SENTINEL)
     return cache
@@ -85,7 +89,7 @@ def blank(spec, rank=0, num_blocks=8, device="cpu", **scales):
 
 def block_table(spec, tokens, seed, spare=3):
     """A shuffled table for `tokens`, and the size of the pool that it was drawn from."""
-    needed = -(-tokens // spec.block_size)
+    needed = math.ceil(tokens / spec.block_size)
     return random.Random(seed).sample(range(needed + spare), needed), needed + spare
 
 
@@ -94,10 +98,10 @@ def slots_of(spec, blocks, tokens):
 
 
 def with_tokens(cache, blocks, values, tokens):
-    """What `cache` should hold once its share of `values` for `tokens` has arrived."""
+    """What `cache` should hold once its shard of `values` for `tokens` has arrived."""
     expected = contents(cache)
-    share = values[:, :, list(tokens), heads_of(cache.spec, cache.rank)]
-    expected[:, :, slots_of(cache.spec, blocks, tokens)] = share
+    shard = values[:, :, list(tokens), heads_of(cache.spec, cache.rank)]
+    expected[:, :, slots_of(cache.spec, blocks, tokens)] = shard
     return expected
 
 

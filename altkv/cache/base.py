@@ -9,6 +9,7 @@ from altkv.cache.tables import Blocks, Tables, read_table
 from altkv.core.groups import AnySpec, Sections, sections_of
 from altkv.core.layout import Layout, Region, Shape
 from altkv.core.spec import CacheSpec, Shard
+from altkv.core.validate import check_tokens
 from altkv.errors import AltKVError
 
 MAX_CACHE_BLOCKS = 1 << 40
@@ -71,6 +72,7 @@ class SectionedCache:  # not an ABC, whose isinstance would slow each `write`
         Raises:
             AltKVError: A table is too short, or names a block that it must not.
         """
+        check_tokens(tokens)
         tables = {}
         for index, held in self.held_sections.items():
             section = self.sections[index]

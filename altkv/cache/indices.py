@@ -8,7 +8,6 @@ import numpy as np
 import numpy.typing as npt
 
 from altkv.core.layout import Slots
-from altkv.core.validate import check_tokens
 from altkv.errors import AltKVError
 
 if TYPE_CHECKING:
@@ -41,39 +40,30 @@ def host_indices(name: str, values: Indices) -> HostIndices:
     return array.astype(np.int64)
 
 
-def token_slots(
-    name: str, blocks: Indices, tokens: range, *, block_size: int, num_blocks: int, distinct: bool
-) -> HostSlots:
-    """Return the slots of `tokens`, under a block table that starts at token 0.
+def check_blocks(name: str, slots: HostSlots, *, num_blocks: int, distinct: bool) -> None:
+    """Refuse a block table that is too short for its tokens, or names a block that it must not.
 
-    Only the blocks that hold those tokens must be real. With `distinct`, for a table that will be
-    written, none of them may also be earlier in the table.
-
-    Raises:
-        AltKVError: The table is too short, or names a block that it must not.
+    Only the blocks that hold those tokens must be among the cache's `num_blocks`. With `distinct`,
+    for a table that will be written, none of them may also be earlier in the table.
     """
-    check_tokens(tokens)
-    table = host_indices(name, blocks)
-    slots = Slots(table, block_size, tokens)
-    if not tokens:
-        return slots
+    if not slots.tokens:
+        return
     check_table_length(name, slots)
     span = slots.used
-    used = table[span]
+    used = slots.blocks[span]
     outside = used[used.view(np.uint64) >= num_blocks]  # unsigned, negative ids are large
     if outside.size:
         raise AltKVError(
             f"{name} names block {outside[0]}, but the cache has blocks 0 to {num_blocks - 1}"
         )
     if distinct:
-        seen = set(table[: span.start].tolist())
+        seen = set(slots.blocks[: span.start].tolist())
         for block in used.tolist():
             if block in seen:
                 raise AltKVError(
                     f"{name} names block {block} twice, so tokens would overwrite each other"
                 )
             seen.add(block)
-    return slots
 
 
 def check_table_length(name: str, slots: Slots[Any]) -> None:

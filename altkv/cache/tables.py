@@ -5,12 +5,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from altkv.cache.indices import HostIndices, HostSlots, Indices, host_indices, token_slots
+from altkv.cache.indices import HostIndices, HostSlots, Indices, check_blocks, host_indices
 from altkv.core.groups import Section
 from altkv.core.layout import Slots
 from altkv.core.spec import Shard
 from altkv.core.tokens import Stripes, local_range
-from altkv.core.validate import cdiv, check_tokens
+from altkv.core.validate import cdiv
 from altkv.errors import AltKVError
 
 Blocks: TypeAlias = Indices | Sequence[Indices]  # one table, or one for each group
@@ -86,8 +86,7 @@ def read_table(
     written: bool,
     with_tail: bool = False,
 ) -> Table:
-    """Check and copy one section's block table. The arguments are as for a cache's `tables`."""
-    check_tokens(tokens)
+    """Check and copy one section's block table. The rest is as for a cache's `tables`."""
     spec = section.spec
     retention = section.retention
     size = spec.block_size
@@ -105,6 +104,10 @@ def read_table(
         # Under DCP, a block that only the first ranks have begun is the request's on all of them.
         blocks_begun = cdiv(local_range(spec, 0, live).stop, size)
         stop = max(stop, min(blocks_begun, len(table)) * size)
-    span = range(held.start, stop)
-    slots = token_slots(name, table, span, block_size=size, num_blocks=num_blocks, distinct=written)
-    return Table(section, held=slots[: len(held)], tail=slots[len(held) :])
+    used = Slots(table, size, range(held.start, stop))
+    check_blocks(name, used, num_blocks=num_blocks, distinct=written)
+    return Table(
+        section,
+        held=used if stop == held.stop else Slots(table, size, held),
+        tail=Slots(table, size, range(held.stop, stop)),
+    )

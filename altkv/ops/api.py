@@ -93,26 +93,34 @@ def write(
             cache.live_scales.current()
             break
 
-    def checked() -> PreparedWrite | None:
-        cache.check_memory()
-        return write_regions(
-            cache.regions,
-            rows,
-            slots,
-            layer=layer,
-            num_slots=cache.num_slots,
-            scales=cache.device_scales[layer] if cache.device_scales else None,
-            backend=backend,
-        )
-
     launch_caches = _LAUNCH_CACHES.get(cache)
     if launch_caches is None:
         launch_caches = _LAUNCH_CACHES[cache] = [WriteLaunchCache() for _ in cache.holding.layers]
     # If the layer's memory has been moved, replaced or freed, so have these addresses.
     key_memory, value_memory = cache.layer_tensors[layer]
     cache_key = (backend, key_memory.data_ptr(), value_memory.data_ptr())
-    launch_caches[layer].write(cache_key, key, rows[-1], slots, checked)
+    arguments = (cache, layer, rows, slots, backend)
+    launch_caches[layer].write(cache_key, key, rows[-1], slots, _checked_write, arguments)
     return None
+
+
+def _checked_write(
+    cache: PagedCache,
+    layer: int,
+    rows: Sequence[torch.Tensor],
+    slots: torch.Tensor,
+    backend: str | None,
+) -> PreparedWrite | None:
+    cache.check_memory()
+    return write_regions(
+        cache.regions,
+        rows,
+        slots,
+        layer=layer,
+        num_slots=cache.num_slots,
+        scales=cache.device_scales[layer] if cache.device_scales else None,
+        backend=backend,
+    )
 
 
 def write_regions(
@@ -153,8 +161,7 @@ def write_regions(
         return None
 
     # A kernel reads some inputs after it has stored others, so those in the cache are copied first.
-    written = _layer_bytes(regions, layer, num_slots)
-    aliased = any(_reaches(tensor, count, written) for tensor in (*rows, slots))
+    aliased = _any_in_layer((*rows, slots), count, regions, layer, num_slots)
     if aliased:
         rows = [tensor[:count].clone() for tensor in rows]
         slots = slots.clone()
@@ -166,7 +173,7 @@ def write_regions(
     if relaunch is None or aliased:
         return None
     inputs = (RowBytes.of(rows[0]), RowBytes.of(rows[-1]), RowBytes.of(slots))
-    return PreparedWrite(relaunch, written, inputs)
+    return PreparedWrite(relaunch, _layer_bytes(regions, layer, num_slots), inputs)
 
 
 @overload
@@ -327,14 +334,21 @@ def _layer_bytes(regions: Regions, layer: int, num_slots: int) -> list[tuple[int
     return [(start, max(stop, next_stop))] if next_start <= stop else ranges
 
 
-def _reaches(tensor: torch.Tensor, count: int, ranges: Sequence[tuple[int, int]]) -> bool:
-    """Return whether the first `count` rows of `tensor` may have bytes in any of `ranges`."""
-    address = tensor.data_ptr()
-    for start, stop in ranges:
-        if address < stop and address + tensor.untyped_storage().nbytes() > start:
+def _any_in_layer(
+    tensors: Sequence[torch.Tensor], count: int, regions: Regions, layer: int, num_slots: int
+) -> bool:
+    """Return whether the first `count` rows of any of `tensors` may have bytes of a layer."""
+    # Comparing whole storages is quick, and settles all but tensors that are views of the cache.
+    storages = [region.memories[layer].untyped_storage() for region in regions]
+    lowest = min([storage.data_ptr() for storage in storages])
+    highest = max([storage.data_ptr() + storage.nbytes() for storage in storages])
+    for tensor in tensors:
+        address = tensor.data_ptr()
+        if address < highest and address + tensor.untyped_storage().nbytes() > lowest:
             step, rest = RowBytes.of(tensor)
-            if address + count * step + rest > start:
-                return True
+            for start, stop in _layer_bytes(regions, layer, num_slots):
+                if address < stop and address + count * step + rest > start:
+                    return True
     return False
 
 

@@ -14,12 +14,12 @@ from altkv.errors import AltKVError
 
 def check_layer(cache: Cache[Any], layer: int) -> int:
     """Return `layer` as an int. Refuse a cache of several sections, or a layer that it lacks."""
+    # The usual case takes no call, since every `write` asks.
+    if isinstance(cache, Cache) and type(layer) is int and 0 <= layer < len(cache.holding.layers):
+        return layer
     hint = "a PagedCache or a JaxCache (wrap an engine's tensors with PagedCache.adopt)"
     check_type("cache", cache, Cache, hint)
-    num_layers = len(cache.holding.layers)
-    if type(layer) is int and 0 <= layer < num_layers:  # quick, since every `write` asks
-        return layer
-    return check_int("layer", layer, 0, num_layers - 1)
+    return check_int("layer", layer, 0, len(cache.holding.layers) - 1)
 
 
 def new_rows(cache: Cache[Any], key: Any, value: Any) -> tuple[Any, ...]:

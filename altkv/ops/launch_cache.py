@@ -1,5 +1,6 @@
 """Writes that were checked and compiled for once, so that their like need only be launched."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ class RowBytes(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "RowBytes":
+        """Measure a tensor whose first dimension counts tokens."""
         token_stride, *strides = tensor.stride()
         sizes = tensor.shape[1:]
         row = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
@@ -48,7 +50,8 @@ class WriteLaunchCache:
     """
 
     def __init__(self) -> None:
-        self._launches: deque[tuple[object, PreparedWrite]] = deque(maxlen=MAX_LAUNCHES)
+        # Each is a key and a `PreparedWrite`, flattened: a plain tuple is quicker to unpack.
+        self._launches: deque[tuple[Any, ...]] = deque(maxlen=MAX_LAUNCHES)
 
     def write(
         self,
@@ -56,7 +59,8 @@ class WriteLaunchCache:
         key: Any,
         value: Any,
         slots: Any,
-        checked: Callable[[], PreparedWrite | None],
+        checked: Callable[..., PreparedWrite | None],
+        arguments: tuple[object, ...] = (),
     ) -> None:
         """Repeat an earlier write like this one, or else have `checked` do it.
 
@@ -64,7 +68,13 @@ class WriteLaunchCache:
             cache_key: Anything that differs when the cache or its scales lie elsewhere.
             key, value, slots: As for `write`, and not yet checked. A latent is both of the first.
             checked: Checks the arguments and writes. It returns what `write_regions` does.
+            arguments: For `checked`. They cost each repeated write less than a closure does.
         """
+        prepared = None
+        if not self._launches:  # as always for a backend that repeats nothing, which needs no key
+            prepared = checked(*arguments)
+            if prepared is None:
+                return
         try:
             keys = key.data_ptr()
             values = value.data_ptr()
@@ -74,34 +84,44 @@ class WriteLaunchCache:
             value_tokens, *value_row = value.shape
             launch_key = (
                 cache_key,
-                (key_row, key.stride(), key.dtype, key.device, keys % 16),
-                (value_row, value.stride(), value.dtype, value.device, values % 16),
-                (slots.dtype, slots.device),
+                key_row,
+                key.stride(),
+                key.dtype,
+                key.device,
+                keys % 16,
+                value_row,
+                value.stride(),
+                value.dtype,
+                value.device,
+                values % 16,
+                slots.dtype,
+                slots.device,
             )
             repeatable = slots.stride() == (1,) and count <= key_tokens == value_tokens
         except (AttributeError, ValueError):  # not tensors of rows, as `checked` will say
             repeatable = False
 
         if repeatable:
-            for known_key, (relaunch, written, inputs) in self._launches:
+            for known_key, relaunch, written, reach in self._launches:
                 if known_key != launch_key:
                     continue
                 # This is `write_regions`' test for inputs within the cache, inlined for speed.
-                (key_step, key_rest), (value_step, value_rest), (slot_step, _) = inputs
+                key_step, key_rest, value_step, value_rest, slot_step, _ = reach
                 for start, stop in written:
                     if (
                         (keys < stop and keys + count * key_step + key_rest > start)
                         or (values < stop and values + count * value_step + value_rest > start)
                         or (slots_address < stop and slots_address + count * slot_step > start)
                     ):
-                        checked()
+                        checked(*arguments)
                         return
                 relaunch(keys, values, slots_address, count)
                 return
 
-        prepared = checked()
+        prepared = prepared or checked(*arguments)
         if prepared and repeatable:
-            self._launches.appendleft((launch_key, prepared))
+            reach = tuple(itertools.chain(*prepared.inputs))
+            self._launches.appendleft((launch_key, prepared.relaunch, prepared.written, reach))
 
 
 def tensor_key(tensor: Tensor) -> object:

@@ -3,12 +3,13 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import oracle
-from altkv.cache.indices import token_slots
 from altkv.core.checksum import seed_of
+from altkv.core.layout import Slots
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.endpoint import describe_rank
 from altkv.transfer.protocol.allocator import Extent
@@ -51,7 +52,7 @@ class Rank:
         wire = self.wires[kernel]
         size, block = wire.token_bytes, self.cache.spec.block_size
         slot = Extent(position * size, (position + len(tokens)) * size, size, 0)
-        slots = token_slots("", [5, 2, 7], tokens, block_size=block, num_blocks=8, distinct=True)
+        slots = Slots(np.array([5, 2, 7]), block, tokens)
         pending = getattr(self.staging, kernel)(wire, slot, slots, seed=seed, first=tokens.start)
         while not pending.done():
             pass

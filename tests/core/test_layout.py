@@ -14,21 +14,23 @@ from oracle import ORDERS
 
 def addresses(layout, shape):
     """The offset of every coordinate, keyed by its index on each axis."""
-    found = {}
+    by_coordinate = {}
     for part, (offsets, strides) in enumerate(Layout.parse(layout).dense(shape)):
         sizes = (shape.layers, shape.blocks, shape.heads, shape.block_size, shape.widths[part])
         for layer, block, head, token, channel in itertools.product(*map(range, sizes)):
             offset = strides.offset(block * shape.block_size + token, head, channel)
-            found[layer, block, head, token, part, channel] = offsets[layer] + offset
-    return found
+            by_coordinate[layer, block, head, token, part, channel] = offsets[layer] + offset
+    return by_coordinate
 
 
 def test_all_720_orders_count_their_axes_like_an_odometer():
     shape = Shape(layers=2, blocks=3, heads=2, block_size=2, widths=(3, 3), itemsize=2)
     for order in ORDERS:
-        found = addresses(order, shape)
-        in_order = sorted(found, key=lambda at: [at["LBHNKD".index(axis)] for axis in order])
-        assert [found[at] for at in in_order] == list(range(shape.elements)), order
+        by_coordinate = addresses(order, shape)
+        in_order = sorted(
+            by_coordinate, key=lambda at: [at["LBHNKD".index(axis)] for axis in order]
+        )
+        assert [by_coordinate[at] for at in in_order] == list(range(shape.elements)), order
 
 
 @given(

@@ -150,7 +150,7 @@ def test_inline_scales_travel_with_their_heads_and_padding_is_untouched():
     ]
     move([altkv.PagedCache.adopt(spec, [source], axes="BHNC")], [3, 0], dst, [1, 4], range(8))
     assert all(
-        torch.equal(ours[0], theirs[0]) for ours, theirs in zip(targets, expected, strict=True)
+        torch.equal(actual[0], wanted[0]) for actual, wanted in zip(targets, expected, strict=True)
     )
 
 
@@ -205,7 +205,7 @@ def test_state_and_windows_move_only_as_of_the_last_token_offered(spec):
     dst.assert_holds(before)
 
 
-def test_uneven_stages_are_matched_by_name_and_a_draft_layer_is_left_alone():
+def test_uneven_stages_are_matched_by_name_and_a_draft_layer_is_zeroed():
     names = [f"layers.{n}" for n in range(15)]
     prefill = named(*names, pp=2, stages=[7, 8])
     decode = named("draft", *reversed(names), draft_layers=["draft"])
@@ -232,10 +232,10 @@ def test_stages_that_know_only_their_own_layers(second, match):
     assert dst.buffer.unique().tolist() == [oracle.SENTINEL if match else 0]
 
 
-@pytest.mark.parametrize(("count", "shares"), [(35, [9, 9, 9, 8]), (3, [1, 1, 1, 0])])
-def test_dcp_deals_the_tokens_and_a_rank_with_none_completes(count, shares):
+@pytest.mark.parametrize(("count", "held_tokens"), [(35, [9, 9, 9, 8]), (3, [1, 1, 1, 0])])
+def test_dcp_deals_the_tokens_and_a_rank_with_none_completes(count, held_tokens):
     received = check_move(*pair_of(oracle.spec(), oracle.spec(tp=4, dcp=4), count))
-    assert received == [512 * share for share in shares]
+    assert received == [512 * tokens for tokens in held_tokens]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A write like an earlier one skips the checks and Triton's search. It must not matter."""
 
 import gc
-import sys
 import weakref
 from types import SimpleNamespace
 
@@ -11,7 +10,8 @@ import torch
 import altkv
 import oracle
 from altkv.backends import torch_backend
-from altkv.ops import launch_cache as rewrites
+from altkv.ops.launch_cache import MAX_LAUNCHES
+from altkv.triton_kernels import write_launch
 
 SPEC = {"kv_heads": 2, "head_dim": 32, "block_size": 16}
 
@@ -33,7 +33,7 @@ def repeated(monkeypatch):
     return calls
 
 
-def test_only_a_write_of_the_same_form_is_repeated(repeated):
+def test_only_a_write_like_an_earlier_one_is_repeated(repeated):
     cache, other = (oracle.blank(oracle.spec(**SPEC, dtype="fp8")) for _ in range(2))
     rows, slots = torch.ones(3, 2, 32), torch.arange(6)
     first = {"cache": cache, "layer": 0, "key": rows, "value": rows, "slots": slots[:3]}
@@ -85,27 +85,85 @@ def test_refusals_hold_after_a_good_write(repeated):
     assert not repeated
 
 
-def test_few_forms_are_remembered(repeated):
+def test_only_the_latest_launches_are_remembered(repeated):
     cache = oracle.blank(oracle.spec(**SPEC))
-    for tokens in [*range(2, 3 + rewrites.MAX_LAUNCHES), 2]:
+
+    def is_repeated(tokens):
+        """Head-major rows have other strides for each number of tokens."""
         rows = torch.ones(2, tokens, 32).transpose(0, 1)
+        before = len(repeated)
         altkv.write(cache, 0, rows, rows, torch.arange(tokens))
-    assert not repeated
+        return len(repeated) > before
+
+    oldest, *latest = range(2, 3 + MAX_LAUNCHES)
+    assert not any(map(is_repeated, [oldest, *latest]))
+    assert all(map(is_repeated, latest))
+    assert not is_repeated(oldest)
 
 
+@pytest.mark.parametrize("name", ["key", "value", "slots"])
+def test_an_input_that_reaches_into_the_cache_is_copied_and_not_repeated(monkeypatch, name):
+    launched, relaunched = [], []
+
+    def write(cache, rows, slots, **options):
+        launched.append(dict(zip(("key", "value", "slots"), (*rows, slots), strict=True)))
+        return lambda *arguments: relaunched.append(arguments)
+
+    monkeypatch.setattr(torch_backend, "write", write)
+    arena = torch.zeros(3 * 2048)
+    pages = arena[2048:4096].view(1, 2, 16, 64)
+    cache = altkv.PagedCache.adopt(oracle.spec(**SPEC, layers=1), [pages], axes="BHNC")
+    rows = torch.ones(4, 2, 32)
+    usual = {"key": rows, "value": rows, "slots": torch.arange(4, dtype=torch.int32)}
+    length = usual[name].numel()
+
+    def write_from(start):
+        tensor = arena[start : start + length].view(usual[name].dtype).view_as(usual[name])
+        altkv.write(cache, 0, **usual | {name: tensor})
+        return tensor
+
+    for start in (0, 2048 - length, 4096):  # which at most touch the cache
+        write_from(start)
+    assert (len(launched), len(relaunched)) == (1, 2)
+    shift = 1 if name == "slots" else 4  # rows stay aligned to 16 bytes
+    for start in (2048 - length + shift, 3000, 4096 - shift):
+        tensor = write_from(start)
+        assert launched[-1][name].data_ptr() != tensor.data_ptr()
+    assert (len(launched), len(relaunched)) == (4, 2)
+
+
+def test_a_repeated_write_notices_new_scales_and_replaced_memory(repeated):
+    scale = torch.ones(())
+    pages = torch.zeros(1, 2, 16, 64, dtype=torch.uint8)
+    spec = oracle.spec(**SPEC, layers=1, dtype="fp8")
+    cache = altkv.PagedCache.adopt(spec, [pages], axes="BHNC", k_scale=scale)
+    rows, slots = torch.ones(3, 2, 32), torch.arange(3)
+    altkv.write(cache, 0, rows, rows, slots)
+    launched_with = cache.device_scales[0][0]
+
+    scale.fill_(4)
+    altkv.write(cache, 0, rows, rows, slots)
+    assert (len(repeated), launched_with.tolist()) == (1, [4, 4])
+    pages.set_(pages.clone())
+    with pytest.raises(altkv.AltKVError, match="given other memory"):
+        altkv.write(cache, 0, rows, rows, slots)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "fp8_e4m3"])
-def test_one_cache_takes_rows_of_any_form_and_length(device, dtype):
+def test_one_cache_takes_rows_of_any_strides_and_length(dtype):
+    """Only a GPU relaunches."""
     spec = oracle.spec(**SPEC, dtype=dtype)
-    ours, expected = (oracle.blank(spec, num_blocks=40, device=device) for _ in range(2))
+    actual, expected = (oracle.blank(spec, num_blocks=40, device="cuda") for _ in range(2))
     generator = torch.Generator().manual_seed(0)
     for tokens in (3, 600, 1, 0):
-        for form in range(5):
-            rows = torch.randn(2, tokens, 2, 32, generator=generator).bfloat16().to(device)
-            key, value = (list(ways_to_hold(part))[form] for part in rows)
-            slots = torch.randperm(640, generator=generator).to(device)[form : form + tokens]
-            altkv.write(ours, 1, key, value, slots, backend="triton")
+        for way in range(5):
+            rows = torch.randn(2, tokens, 2, 32, generator=generator).bfloat16().cuda()
+            key, value = (list(ways_to_hold(part))[way] for part in rows)
+            slots = torch.randperm(640, generator=generator).cuda()[way : way + tokens]
+            altkv.write(actual, 1, key, value, slots, backend="triton")
             altkv.write(expected, 1, key, value, slots, backend="torch")
-            assert torch.equal(ours.buffer, expected.buffer)
+            assert torch.equal(actual.buffer, expected.buffer)
 
 
 @pytest.mark.gpu
@@ -115,7 +173,7 @@ def test_the_first_write_is_the_last_to_reach_tritons_compiler(monkeypatch, dtyp
     rows = torch.randn(1 << 16, 2, 32, device="cuda").bfloat16().to(cache.dtype).bfloat16()
     slots = torch.arange(1 << 16, device="cuda")
     altkv.write(cache, 0, rows[:256], rows[:256], slots[:256])
-    monkeypatch.delattr(sys.modules["altkv.triton_kernels.write_launch"], "launch")
+    monkeypatch.delattr(write_launch, "launch")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         for start, stop in [(256, 257), (257, 274), (274, 2000), (2000, 1 << 16)]:

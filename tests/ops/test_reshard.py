@@ -5,7 +5,7 @@ import torch
 
 import altkv
 import oracle
-from altkv.backends import numpy_copy as host_copy
+from altkv.backends import numpy_copy
 from oracle import DTYPES, ORDERS
 
 
@@ -83,15 +83,15 @@ def test_bytes_into_pages_at_odd_addresses(target):
 @pytest.mark.parametrize("layers", [[0, 1, 2], [2, 1, 0], [0, 1, 3]], ids=str)
 @pytest.mark.parametrize("layout", ["HND", "LKBNHD"])
 def test_host_copies_between_layers_at_any_spacing(monkeypatch, layout, layers, run_bytes):
-    monkeypatch.setattr(host_copy, "MIN_RUN_BYTES", run_bytes)
-    monkeypatch.setattr(host_copy, "BUFFER_BYTES", 2048)
+    monkeypatch.setattr(numpy_copy, "MIN_RUN_BYTES", run_bytes)
+    monkeypatch.setattr(numpy_copy, "BUFFER_BYTES", 2048)
     slab = torch.arange(4 * 8 * 4 * 4 * 16.0).view(4, 8, 4, 4, 16)
     src = altkv.PagedCache.adopt(oracle.spec(layers=3), [slab[n] for n in layers], axes="BHNC")
     spec = oracle.spec(layers=3, layout=layout, block_size=3)
-    ours, expected = oracle.blank(spec), oracle.blank(spec)
-    for dst, backend in ((ours, "torch"), (expected, "triton")):
+    actual, expected = oracle.blank(spec), oracle.blank(spec)
+    for dst, backend in ((actual, "torch"), (expected, "triton")):
         altkv.reshard(src, [5, 6, 1, 0], dst, [2, 3, 4, 0, 7], range(1, 14), backend=backend)
-    assert torch.equal(ours.buffer, expected.buffer)
+    assert torch.equal(actual.buffer, expected.buffer)
 
 
 def test_from_and_to_all_720_orders():
@@ -112,6 +112,18 @@ def test_only_the_layers_and_heads_that_both_hold(target):
     expected[[0, 2], :, 4:8, 2:] = values[[2, 0], :, :, 2:]
     altkv.reshard(src, blocks, dst, [1], range(4), backend=target.backend)
     oracle.assert_holds(dst, expected)
+
+
+def test_specs_with_no_layer_in_common_are_refused_but_ranks_with_none_are_not():
+    numbered = oracle.blank(oracle.spec())
+    named = oracle.blank(oracle.spec(layer_names=["layers.0", "layers.1"]))
+    with pytest.raises(altkv.AltKVError, match=r"no layer in common.*'0'.*'layers\.0'"):
+        altkv.reshard(numbered, [0], named, [0], range(4))
+
+    first, second = (oracle.blank(oracle.spec(pp=2), rank) for rank in range(2))
+    first.buffer.zero_()
+    altkv.reshard(first, [0], second, [0], range(4))
+    assert second.buffer.unique().tolist() == [oracle.SENTINEL]
 
 
 def test_bad_input_is_refused_before_any_byte_changes(target):
