@@ -44,7 +44,7 @@ REQUIRED = {
         "use_qkv_bias": False,
         "embedding_dropout": 0,
     }
-    | {"norm_topk_prob": True, "first_k_dense_replace": DEPTH, "num_key_value_heads": 4},
+    | {"norm_topk_prob": True, "first_k_dense_replace": 1, "num_key_value_heads": 4},
     "deepseek_v2": MLA,
     "deepseek_v3": MLA,
     "kimi_k2": MLA,

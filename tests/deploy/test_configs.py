@@ -94,6 +94,7 @@ DELTA = Recurrent(((2, 32), (2, 32), (4, 64)), 3, 4, 64 * 32, None)
     ("name", "layers"),
     [
         ("gemma4", (LOCAL, GLOBAL, LOCAL, GLOBAL, None, None)),
+        ("mimo", (Attention(1, 48, 32), *[Attention(2, 48, 32, window=31)] * 2)),
         ("mla", (Attention(1, 576, 0),) * 3),
         ("mamba", (MAMBA, Attention(2, 64), MAMBA, None, MAMBA, Attention(2, 64))),
         ("delta-net", (DELTA, DELTA, DELTA, Attention(2, 64))),
@@ -105,6 +106,7 @@ def test_configs_as_transformers_saves_them(tmp_path, name, layers):
     kind, settings = MODELS[name]
     AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
     assert find_model(str(tmp_path)).layers == layers
+    assert find_model(str(tmp_path)).needs.gpu_for is None  # the engine tests run it on the CPU
 
 
 @pytest.mark.parametrize(

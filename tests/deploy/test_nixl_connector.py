@@ -52,6 +52,7 @@ def vllm_accepts(prefill, decode):
         dst_num_blocks={"p": 1},
         _TRANSFER_MODE="pull",
         _has_mamba=False,
+        _splits_padded_kernel_rows=False,
         _is_hma_required=False,
         _dcp_replicated_groups=(),
         _physical_blocks_per_logical_kv_block=1,

@@ -82,6 +82,7 @@ def test_a_cache_on_the_cpu_holds_the_longest_request():
     [
         ("gpt_oss", "", "cpu", "has attention sinks"),
         ("gemma2", "", "cpu", "has a soft cap"),
+        ("bailing_moe", "", "cpu", "has a mixture of experts"),
         ("bloom", "", "cpu", "has ALiBi"),
         ("deepseek_v3", "dtype=fp8", "cpu", "MLA latent in fp8_e4m3"),
         ("gemma3", "dtype=fp16", "cuda", "does not run this model in float16"),

@@ -186,7 +186,7 @@ def _needs(
 ) -> Needs:
     features = {
         "quantised weights": quantised,
-        "a mixture of experts": any(text.get(key) for key in EXPERT_KEYS),
+        "a mixture of experts": _has_experts(text, len(model.layers)),
         "a soft cap on attention": text.get("attn_logit_softcapping"),
         "ALiBi": text.get("alibi"),
         "attention sinks": text.get("add_swa_attention_sink_bias"),
@@ -198,3 +198,15 @@ def _needs(
         multimodal=multimodal,
         one_rank=bool(text.get("block_configs")) and len(head_counts) > 1,
     )
+
+
+def _has_experts(text: Config, depth: int) -> bool:
+    """Whether any layer routes to experts. A config may count some that no layer uses."""
+    if text.get("hybrid_override_pattern"):
+        return "E" in str(text.get("hybrid_override_pattern"))
+    for key, sparse in (("layers_block_type", "moe"), ("mlp_layer_types", "sparse")):
+        if text.items(key) and sparse not in text.get(key):
+            return False
+    if text.get("enable_moe_block") is False or text.count("first_k_dense_replace") >= depth:
+        return False
+    return any(text.get(key) for key in EXPERT_KEYS)
