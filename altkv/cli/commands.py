@@ -29,7 +29,8 @@ from altkv.deploy.models import find_model
 from altkv.deploy.plan import run_plan
 from altkv.deploy.sides import parse_sides
 
-DEFAULT_MODEL, DEFAULT_TOKENS = "qwen3-0.6b", 1000
+DEFAULT_MODEL = "qwen3-0.6b"
+DEFAULT_TOKENS = 1000
 
 
 def plan(

@@ -13,25 +13,26 @@ from altkv.deploy.plan import DeploymentPlan, PieceRow
 from altkv.deploy.serve import ROUTER_COMMAND
 from altkv.deploy.sides import Side
 
-MAX_PIECES = 40
+MAX_PIECES = 40  # rows of the table
 BAR_WIDTH = 16
-MAX_RANGES = 2
+MAX_RANGES = 2  # more are summed up, as in "12 of 0-24"
 
 
 def show_plan(
     result: DeploymentPlan, sides: tuple[Side, Side], num_tokens: int, device: str
 ) -> None:
+    """Print the pieces of a plan, its totals, and the commands that start its engines."""
     show_rows(heading(sides[0].model, sides))
     stdout.print()
     show_table(_table(result.pieces[:MAX_PIECES]))
-    if more := len(result.pieces[MAX_PIECES:]):
-        stdout.print(f"and {more:,} more pieces, which --json lists")
+    if len(result.pieces) > MAX_PIECES:
+        stdout.print(f"and {len(result.pieces) - MAX_PIECES:,} more pieces, which --json lists")
     stdout.print()
     where = "the CPU" if device == "cpu" else "a GPU"
     show_rows(
         {
             "moves": f"{counted(num_tokens, 'token')}, {decimal(result.bytes_transferred)}",
-            "wire": _wire(result),
+            "wire": _chunks(result),
             "staging": f"{result.staging_bytes >> 20} MiB a rank, on {where}",
             "direct": _direct(result),
             "vLLM": _verdict(result.nixl_connector),
@@ -56,7 +57,7 @@ def _table(pieces: Sequence[PieceRow]) -> Table:
         table.add_row(
             f"rank {piece.sender}",
             f"rank {piece.receiver}",
-            f"{_bar(piece)} {spans(piece.heads)}",
+            f"{_bar(piece)} {_spans(piece.heads)}",
             layer_spans(piece.layers),
             _tokens(piece),
             decimal(piece.bytes),
@@ -75,18 +76,18 @@ def _bar(piece: PieceRow) -> str:
     return (empty * start + full * (stop - start)).ljust(width, empty).ljust(BAR_WIDTH)
 
 
-def spans(numbers: Iterable[int]) -> str:
+def _spans(numbers: Iterable[int]) -> str:
     """Rising numbers, as in "0-4, 6"."""
     groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in group] for _, group in groups]
     if len(runs) > MAX_RANGES:
         return f"{sum(map(len, runs)):,} of {runs[0][0]}-{runs[-1][-1]}"
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def layer_spans(names: Iterable[str]) -> str:
-    """A recurrent layer's sections are named as in "7:conv0"."""
-    return spans(int(name.partition(":")[0]) for name in names)
+    """Return layers' numbers as ranges. A state's sections are named as in "7:conv0"."""
+    return _spans(int(name.partition(":")[0]) for name in names)
 
 
 def _tokens(piece: PieceRow) -> str:
@@ -97,12 +98,15 @@ def _tokens(piece: PieceRow) -> str:
     return whole if tokens.count > tokens.last - tokens.first else f"{tokens.count:,} of {whole}"
 
 
-def _wire(result: DeploymentPlan) -> str:
-    if not (pieces := result.pieces):
+def _chunks(result: DeploymentPlan) -> str:
+    if not result.pieces:
         return "nothing"
-    formats = ", ".join(dict.fromkeys(f"{m.wire_dtype} in {m.wire_layout}" for m in pieces))
-    longest = max(m.bytes // m.tokens.count * min(m.chunk_tokens, m.tokens.count) for m in pieces)
-    return f"{formats}: {counted(result.chunks, 'chunk')} of up to {decimal(longest)}"
+    formats = dict.fromkeys(f"{piece.wire_dtype} in {piece.wire_layout}" for piece in result.pieces)
+    longest = max(
+        piece.bytes // piece.tokens.count * min(piece.chunk_tokens, piece.tokens.count)
+        for piece in result.pieces
+    )
+    return f"{', '.join(formats)}: {counted(result.chunks, 'chunk')} of up to {decimal(longest)}"
 
 
 def _direct(result: DeploymentPlan) -> str:

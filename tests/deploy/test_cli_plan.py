@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+from family_configs import MODEL_TYPES
 
 from altkv.core.chunks import STAGING_BYTES
 from altkv.deploy.configs import Attention, Model
@@ -114,6 +115,12 @@ def test_the_manual_shows_what_it_prints(run_here):
     assert shown
     for command, output in shown:
         assert "".join(run_here(*shlex.split(command))[1:]) == output
+
+
+def test_the_manual_lists_the_families_that_it_knows():
+    page = (Path(__file__).parents[2] / "docs/commands.md").read_text()
+    table = page.split("| layers | `model_type` |")[1].split("\n\n")[0]
+    assert set(re.findall(r"`(.*?)`", table)) - {"text_config"} == set(MODEL_TYPES)
 
 
 def test_repeated_side_adds_up_and_a_side_that_cannot_start_is_not_accepted(run_here):

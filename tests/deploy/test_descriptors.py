@@ -19,7 +19,7 @@ TOKENS = 48  # whole blocks on every rank
 SPREAD = 3  # between a request's blocks
 
 
-def last_lane(src, dst):
+def last_overlap(src, dst):
     ranks = src.ranks - 1, dst.ranks - 1
     (overlap,) = overlaps(match_sections(sections_of(src), sections_of(dst)), *ranks)
     return overlap, *ranks
@@ -41,10 +41,10 @@ def addresses(spec, rank, overlap):
 
 
 def listed_runs(src, dst):
-    overlap, sender, receiver = last_lane(src, dst)
-    ours, theirs = addresses(src, sender, overlap), addresses(dst, receiver, overlap)
-    order = ours.argsort()
-    return 1 + int(((np.diff(ours[order]) != 1) | (np.diff(theirs[order]) != 1)).sum())
+    overlap, sender, receiver = last_overlap(src, dst)
+    sent, kept = addresses(src, sender, overlap), addresses(dst, receiver, overlap)
+    order = sent.argsort()
+    return 1 + int(((np.diff(sent[order]) != 1) | (np.diff(kept[order]) != 1)).sum())
 
 
 @st.composite
@@ -67,22 +67,26 @@ def specs(draw, layouts):
 def test_the_count_is_that_of_a_listing(data, layouts, alike):
     src, dst = data.draw(specs(layouts)), data.draw(specs(layouts))
     dst = replace(dst, layout=src.layout) if alike else dst
-    assert count_descriptors(*last_lane(src, dst), range(TOKENS)) == listed_runs(src, dst)
+    assert count_descriptors(*last_overlap(src, dst), range(TOKENS)) == listed_runs(src, dst)
 
 
 @pytest.mark.parametrize("both", [{"v_head_dim": 4}, {"v_head_dim": 0}, {"tp": 2, "dcp": 2}])
-@pytest.mark.parametrize("theirs", [{}, {"layout": "NHD"}, {"tp": 4, "dcp": 4}])
-def test_narrow_values_latents_and_single_token_stripes(both, theirs):
-    src, dst = oracle.spec(**both), oracle.spec(**both | theirs)
-    assert count_descriptors(*last_lane(src, dst), range(TOKENS)) == listed_runs(src, dst)
+@pytest.mark.parametrize("only_dst", [{}, {"layout": "NHD"}, {"tp": 4, "dcp": 4}])
+def test_narrow_values_latents_and_single_token_stripes(both, only_dst):
+    src, dst = oracle.spec(**both), oracle.spec(**both | only_dst)
+    assert count_descriptors(*last_overlap(src, dst), range(TOKENS)) == listed_runs(src, dst)
 
 
 @pytest.mark.parametrize("layout", ["HND", "NHD"])
 def test_the_benchmark_posts_as_many(layout):
     src, dst, table = oracle.spec(), oracle.spec(layout=layout), [6, 0, 3]
     posted = contiguous_runs((src, dst), 8, (table, table))
-    assert count_descriptors(*last_lane(src, dst), range(9)) == len(posted)  # the last goes whole
+    assert count_descriptors(*last_overlap(src, dst), range(9)) == len(
+        posted
+    )  # the last goes whole
 
 
 def test_descriptors_cannot_convert():
-    assert count_descriptors(*last_lane(oracle.spec(), oracle.spec(dtype="fp16")), range(9)) is None
+    assert (
+        count_descriptors(*last_overlap(oracle.spec(), oracle.spec(dtype="fp16")), range(9)) is None
+    )

@@ -52,6 +52,7 @@ def vllm_accepts(prefill, decode):
         dst_num_blocks={"p": 1},
         _TRANSFER_MODE="pull",
         _has_mamba=False,
+        enable_permute_local_kv=False,
         _splits_padded_kernel_rows=False,
         _is_hma_required=False,
         _dcp_replicated_groups=(),
@@ -91,11 +92,11 @@ def test_the_verdict_is_that_of_vllms_own_handshake(mla):
     layouts = ("HND", "NHD") if mla else VLLM_LAYOUTS
     texts = [f"{r},layout={x},block={b}" for r in ranks for x in layouts for b in (16, 32, 48)]
     pairs = list(itertools.product(texts, repeat=2))
-    # Most pairs differ in layout, which hides every other rule. So half are drawn from the rest.
+    # Most pairs differ in layout, which hides every other rule. So most are drawn from the rest.
     one_layout = [(a, b) for a, b in pairs if a.split(",")[1] == b.split(",")[1]]
     sample = random.Random(0).sample
     verdicts = Counter()
-    for prefill, decode in sample(pairs, SAMPLE) + sample(one_layout, SAMPLE):
+    for prefill, decode in sample(pairs, SAMPLE) + sample(one_layout, 2 * SAMPLE):
         sides = parse_sides(model, [prefill], [decode])
         accepted = judge(*sides).accepted
         assert accepted == vllm_accepts(*sides), (prefill, decode)

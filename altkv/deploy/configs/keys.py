@@ -38,7 +38,8 @@ CACHE_WORDS = re.compile(
 )
 # ...unless it is about weights or arithmetic, or about a part of the model that keeps no cache.
 INERT = re.compile(
-    r".*(bias|dropout|drop|eps|epsilon|multipliers?|softcapping|theta|_scale|_scalar|_act|_token_id"
+    r".*(dropout_prob|dropout_rate)"
+    r"|.*(bias|dropout|drop|eps|epsilon|multipliers?|softcapping|theta|_scale|_scalar|_act|_token_id"
     r"|_token_index|_experts?|intermediate_size|intermediate_size_mlp|layer_?norm|_base_freq)"
     r"|(moe|mlp|mtp|vision|visual|image|video|audio|mm|summary|output|num_mtp|time_step)_.*"
     r"|use_cache|cache_implementation|_?attn_implementation.*|_flash_attn_2_enabled"
