@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory
+from altkv.transfer.engine.identity import NONE, fact_text
 from altkv.transfer.engine.rank import EndedTransfer, RankEndpoints
 from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.attention.options import kernel_backend
@@ -49,7 +50,8 @@ class Worker:
         cache = engine_cache.cache
         self._engine_cache = engine_cache
         self._adapters = adapters
-        self._steps_alone = config.steps_alone
+        self._config = config
+        self._reloaded_from = NONE  # as a fact: the weights' path, if it is not the first one
         self._endpoints = RankEndpoints(
             cache,
             config.settings,
@@ -84,7 +86,8 @@ class Worker:
             endpoints.withdraw(ticket)
         for send in commands.sends:
             tables = self._engine_cache.tables(send.blocks)
-            endpoints.send(send.request_id, send.ticket, tables, send.num_tokens, send.digest)
+            digest = self._with_weights(send.digest)
+            endpoints.send(send.request_id, send.ticket, tables, send.num_tokens, digest)
         for signed in commands.aborts:
             endpoints.abort_receive(signed)
         for signed in commands.holds:
@@ -99,12 +102,13 @@ class Worker:
         commands, self._commands = self._commands, StepCommands()
         for send in commands.previews:
             tables = self._engine_cache.tables(send.blocks)
-            self._endpoints.preview(send.ticket, tables, send.num_tokens, send.digest)
+            digest = self._with_weights(send.digest)
+            self._endpoints.preview(send.ticket, tables, send.num_tokens, digest)
 
         # The last step's results reach the scheduler only once this one has returned.
         has_news = self._reported_a_receive or self._endpoints.has_ended
         self._reported_a_receive = False
-        may_wait = commands.idle and self._steps_alone and not has_news
+        may_wait = commands.idle and self._config.steps_alone and not has_news
         if may_wait and (self._endpoints.is_receiving or self._note_stats()):
             self._endpoints.wait_for_an_end(IDLE_WAIT_SECONDS)
 
@@ -140,6 +144,9 @@ class Worker:
         self._endpoints.abort_all(reason)
         if self._adapters:
             self._adapters.spoil_waiting(reason)
+        if not self._config.settings.model:  # which stands for the weights, wherever they are
+            moved = load.model_path != self._config.model_path
+            self._reloaded_from = fact_text(load.model_path) if moved else NONE
         if load.scales:
             self._engine_cache.set_layer_scales(load.layer, load.scales)
 
@@ -158,9 +165,13 @@ class Worker:
             receive.signed,
             self._engine_cache.tables(receive.blocks),
             receive.tokens,
-            receive.digest,
+            self._with_weights(receive.digest),
             after_queued_work=self._commands.edits_blocks,
         )
+
+    def _with_weights(self, prompt: Identity) -> Identity:
+        """The endpoints keep the model's identity from the start, so a new path is noted here."""
+        return Identity(prompt.name, {**prompt.facts, "weights reloaded from": self._reloaded_from})
 
     def _note_stats(self) -> int:
         """Add the endpoints' figures to the next report, and return the staging that is in use."""

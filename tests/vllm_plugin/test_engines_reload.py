@@ -1,8 +1,13 @@
 """Real vLLM engines on the CPU platform that load new weights while they run."""
 
+import shutil
+
 import pytest
 
-from reloads import assert_transfers_follow_new_scales, run_scaled_pair
+import altkv
+from altkv.harness.router import hand_over
+from reloads import PROMPT, assert_transfers_follow_new_scales, reload_weights, run_scaled_pair
+from serving import received, scored
 
 pytestmark = pytest.mark.long
 
@@ -20,3 +25,15 @@ def pair(tmp_path_factory):
 def test_transfers_follow_new_fp8_scales(pair):
     model, engines = pair
     assert_transfers_follow_new_scales(model, *engines)
+
+
+def test_a_reload_from_another_path_on_one_side_is_refused(pair, tmp_path):
+    model, (prefill, decode) = pair
+    reload_weights(decode, weights_path=str(shutil.copytree(model, tmp_path / "other")))
+    try:
+        with pytest.raises(altkv.AltKVError):
+            hand_over(prefill, decode, **scored(PROMPT))
+        assert "weights reloaded from" in decode.log.read_text()
+    finally:
+        reload_weights(decode, weights_path=model)
+    assert received(hand_over(prefill, decode, **scored(PROMPT)))

@@ -11,6 +11,7 @@ from vllm.config import KVTransferConfig
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 import altkv
+from altkv.transfer.engine.identity import prompt_identity
 from altkv.transfer.engine.rank import RankEndpoints
 from altkv.transfer.engine.tickets import SignedTicket
 from altkv.vllm_plugin.compat.engine import read_worker_config
@@ -23,6 +24,7 @@ from ranks import wait_for
 
 CPU = torch.device("cpu")
 TOKENS = 8
+PROMPT = prompt_identity(range(TOKENS))
 SENT_BLOCKS, RECEIVED_BLOCKS = [5, 2], [9, 3]
 REQUEST_BYTES = 2 * 2 * TOKENS * 16 * 2  # layers, heads, tokens, channels, and float16
 
@@ -111,7 +113,7 @@ def decode(start):
 
 
 def send(name):
-    return Send(name, f"ticket-{name}", "digest", [SENT_BLOCKS], TOKENS)
+    return Send(name, f"ticket-{name}", PROMPT, [SENT_BLOCKS], TOKENS)
 
 
 def ticket(name, prefill):
@@ -119,7 +121,7 @@ def ticket(name, prefill):
 
 
 def receive(name, prefill, blocks=RECEIVED_BLOCKS):
-    return Receive(name, ticket(name, prefill), "digest", [blocks], range(TOKENS))
+    return Receive(name, ticket(name, prefill), PROMPT, [blocks], range(TOKENS))
 
 
 def move(name, prefill, decode):
@@ -280,6 +282,19 @@ def test_receives_from_before_new_weights_fail_even_if_their_bytes_have_landed(p
     for name in ("landed", "waiting"):
         assert "new weights" in decode.end_of(name).error
     move("new", prefill, decode)
+
+
+def test_an_engine_that_reloads_from_another_path_trades_only_with_its_like(prefill, decode):
+    def reload(rank, path):
+        rank.config.model_config.model = path  # as vLLM's reload does
+        rank.finish_loading_weights()
+
+    reload(prefill, "second/path")
+    prefill.step(sends=[send("unlike")])
+    decode.step(receives=[receive("unlike", prefill)])
+    assert "second/path" in decode.end_of("unlike").error
+    reload(decode, "second/path")
+    move("alike", prefill, decode)
 
 
 def test_a_layer_with_no_hook_of_its_own_is_watched_and_gets_none():

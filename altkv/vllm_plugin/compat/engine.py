@@ -21,6 +21,7 @@ class WorkerConfig(NamedTuple):
     """What a rank's transfers depend on.
 
     Attributes:
+        model_path: The name or path that the model was loaded from.
         host: The rank's own address.
         port: Where it listens, or 0 for a free port.
         steps_alone: Whether a step that is empty here is empty on every rank. With pipeline or data
@@ -29,6 +30,7 @@ class WorkerConfig(NamedTuple):
 
     settings: Settings
     roles: Roles
+    model_path: str
     host: str
     port: int
     steps_alone: bool
@@ -63,7 +65,12 @@ def read_worker_config(vllm_config: Any, rank: int) -> WorkerConfig:
     one_replica = parallel.data_parallel_size == 1 and not parallel.enable_elastic_ep
     steps_alone = one_replica and parallel.pipeline_parallel_size == 1
     settings = read_settings(vllm_config.kv_transfer_config)
-    return WorkerConfig(settings, roles, host, port, steps_alone)
+    return WorkerConfig(settings, roles, model_path(vllm_config), host, port, steps_alone)
+
+
+def model_path(vllm_config: Any) -> str:
+    """Return the name or path that the model was last loaded from."""
+    return str(vllm_config.model_config.model)
 
 
 def _side_channel_port(data_parallel_index: int) -> int:

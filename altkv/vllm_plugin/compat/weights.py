@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from altkv.vllm_plugin.compat.engine import model_path
 from altkv.vllm_plugin.compat.layers import LayerScales, layers_by_name, read_scales
 
 POST_LOAD = "process_weights_after_loading"
@@ -29,11 +30,6 @@ class WeightLoad(NamedTuple):
     layer: str
     scales: LayerScales | None
     model_path: str
-
-
-def model_path(vllm_config: Any) -> str:
-    """Return the name or path that the model was last loaded from."""
-    return str(vllm_config.model_config.model)
 
 
 def watch_weights(
