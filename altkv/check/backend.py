@@ -1,6 +1,6 @@
 """altkv's own backends under test, through the public operations."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -8,15 +8,21 @@ from altkv.backends import kernels
 from altkv.cache.mixed import MixedCache
 from altkv.cache.paged import PagedCache
 from altkv.cache.state import StateCache
-from altkv.check.cases import Case, Scope
+from altkv.check.cases import StateCase
 from altkv.check.memory import GuardedMemory
-from altkv.check.oracle import Oracle
-from altkv.check.subjects import DeviceInputs, flat_bytes
+from altkv.check.oracle import DeviceInputs, Oracle, flat_bytes
+from altkv.check.scope import Scope
 from altkv.core.groups import StateSpec
 from altkv.ops.api import reshard, write
 
 
 class BackendSubject:
+    """One of altkv's backends, as a `Subject`.
+
+    Raises:
+        AltKVError: If that backend cannot run on the device.
+    """
+
     scope = Scope()
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -28,96 +34,110 @@ class BackendSubject:
         self._name = name
 
     def run(self, oracle: Oracle, inputs: DeviceInputs) -> None:
-        case, target = oracle.case, _RankCaches(oracle, inputs, "target")
-        if case.source:
-            source = _RankCaches(oracle, inputs, "source")
-            given: Any = (*source.arguments(), *target.arguments(), range(*case.tokens))
-            operation: Any = reshard
+        case = oracle.case
+        target = _RankCaches(oracle, inputs, "target")
+        source = _RankCaches(oracle, inputs, "source") if case.source else None
+        operation: Any
+        arguments: tuple[Any, ...]
+        if source:
+            operation = reshard
+            arguments = (*source.arguments(), *target.arguments(), range(*case.tokens))
         else:
-            cache = target.groups[0]
-            operation, given = write, (cache, case.layer, inputs.key, inputs.value, inputs.slots)
+            operation = write
+            arguments = (target.groups[0], case.layer, inputs.key, inputs.value, inputs.slots)
 
         if case.jax and self._name == "pallas" and not oracle.others:
-            target.groups[0].buffer.copy_(flat_bytes(_run_in_jax(operation, given)))
+            target.groups[0].buffer.copy_(flat_bytes(_run_in_jax(operation, arguments)))
         else:
-            operation(*given, backend=self._name)
+            operation(*arguments, backend=self._name)
         target.copy_back()
-        if case.source:
+        if source:
             source.copy_back()
 
 
 class _RankCaches:
-    """One side's caches. They are allocated by altkv where a pool is dense, and else adopted."""
+    """One side's caches. They are allocated by altkv where they are dense, and else adopted.
 
-    def __init__(self, oracle: Oracle, inputs: DeviceInputs, side: str) -> None:
-        self._side, self._copies = side, list[tuple[torch.Tensor, torch.Tensor]]()
-        oracles = [oracle, *oracle.others]
-        pools = [
-            (getattr(one, side), getattr(placed, side))
-            for one, placed in zip(oracles, [inputs, *inputs.others], strict=True)
+    Attributes:
+        groups: A cache for the case itself, one for each of its other groups, and one for state.
+    """
+
+    def __init__(
+        self, oracle: Oracle, inputs: DeviceInputs, side: Literal["source", "target"]
+    ) -> None:
+        self._side = side
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        memories: list[GuardedMemory] = [getattr(each, side) for each in (oracle, *oracle.others)]
+        images: list[torch.Tensor] = [getattr(each, side) for each in (inputs, *inputs.others)]
+        paged = 1 + len(oracle.case.groups)
+        self.groups: list[Any] = [
+            self._paged(f"{number}.", memories[number], images[number]) for number in range(paged)
         ]
-        count = 1 + len(oracle.case.groups)
-        self.groups: list[Any] = [self._paged(f"{n}.", *pools[n]) for n in range(count)]
-        self._tables = [arena.table for arena, _ in pools[:count]]
+        self._tables = [memory.table for memory in memories[:paged]]
         if oracle.case.state:  # whose sections all have one table, and use its first block
-            self.groups.append(self._state(oracle.case, pools[count:]))
-            self._tables.append(pools[count][0].table[:1])
+            self.groups.append(self._state(oracle.case.state, memories[paged:], images[paged:]))
+            self._tables.append(memories[paged].table[:1])
 
     def arguments(self) -> tuple[Any, Any]:
-        """The cache and its block tables. The source lists its groups in the other order."""
+        """Return the cache and its block tables. The source lists its groups in the other order."""
         if len(self.groups) == 1:
             return self.groups[0], self._tables[0]
         step = -1 if self._side == "source" else 1
         return MixedCache(self.groups[::step]), self._tables[::step]
 
     def copy_back(self) -> None:
-        for watched, own in self._copies:
-            watched.copy_(own)
+        """Show in the images what has happened to the memory that altkv allocated."""
+        for in_image, allocated in self._copies:
+            in_image.copy_(allocated)
 
-    def _use(self, watched: torch.Tensor, own: torch.Tensor) -> None:
-        self._copies.append((watched, own.copy_(watched)))
+    def _stand_in(self, in_image: torch.Tensor, allocated: torch.Tensor) -> None:
+        self._copies.append((in_image, allocated.copy_(in_image)))
 
-    def _paged(self, prefix: str, arena: GuardedMemory, image: torch.Tensor) -> PagedCache:
-        case, pool = arena.case, arena.pool
-        spec, rank = case.spec(pool, prefix), pool.engine_rank
-        scales: Any = dict(zip(("k_scale", "v_scale"), arena.scales, strict=False))
-        if pool.padding or pool.offset or pool.far or len(set(case.widths)) > 1:
-            tensors, axes = arena.engine_tensors(image)
+    def _paged(self, prefix: str, memory: GuardedMemory, image: torch.Tensor) -> PagedCache:
+        case, wanted = memory.case, memory.cache
+        spec, rank = case.spec(wanted, prefix), wanted.engine_rank
+        scales: Any = dict(zip(("k_scale", "v_scale"), memory.scales, strict=False))
+        if wanted.padding or wanted.offset or wanted.far or len(set(case.widths)) > 1:
+            tensors, axes = memory.engine_tensors(image)
             return PagedCache.adopt(spec, tensors, axes=axes, rank=rank, **scales)
-        pages = arena.pages(image)
+        pages = memory.pages(image)
         cache = PagedCache.allocate(
-            spec, rank, num_blocks=pool.blocks, device=pages.device, **scales
+            spec, rank, num_blocks=wanted.blocks, device=pages.device, **scales
         )
-        self._use(pages, cache.buffer.view(pages.dtype).view_as(pages))
+        self._stand_in(pages, cache.buffer.view(pages.dtype).view_as(pages))
         return cache
 
-    def _state(self, case: Case, pools: list[tuple[GuardedMemory, torch.Tensor]]) -> StateCache:
-        assert case.state is not None
-        state, first = case.state, pools[0][0]
-        pool, order = first.pool, state.orders[self._side == "target"]
+    def _state(
+        self, state: StateCase, memories: list[GuardedMemory], images: list[torch.Tensor]
+    ) -> StateCache:
+        """`memories` and `images` are each conv section's, and then the SSM state's."""
+        wanted = memories[0].cache
+        order = state.orders[self._side == "target"]
         spec = StateSpec(
-            layers=case.layers,
+            layers=memories[0].case.layers,
             conv_sections=state.conv,
             conv_rows=state.rows,
             conv_order=order,
-            conv_dtype=first.dtype_name,
+            conv_dtype=memories[0].dtype_name,
             ssm_heads=state.heads,
             ssm_width=state.width,
-            ssm_dtype=pools[-1][0].dtype_name,
-            tp=pool.tp,
-            pp=len(pool.stages) or 1,
-            stages=pool.stages or None,
+            ssm_dtype=memories[-1].dtype_name,
+            tp=wanted.tp,
+            pp=len(wanted.stages) or 1,
+            stages=wanted.stages or None,
         )
-        device = pools[0][1].device
-        cache = StateCache.allocate(spec, pool.engine_rank, num_blocks=pool.blocks, device=device)
+        cache = StateCache.allocate(
+            spec, wanted.engine_rank, num_blocks=wanted.blocks, device=images[0].device
+        )
+        arranged = [memory.arrange(image) for memory, image in zip(memories, images, strict=True)]
         for layer, (conv, ssm) in enumerate(cache.tensors):
             # Each is [block, row, head, channel], and the conv sections lie side by side.
-            *sections, last = (arena.arrange(image)[layer, 0] for arena, image in pools)
+            *sections, ssm_section = (section[layer, 0] for section in arranged)
             rows = conv.view(sections[0].dtype).permute(0, *(order.index(a) + 1 for a in "ND"))
             pieces = rows.split([section[0, 0].numel() for section in sections], dim=2)
             for section, piece in zip(sections, pieces, strict=True):
-                self._use(section, piece.unflatten(2, section.shape[2:]))
-            self._use(last[:, 0], ssm.view(last.dtype))
+                self._stand_in(section, piece.unflatten(2, section.shape[2:]))
+            self._stand_in(ssm_section[:, 0], ssm.view(ssm_section.dtype))
         return cache
 
 

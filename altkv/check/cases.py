@@ -1,25 +1,19 @@
-"""A test case as a value: written as JSON, replayed from that, and held to the rules."""
+"""A test case as a value. Its fields are the JSON of `--case`, so their names must not change."""
 
-import itertools
 import json
-import math
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from altkv.core.layout import PACKED, VLLM_LAYOUTS, Layout
-from altkv.core.spec import INLINE_BYTES, ITEMSIZES, CacheSpec
-from altkv.errors import AltKVError
+from altkv.core.layout import PACKED, Layout
+from altkv.core.spec import CacheSpec
 
 FLOATS = ("bfloat16", "float16", "float32")
-ENGINE_LAYOUTS = (*VLLM_LAYOUTS, "LKBNHD", "LKBHND", "LBKNHD", "LBKHND", "BLKNHD", "BKHLND")
-ORDERS = tuple("".join(o).replace("KD", "C") for o in itertools.permutations("LBHNKD"))
-DTYPES = (*ITEMSIZES, *INLINE_BYTES)
-ROWS = ("dense", "qkv", "sliced_v", "transposed")
-FAR_BLOCKS = 5  # so that the last starts 2^32 bytes or more from the first
-MAX_VALUES = 1 << 25  # in one pool
-MAX_OTHERS = 8
+FP8 = ("fp8_e4m3", "fp8_e5m2")
+# What a format with inline scales adds to a row of one byte for each channel. The oracle states
+# this itself, apart from the table of formats.
+INLINE_BYTES = {"int8_per_token_head": 4, "fp8_per_token_head": 4, "fp8_ds_mla": 80}
 
 Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
@@ -29,7 +23,7 @@ ConvOrder: TypeAlias = Literal["ND", "DN"]
 
 
 class CacheCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One rank's cache."""
+    """How one rank's cache lies in memory, and which rank that is."""
 
     layout: str = "LKBNHD"
     block_size: Size = 1
@@ -47,19 +41,38 @@ class CacheCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def engine_rank(self) -> int:
+        """The rank, counted across all stages."""
         return self.stage * self.tp + self.rank
 
     @property
     def order(self) -> str:
+        """The keys' axes, from outermost to innermost."""
         return Layout.parse(self.layout).orders[0]
 
     @property
     def num_slots(self) -> int:
         return self.blocks * self.block_size
 
+    def describe(self) -> str:
+        """Return its layout and what is unusual about it, for a report."""
+        facts = [f"{self.blocks} x {self.block_size} slots"]
+        if self.kernel_block:
+            facts.append(f"kernel block {self.kernel_block}")
+        if self.tp > 1:
+            facts.append(f"rank {self.rank} of {self.tp}")
+        if self.stages:
+            facts.append(f"stage {self.stage} of {list(self.stages)}")
+        if self.dcp > 1:
+            facts.append(f"DCP {self.dcp} by {self.interleave}")
+        if self.padding:
+            facts.append(f"{self.padding} values of padding")
+        if self.far:
+            facts.append("blocks far apart")
+        return f"{self.layout} ({', '.join(facts)})"
+
 
 class GroupCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """More attention layers, as many as the case's own and in pools like its own."""
+    """More attention layers, as many as the case has and in caches like the case's."""
 
     heads: Size = 1
     head_size: Size = 32
@@ -69,7 +82,7 @@ class GroupCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class StateCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Recurrent layers, as many as the case's own. Each pair is for the source, then the cache."""
+    """Recurrent layers, as many as the case has. Each pair is for the source, then the target."""
 
     conv: tuple[tuple[Size, Size], ...] = ((1, 8),)  # each section's heads and channels
     rows: Size = 3
@@ -80,7 +93,10 @@ class StateCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A write into `cache` or, if there is a `source`, a reshard. Each default is the simplest."""
+    """A write into `cache` or, if there is a `source`, a reshard. Each default is the simplest.
+
+    A method that takes a cache must be given this case's own `cache` or `source`.
+    """
 
     cache: CacheCase = CacheCase()
     dtype: str = "bfloat16"
@@ -92,6 +108,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     jax: bool = False  # whether Pallas is given a JaxCache instead of torch tensors
     seed: Count = 0  # of the values and the block tables
 
+    # For a write. The scales are also those of a reshard's target.
     layer: Count = 0
     slots: tuple[Slot, ...] = (0,)
     slot_dtype: str = "int64"
@@ -102,6 +119,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     v_scale: Scale = 1.0
     head_scales: bool = False  # whether each layer and head has a multiple of its own
 
+    # For a reshard.
     source: CacheCase | None = None
     tokens: tuple[Count, Count] = (0, 1)
     source_dtype: str | None = None
@@ -111,21 +129,31 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     state: StateCase | None = None
 
     @property
-    def pools(self) -> list[CacheCase]:
+    def caches(self) -> list[CacheCase]:
+        """The target, and then the source if there is one."""
         return [self.cache, self.source] if self.source else [self.cache]
 
     @property
+    def far(self) -> bool:
+        """Whether either cache's blocks lie far apart."""
+        return any(cache.far for cache in self.caches)
+
+    @property
     def widths(self) -> tuple[int, ...]:
-        value = self.head_size if self.v_head_size is None else self.v_head_size
-        return tuple(n + INLINE_BYTES.get(self.dtype, 0) for n in (self.head_size, value) if n)
+        """The elements in a row of each part."""
+        v_head_size = self.head_size if self.v_head_size is None else self.v_head_size
+        extra = INLINE_BYTES.get(self.dtype, 0)
+        return tuple(size + extra for size in (self.head_size, v_head_size) if size)
 
     @property
     def real_slots(self) -> tuple[int, ...]:
+        """The slots that a write must not skip."""
         return tuple(slot for slot in self.slots if 0 <= slot < self.cache.num_slots)
 
     @property
     def quantises(self) -> bool:
-        return is_fp8(self.dtype) and not self.source
+        """Whether this is a write into an fp8 cache."""
+        return self.dtype in FP8 and not self.source
 
     @property
     def converts(self) -> bool:
@@ -135,6 +163,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def row_dtype(self) -> str:
+        """The dtype of a write's new tokens."""
         return self.quantise_from if self.quantises else self.dtype
 
     @property
@@ -143,213 +172,154 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         features = {
             "recurrent state": self.state,
             "several groups": self.groups,
-            "DCP": any(pool.dcp > 1 for pool in self.pools),
+            "DCP": any(cache.dcp > 1 for cache in self.caches),
             "a window": self.window,
-            "pipeline stages": any(pool.stages for pool in self.pools),
-            "kernel blocks": any(pool.kernel_block for pool in self.pools),
+            "pipeline stages": any(cache.stages for cache in self.caches),
+            "kernel blocks": any(cache.kernel_block for cache in self.caches),
             "conversion": self.source and self.converts,
-            "a packed layout": any(pool.layout in PACKED for pool in self.pools),
+            "a packed layout": any(cache.layout in PACKED for cache in self.caches),
             "inline scales": self.dtype in INLINE_BYTES,
             "latents": self.v_head_size == 0,
         }
         return [name for name, present in features.items() if present]
 
     @property
-    def others(self) -> dict[str, "Case"]:
-        """A plain reshard for each other group, and then for each section of the state."""
+    def other_sections(self) -> dict[str, "Case"]:
+        """By name, a plain reshard for each other group, and then for each section of the state."""
         if not self.source:
             return {}
-        others, pools = {}, {"source": self.source, "cache": self.cache}
-        alone = replace(
-            self, groups=(), state=None, v_scale=1.0, source_scales=(self.source_scales[0], 1.0)
-        )
-        for number, group in enumerate(self.groups, start=1):
-            fields = msgspec.structs.asdict(group)
-            factor = fields.pop("block_factor")
-            for side, pool in pools.items():
-                fields[side] = replace(pool, block_size=factor * pool.block_size, far=False)
-            others[f"group {number}"] = replace(alone, **fields, seed=self.seed ^ number)
-        if not (state := self.state):
-            return others
-
-        def section(heads: int, width: int, rows: int, dtypes: tuple[str, str]) -> Case:
-            source, cache = (
-                CacheCase(
-                    block_size=rows, blocks=3, tp=p.tp, rank=p.rank, stages=p.stages, stage=p.stage
+        sections = {
+            f"group {number}": self._group_case(self.source, group, number)
+            for number, group in enumerate(self.groups, start=1)
+        }
+        state = self.state
+        if state:
+            for number, (heads, width) in enumerate(state.conv):
+                sections[f"conv section {number}"] = self._state_case(
+                    self.source, heads, width, rows=state.rows, dtypes=("bfloat16", "bfloat16")
                 )
-                for p in pools.values()
+            sections["SSM state"] = self._state_case(
+                self.source, state.heads, state.width, rows=1, dtypes=state.dtypes
             )
-            moved = (0, rows if self.tokens[0] < self.tokens[1] else 0)
-            case = Case(cache, dtypes[1], self.layers, heads, width, 0, self.extreme)
-            return replace(
-                case, seed=self.seed, source=source, source_dtype=dtypes[0], tokens=moved
-            )
+        return sections
 
-        for number, sizes in enumerate(state.conv):
-            others[f"conv section {number}"] = section(*sizes, state.rows, ("bfloat16",) * 2)
-        return others | {"SSM state": section(state.heads, state.width, 1, state.dtypes)}
+    def dtype_of(self, cache: CacheCase) -> str:
+        return self.dtype if cache is self.cache else self.source_dtype or self.dtype
 
-    def dtype_of(self, pool: CacheCase) -> str:
-        return self.dtype if pool is self.cache else self.source_dtype or self.dtype
+    def spec(self, cache: CacheCase, prefix: str = "") -> CacheSpec:
+        """Describe a cache to altkv, with `prefix` before each layer's name.
 
-    def spec(self, pool: CacheCase, prefix: str = "") -> CacheSpec:
+        Raises:
+            AltKVError: If altkv takes no such cache.
+        """
         return CacheSpec(
             layers=self.layers,
             layer_names=[f"{prefix}{layer}" for layer in range(self.layers)],
             kv_heads=self.heads,
             head_dim=self.head_size,
             v_head_dim=self.v_head_size,
-            dtype=self.dtype_of(pool),
-            layout=pool.layout,
-            block_size=pool.block_size,
-            kernel_block=pool.kernel_block,
+            dtype=self.dtype_of(cache),
+            layout=cache.layout,
+            block_size=cache.block_size,
+            kernel_block=cache.kernel_block,
             window=self.window,
-            tp=pool.tp,
-            pp=len(pool.stages) or 1,
-            stages=pool.stages or None,
-            dcp=pool.dcp,
-            interleave=pool.interleave,
+            tp=cache.tp,
+            pp=len(cache.stages) or 1,
+            stages=cache.stages or None,
+            dcp=cache.dcp,
+            interleave=cache.interleave,
         )
 
-    def sizes(self, pool: CacheCase) -> dict[str, int]:
-        """In memory, where a block is a kernel block."""
-        layers = pool.stages[pool.stage] if pool.stages else self.layers
-        size, heads = pool.kernel_block or pool.block_size, self.heads * pool.dcp // pool.tp
-        outer = {"L": layers, "K": len(self.widths), "B": pool.num_slots // size, "N": size}
-        return outer | {"H": max(1, heads), "D": max(self.widths)}
+    def sizes(self, cache: CacheCase) -> dict[str, int]:
+        """Return the size of each axis in a cache's memory, where a block is a kernel block."""
+        block_size = cache.kernel_block or cache.block_size
+        return {
+            "L": cache.stages[cache.stage] if cache.stages else self.layers,
+            "K": len(self.widths),
+            "B": cache.num_slots // block_size,
+            "N": block_size,
+            "H": max(1, self.heads * cache.dcp // cache.tp),
+            "D": max(self.widths),
+        }
 
     def describe(self) -> str:
-        def place(pool: CacheCase) -> str:
-            facts = [f"{pool.blocks} x {pool.block_size} slots"]
-            facts += [f"kernel block {pool.kernel_block}"] * bool(pool.kernel_block)
-            facts += [f"rank {pool.rank} of {pool.tp}"] * (pool.tp > 1)
-            facts += [f"stage {pool.stage} of {list(pool.stages)}"] * bool(pool.stages)
-            facts += [f"DCP {pool.dcp} by {pool.interleave}"] * (pool.dcp > 1)
-            facts += [f"{pool.padding} values of padding"] * (pool.padding > 0)
-            facts += ["blocks far apart"] * pool.far
-            return f"{pool.layout} ({', '.join(facts)})"
-
-        shape = f"{self.source_dtype} to " * bool(self.source_dtype)
-        shape += f"{self.dtype}, {self.heads} x {self.head_size} channels"
-        shape += " of latents" * (self.v_head_size == 0)
-        shape += f", window {self.window}" * bool(self.window)
-        shape += f"; beside {', '.join(self.others)}" * bool(self.others)
+        """Return the case as one line of a report."""
+        shape = f"{self.dtype}, {self.heads} x {self.head_size} channels"
+        if self.source_dtype:
+            shape = f"{self.source_dtype} to {shape}"
+        if self.v_head_size == 0:
+            shape += " of latents"
+        if self.window:
+            shape += f", window {self.window}"
+        if self.other_sections:
+            shape += f"; beside {', '.join(self.other_sections)}"
+        target = self.cache.describe()
         if self.source:
             tokens = f"tokens {self.tokens[0]} to {self.tokens[1] - 1}"
-            return f"reshard {tokens} from {place(self.source)} to {place(self.cache)}; {shape}"
+            return f"reshard {tokens} from {self.source.describe()} to {target}; {shape}"
         slots = list(self.slots) if len(self.slots) <= 8 else f"for {len(self.slots):,} tokens"
-        return f"write slots {slots} of {place(self.cache)}; {shape}"
+        return f"write slots {slots} of {target}; {shape}"
 
     def to_json(self) -> str:
+        """Return the text for `--case`, which leaves out every default."""
         return json.dumps(_without_defaults(self), separators=(",", ":"))
 
+    def _group_case(self, source: CacheCase, group: GroupCase, number: int) -> "Case":
+        def resized(cache: CacheCase) -> CacheCase:
+            return replace(cache, block_size=group.block_factor * cache.block_size, far=False)
 
-def is_fp8(dtype: str) -> bool:
-    return ITEMSIZES.get(dtype) == 1
+        return replace(
+            self,
+            cache=resized(self.cache),
+            source=resized(source),
+            heads=group.heads,
+            head_size=group.head_size,
+            v_head_size=group.v_head_size,
+            window=group.window,
+            v_scale=1.0,  # since the group may be of latents
+            source_scales=(self.source_scales[0], 1.0),
+            groups=(),
+            state=None,
+            seed=self.seed ^ number,
+        )
+
+    def _state_case(
+        self, source: CacheCase, heads: int, width: int, *, rows: int, dtypes: tuple[str, str]
+    ) -> "Case":
+        """A section of state moves as one block of latents, with its rows in place of tokens."""
+
+        def same_rank(cache: CacheCase) -> CacheCase:
+            return CacheCase(
+                block_size=rows,
+                blocks=3,
+                tp=cache.tp,
+                rank=cache.rank,
+                stages=cache.stages,
+                stage=cache.stage,
+            )
+
+        return Case(
+            cache=same_rank(self.cache),
+            source=same_rank(source),
+            source_dtype=dtypes[0],
+            dtype=dtypes[1],
+            layers=self.layers,
+            heads=heads,
+            head_size=width,
+            v_head_size=0,
+            extreme=self.extreme,
+            seed=self.seed,
+            tokens=(0, rows if self.tokens[0] < self.tokens[1] else 0),
+        )
 
 
 def _without_defaults(value: Any) -> Any:
     if isinstance(value, tuple):
-        return list(map(_without_defaults, value))
+        return [_without_defaults(entry) for entry in value]
     if not isinstance(value, msgspec.Struct):
         return value
-    fields = ((f, getattr(value, f.name)) for f in msgspec.structs.fields(value))
-    return {f.name: _without_defaults(given) for f, given in fields if given != f.default}
-
-
-class Scope(msgspec.Struct, frozen=True):
-    """What may be asked of the code under test."""
-
-    layouts: tuple[str, ...] = (*ORDERS, *PACKED)
-    dtypes: tuple[str, ...] = DTYPES
-    row_dtypes: tuple[str, ...] = FLOATS
-    head_sizes: tuple[int, ...] = (1, 7, 46, 64, 64, 80, 96, 128, 128, 128, 256, 576)
-    block_sizes: tuple[int, ...] = (1, 3, 4, 16, 16, 17, 32)
-    vllm_writer: bool = False  # only writes, and only what reshape_and_cache_flash is ever given
-
-
-WRITER_SCOPE = Scope(
-    layouts=ENGINE_LAYOUTS,
-    dtypes=tuple(ITEMSIZES),
-    head_sizes=(32, 64, 80, 96, 128, 256),
-    block_sizes=(1, 4, 8, 16, 32, 48),
-    vllm_writer=True,
-)
-
-
-def parse_case(text: str, scope: Scope) -> Case:
-    try:
-        case = msgspec.json.decode(text, type=Case)
-        check_case(case, scope)
-    except (msgspec.DecodeError, UnicodeError, AltKVError) as error:
-        raise AltKVError(f"cannot replay the case ({error}): copy it from a report") from None
-    return case
-
-
-def is_valid(case: Case, scope: Scope) -> bool:
-    try:
-        check_case(case, scope)
-    except AltKVError:
-        return False
-    return True
-
-
-def check_case(case: Case, scope: Scope) -> None:
-    """Refuse a case that breaks the rules of the operation, which would prove nothing."""
-
-    def require(holds: object, rule: str) -> None:
-        if not holds:
-            raise AltKVError(rule)
-
-    dtypes = {case.dtype, case.source_dtype or case.dtype}
-    require(dtypes <= set(DTYPES), f"a dtype must be one of {', '.join(DTYPES)}")
-    require(len(dtypes) == 1 or dtypes <= set(ITEMSIZES), "inline scales cannot be converted")
-    require(case.quantise_from in FLOATS, f"quantise_from must be one of {', '.join(FLOATS)}")
-    require(case.slot_dtype in ("int64", "int32"), "slot_dtype must be int64 or int32")
-    require(case.rows in ROWS, f"rows must be one of {', '.join(ROWS)}")
-    for pool in case.pools:
-        spec = case.spec(pool)
-        exact = spec.layout not in PACKED or spec.layout == pool.layout
-        require(exact, f"layout {pool.layout} is written {spec.layout}")
-        require(pool.dcp * pool.interleave <= 1024, "dcp times interleave may be at most 1024")
-        require(pool.rank < pool.tp, "rank must be below tp")
-        require(spec.stage_layers(pool.engine_rank), "the rank's stage must have layers")
-        sizes, shape = case.sizes(pool), spec.shape(pool.blocks, pool.engine_rank)
-        steps = math.prod(sizes[axis] for axis in pool.order.partition("B")[0])
-        values = Layout.parse(pool.layout).extent(shape) + steps * sizes["B"] * pool.padding
-        require(values <= MAX_VALUES, f"a pool may have at most {MAX_VALUES} values")
-        require(not pool.far or steps == 1, "a far pool must have its blocks outermost")
-        require(not pool.far or sizes["B"] == FAR_BLOCKS, f"a far pool has {FAR_BLOCKS} blocks")
-        fits = case.tokens[0] <= case.tokens[1] <= pool.num_slots
-        require(not case.source or fits, "the tokens must fit in both pools")
-
-    real = case.real_slots
-    row_values = (len(case.slots) + case.spare_rows) * case.heads * max(case.widths)
-    scaled = {case.dtype} if (case.k_scale, case.v_scale) != (1, 1) else set()
-    scaled |= {case.source_dtype or case.dtype} if case.source_scales != (1, 1) else set()
-    moving = case.source_dtype, case.source_scales, case.window, case.groups, case.state
-    narrow = all(abs(slot) < 1 << 31 for slot in case.slots)
-    require(case.layer < case.sizes(case.cache)["L"], "layer must be one of the rank's layers")
-    require(len(set(real)) == len(real), "slots must all differ")
-    require(row_values <= MAX_VALUES, f"the new tokens may have at most {MAX_VALUES} values")
-    require(case.slot_dtype == "int64" or narrow, "the slots must fit in int32")
-    require(all(map(is_fp8, scaled)), "only an fp8 cache has scales")
-    require(not case.head_scales or any(map(is_fp8, dtypes)), "only an fp8 cache has scales")
-    one_scale = case.v_scale == case.source_scales[1] == 1
-    require(len(case.widths) == 2 or one_scale, "a latent has no V scale")
-    require(case.source or moving == (None, (1, 1), None, (), None), "this case needs a source")
-    if case.state:
-        require(
-            case.state.conv and set(case.state.dtypes) <= set(FLOATS),
-            "state needs a conv section, and float dtypes",
-        )
-    require(len(others := case.others) <= MAX_OTHERS, f"a case may have {MAX_OTHERS} more sections")
-    for other in others.values():
-        check_case(other, scope)
-    if scope.vllm_writer:
-        plain = not (case.source or case.head_scales) and case.v_head_size is None
-        plain &= case.dtype in ITEMSIZES and case.cache.layout not in PACKED
-        plain &= case.slot_dtype == "int64" and case.rows != "transposed"
-        plain &= case.cache.order.endswith("D") and bool(case.slots)
-        plain &= all(-1 <= slot < case.cache.num_slots for slot in case.slots)
-        require(plain, "a writer with vLLM's signature is never given such a case")
+    return {
+        field.name: _without_defaults(getattr(value, field.name))
+        for field in msgspec.structs.fields(value)
+        if getattr(value, field.name) != field.default
+    }

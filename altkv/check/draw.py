@@ -1,4 +1,7 @@
-"""Seeded cases. Most are small and awkward, and every so often one is large in some direction."""
+"""Seeded cases. Most are small and awkward, and every so often one is large in some direction.
+
+A seed's cases depend on the order of the draws here and in `features`, so keep that order.
+"""
 
 import math
 import random
@@ -6,122 +9,136 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from altkv.check.cases import ENGINE_LAYOUTS, FAR_BLOCKS, CacheCase, Case, Scope
+from altkv.check.cases import INLINE_BYTES, CacheCase, Case
 from altkv.check.features import SCALES, add_features
-from altkv.core.layout import PACKED
-from altkv.core.spec import INLINE_BYTES
+from altkv.check.scope import ENGINE_LAYOUTS, FAR_BLOCKS, ORDERS, Scope
+from altkv.core.layout import PACKED, VLLM_LAYOUTS
 
 SMALL_ROW = 1024  # values in a token's keys
-SMALL_LAYER = 1 << 15  # only such pools get several layers, which keeps cases quick
+SMALL_LAYER = 1 << 15  # only such caches get several layers, which keeps cases quick
 
 
 class CaseSizes(NamedTuple):
-    """The sizes of one case."""
+    """The sizes of one case, which are drawn before the rest."""
 
     heads: int
     head_size: int
     tidy: bool  # as an engine would have it, and so on a kernel's fastest path
-    min_slots: int = 0  # in a pool
+    min_slots: int = 0  # in a cache
     tokens: int = 0  # 0 for a few
 
 
 def draw_case(seed: int, index: int, scope: Scope) -> Case:
-    """The same seed, index and scope always give the same case."""
+    """Return a valid case. The same seed, index and scope always give the same one."""
     draw = random.Random(f"{seed}/{index}")
     case = _draw_plain(draw, scope, index)
-    return case if scope.vllm_writer else add_features(case, scope, draw)
+    return add_features(case, scope, draw) if scope.features else case
 
 
 def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
-    # Layouts and dtypes come in turn, so that a short run meets them all.
-    ours, dtypes = not scope.vllm_writer, scope.dtypes
-    if ours:  # a format that is only bytes comes half as often
-        dtypes += tuple(dtype for dtype in dtypes if dtype not in INLINE_BYTES)
-    dtype = dtypes[(index + index // math.lcm(6, len(dtypes))) % len(dtypes)]
-    build = _draw_build(draw, scope, index)
+    dtype = _dtype_in_turn(scope, index)
+    sizes = _draw_sizes(draw, scope, index)
     if dtype == "fp8_ds_mla":
-        build = CaseSizes(1, 576, build.tidy)
-    resharding = ours and draw.random() < 0.6
+        sizes = CaseSizes(1, 576, sizes.tidy)
+    resharding = scope.reshards and draw.random() < 0.6
 
-    cache = _draw_pool(draw, scope, build, index, sharded=resharding)
+    target = _draw_cache(draw, scope, sizes, index, sharded=resharding)
     source = None
     if resharding:
-        source = _draw_pool(draw, scope, build, draw.randrange(720), sharded=True)
-    pools = [cache, source] if source else [cache]
-    one_layer = any(pool.far and pool.order.startswith("L") for pool in pools)
-    largest = max(pool.num_slots for pool in pools) * build.heads * build.head_size
-    k_first = all(pool.order.index("K") < pool.order.index("D") for pool in pools)
-    uneven = ours and k_first and not build.tidy and draw.random() < 0.25
-    width, v_width = build.head_size, draw.choice((24, 64)) if uneven else None
+        source = _draw_cache(draw, scope, sizes, draw.randrange(len(ORDERS)), sharded=True)
+    caches = [target, source] if source else [target]
+
+    head_size, v_head_size = sizes.head_size, None
+    parts_lie_apart = all(cache.order.index("K") < cache.order.index("D") for cache in caches)
+    if scope.uneven_parts and parts_lie_apart and not sizes.tidy and draw.random() < 0.25:
+        v_head_size = draw.choice((24, 64))
     if dtype == "fp8_ds_mla":
-        v_width = 0
-    elif any(pool.layout.startswith("rocm") for pool in pools):  # whose keys lie in runs
-        width += -(width + INLINE_BYTES.get(dtype, 0)) % 16
+        v_head_size = 0
+    elif any(cache.layout.startswith("rocm") for cache in caches):  # whose keys lie in runs
+        head_size += -(head_size + INLINE_BYTES.get(dtype, 0)) % 16
+
+    any_far = any(cache.far for cache in caches)
+    # A far cache has its blocks outermost, which a layer-major one has only with one layer.
+    one_layer = any(cache.far and cache.order.startswith("L") for cache in caches)
+    layer_values = max(cache.num_slots for cache in caches) * sizes.heads * sizes.head_size
     case = Case(
-        cache=cache,
+        cache=target,
         dtype=dtype,
-        layers=1 if one_layer or largest > SMALL_LAYER else draw.randint(1, 3),
-        heads=build.heads,
-        head_size=width,
-        v_head_size=v_width,
+        layers=1 if one_layer or layer_values > SMALL_LAYER else draw.randint(1, 3),
+        heads=sizes.heads,
+        head_size=head_size,
+        v_head_size=v_head_size,
         extreme=draw.random() < 0.5,
-        jax=ours and not any(pool.far for pool in pools) and draw.random() < 0.5,
+        jax=scope.jax_caches and not any_far and draw.random() < 0.5,
         seed=draw.randrange(1 << 16),
     )
-    if not source:
-        return _draw_write(draw, scope, build, case)
-    room = min(pool.num_slots for pool in pools)
-    stop = room if build.min_slots or draw.random() < 0.3 else draw.randint(1, room)
-    start = stop - build.tokens if build.tokens else draw.choice((0, draw.randrange(stop)))
-    # Ranks that hold the same head, so that something moves.
-    source = replace(source, rank=cache.rank * source.tp // cache.tp)
-    return replace(case, source=source, tokens=(start, stop))
+    if source:
+        return _draw_reshard(draw, sizes, case, source)
+    return _draw_write(draw, scope, sizes, case)
 
 
-def _draw_build(draw: random.Random, scope: Scope, index: int) -> CaseSizes:
+def _dtype_in_turn(scope: Scope, index: int) -> str:
+    """Dtypes come in turn, as layouts do, so that a short run meets them all."""
+    dtypes = scope.dtypes
+    if scope.features:  # a format that is only bytes gains few of them, so it comes half as often
+        dtypes += tuple(dtype for dtype in dtypes if dtype not in INLINE_BYTES)
+    # Whenever both turns start over, skip a dtype, so that each comes to meet each layout.
+    skipped = index // math.lcm(len(VLLM_LAYOUTS), len(dtypes))
+    return dtypes[(index + skipped) % len(dtypes)]
+
+
+def _draw_sizes(draw: random.Random, scope: Scope, index: int) -> CaseSizes:
     usual = [size for size in scope.head_sizes if size in (64, 128, 256)] or scope.head_sizes
     narrowest = min(size for size in scope.head_sizes if size >= 32)
     if index % 25 == 9:  # more than one tile to a token
         return CaseSizes(draw.choice((32, 40)), draw.choice(usual), tidy=True, tokens=1)
-    if index % 100 == 19 and "tpu" not in _common_layouts(
-        scope
-    ):  # slots that need more than 16 bits
+    # Slots that need more than 16 bits. The padding of `tpu` would make that cache too large.
+    if index % 100 == 19 and "tpu" not in _common_layouts(scope):
         return CaseSizes(1, narrowest, tidy=True, min_slots=70_000, tokens=3)
     if index % 100 == 29:  # more than one tile of tokens
         tokens = 1100 if index % 300 == 29 else 150
         return CaseSizes(2, narrowest, tidy=True, min_slots=tokens, tokens=tokens)
     tidy = draw.random() < 0.4
-    size = draw.choice(usual if tidy else scope.head_sizes)
+    head_size = draw.choice(usual if tidy else scope.head_sizes)
     counts = (1, 2, 4, 8) if tidy else (1, 2, 3, 4, 6, 8)
-    return CaseSizes(draw.choice([n for n in counts if n * size <= SMALL_ROW]), size, tidy)
+    heads = draw.choice([count for count in counts if count * head_size <= SMALL_ROW])
+    return CaseSizes(heads, head_size, tidy)
 
 
 def _common_layouts(scope: Scope) -> tuple[str, ...]:
     return tuple(layout for layout in ENGINE_LAYOUTS if layout in scope.layouts) or scope.layouts
 
 
-def _draw_pool(
-    draw: random.Random, scope: Scope, build: CaseSizes, turn: int, *, sharded: bool
-) -> CacheCase:
-    common, packed = _common_layouts(scope), [name for name in PACKED if name in scope.layouts]
+def _draw_layout(draw: random.Random, scope: Scope, sizes: CaseSizes, turn: int) -> str:
+    """The engines' layouts in turn, with any order among them, and a packed one every fifth."""
+    common = _common_layouts(scope)
+    packed = [name for name in PACKED if name in scope.layouts]
     layout = common[turn % len(common)]
-    if len(scope.layouts) > len(common) and not build.tidy and draw.random() < 0.5:
+    if len(scope.layouts) > len(common) and not sizes.tidy and draw.random() < 0.5:
         layout = draw.choice(scope.layouts)
-    if packed and not build.min_slots and turn % 5 == 3:
+    if packed and not sizes.min_slots and turn % 5 == 3:
         layout = packed[turn // 5 % len(packed)]
-    far = layout.startswith(("B", "LB")) and not build.tokens and draw.random() < 0.1
-    gaps: tuple[int, ...] = (0,) if build.tidy else (0, 0, 16 if scope.vllm_writer else 5, 128)
+    return layout
+
+
+def _draw_cache(
+    draw: random.Random, scope: Scope, sizes: CaseSizes, turn: int, *, sharded: bool
+) -> CacheCase:
+    layout = _draw_layout(draw, scope, sizes, turn)
+    far = layout.startswith(("B", "LB")) and not sizes.tokens and draw.random() < 0.1
+    gaps: tuple[int, ...] = (0,) if sizes.tidy else (0, 0, scope.short_padding, 128)
     if layout not in PACKED and layout.replace("C", "D").index("D") < layout.index("B"):
         gaps = gaps[:3]  # a block is then a few values, which long padding would dwarf
-    heads = build.heads if sharded else 1
+    heads = sizes.heads if sharded else 1
+    # Ranks either divide the heads, or replicate each of them equally.
     tp = draw.choice([n for n in (1, 2, 3, 4) if heads % n == 0 or (heads > 1 and n % heads == 0)])
-    size = max(scope.block_sizes) if build.min_slots else draw.choice(scope.block_sizes)
+    block_size = max(scope.block_sizes) if sizes.min_slots else draw.choice(scope.block_sizes)
     if layout == "rocm-shuffle":  # whose values lie in runs of tokens
-        size += -size % 16
+        block_size += -block_size % 16
     return CacheCase(
         layout=layout,
-        block_size=size,
-        blocks=FAR_BLOCKS if far else build.min_slots // size + draw.randint(2, 4),
+        block_size=block_size,
+        blocks=FAR_BLOCKS if far else sizes.min_slots // block_size + draw.randint(2, 4),
         padding=draw.choice(gaps),
         offset=draw.choice(gaps),
         far=far,
@@ -130,20 +147,30 @@ def _draw_pool(
     )
 
 
-def _draw_write(draw: random.Random, scope: Scope, build: CaseSizes, case: Case) -> Case:
-    ours, end = not scope.vllm_writer, case.cache.num_slots
-    slots = draw.sample(range(end), build.tokens or draw.randint(1, min(end, 24)))
-    if case.cache.far or build.tokens or draw.random() < 0.3:
+def _draw_reshard(draw: random.Random, sizes: CaseSizes, case: Case, source: CacheCase) -> Case:
+    room = min(case.cache.num_slots, source.num_slots)
+    stop = room if sizes.min_slots or draw.random() < 0.3 else draw.randint(1, room)
+    start = stop - sizes.tokens if sizes.tokens else draw.choice((0, draw.randrange(stop)))
+    # Ranks that hold the same head, so that something moves.
+    source = replace(source, rank=case.cache.rank * source.tp // case.cache.tp)
+    return replace(case, source=source, tokens=(start, stop))
+
+
+def _draw_write(draw: random.Random, scope: Scope, sizes: CaseSizes, case: Case) -> Case:
+    end = case.cache.num_slots
+    slots = draw.sample(range(end), sizes.tokens or draw.randint(1, min(end, 24)))
+    if case.cache.far or sizes.tokens or draw.random() < 0.3:
         slots = list(dict.fromkeys([*slots, end - 1, 0]))
     elif draw.random() < 0.05:  # as in an engine's warm-up
         slots = [-1] * len(slots)
-    slot_dtype = draw.choice(("int64", "int32")) if ours else "int64"
+    slot_dtype = draw.choice(("int64", "int32")) if scope.int32_slots else "int64"
     if draw.random() < 0.4:
+        # Cut to 32 bits, the int64 one would be a real slot.
         beyond = (1 << 32) + draw.randrange(end) if slot_dtype == "int64" else (1 << 31) - 1
         for _ in range(draw.randint(1, 3)):
-            skipped = draw.choice((-1, -1, -7, end, beyond)) if ours else -1
+            skipped = draw.choice((-1, -1, -7, end, beyond)) if scope.stray_slots else -1
             slots.insert(draw.randint(0, len(slots)), skipped)
-    odd_rows = "transposed" if ours and not build.tidy else "dense"
+    odd_rows = "transposed" if scope.transposed_rows and not sizes.tidy else "dense"
     case = replace(
         case,
         layer=draw.randrange(case.layers),
@@ -160,5 +187,5 @@ def _draw_write(draw: random.Random, scope: Scope, build: CaseSizes, case: Case)
         k_scale=k_scale,
         v_scale=v_scale,
         quantise_from=draw.choice(scope.row_dtypes),
-        head_scales=ours and draw.random() < 0.3,
+        head_scales=scope.head_scales and draw.random() < 0.3,
     )

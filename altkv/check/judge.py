@@ -8,6 +8,8 @@ from altkv.check.causes import likely_cause, wrong_conversion
 from altkv.check.numbers import one_nan
 from altkv.check.oracle import Oracle
 
+MISPLACED = "misplaced"
+
 
 class Verdict(NamedTuple):
     """One case's failure."""
@@ -18,6 +20,7 @@ class Verdict(NamedTuple):
 
 
 def judge(oracle: Oracle, image: torch.Tensor) -> Verdict | None:
+    """Return what is wrong with the target's image after a run, or None if nothing is."""
     actual = image.cpu().flatten()
     if oracle.case.converts:
         actual = one_nan(actual, oracle.case.dtype)
@@ -25,41 +28,50 @@ def judge(oracle: Oracle, image: torch.Tensor) -> Verdict | None:
     if not wrong.any():
         return None
 
-    stray = wrong.index_fill(0, oracle.places, False).nonzero().flatten()
-    missed = wrong[oracle.places].nonzero().flatten()
+    stray = wrong.index_fill(0, oracle.positions, False).nonzero().flatten()
+    missed = wrong[oracle.positions].nonzero().flatten()
     converted = oracle.case.quantises and not len(stray)
-    if converted and (cause := wrong_conversion(oracle, actual[oracle.places])):
+    cause = wrong_conversion(oracle, actual[oracle.positions]) if converted else None
+    if cause:
         symptom, lines = cause, [_misconverted(oracle, actual, int(missed[0]))]
     else:
-        symptom, cause = "misplaced", likely_cause(oracle, actual)
+        symptom, cause = MISPLACED, likely_cause(oracle, actual)
         lines = [_misplaced(oracle, actual, int(missed[0]))] if len(missed) else []
     if len(stray):
-        place = int(stray[0])
-        held = _number(oracle, actual[place])
-        lines.append(f"{oracle.target.describe(place)} must not change, but now holds {held}")
-    counts = [f"{len(missed):,} of {len(oracle.places):,} values wrong"] * bool(len(missed))
-    counts += [f"{len(stray):,} values changed that must not"] * bool(len(stray))
+        position = int(stray[0])
+        held = _number(oracle, actual[position])
+        lines.append(f"{oracle.target.describe(position)} must not change, but now holds {held}")
+    counts = []
+    if len(missed):
+        counts.append(f"{len(missed):,} of {len(oracle.positions):,} values wrong")
+    if len(stray):
+        counts.append(f"{len(stray):,} values changed that must not")
     lines.append(f"in all: {', '.join(counts)}")
     return Verdict(symptom, "\n".join(lines), cause)
 
 
 def _misconverted(oracle: Oracle, actual: torch.Tensor, entry: int) -> str:
+    """Say what an entry of `oracle.moved` should have been quantised to."""
     layer, part, token, head, channel = oracle.moved[entry].tolist()
-    given, scale = oracle.rows[part, token, head, channel], oracle.target.scales[part, layer, head]
+    given = oracle.rows[part, token, head, channel]
+    scale = oracle.target.scales[part, layer, head]
     return (
         f"{_name(oracle, entry)} is {float(given):g} with scale {float(scale):g}, so "
         f"{_number(oracle, oracle.bits[entry])} must be stored, but "
-        f"{_number(oracle, actual[oracle.places[entry]])} is"
+        f"{_number(oracle, actual[oracle.positions[entry]])} is"
     )
 
 
 def _misplaced(oracle: Oracle, actual: torch.Tensor, entry: int) -> str:
-    place, bits = int(oracle.places[entry]), oracle.bits[entry]
+    """Say where an entry of `oracle.moved` belongs and, if it can be traced, where it went."""
+    position, bits = int(oracle.positions[entry]), oracle.bits[entry]
     untouched = actual == oracle.target.before.flatten()
-    found = "nothing was written" if untouched[place] else f"{_number(oracle, actual[place])} is"
+    finding = (
+        "nothing was written" if untouched[position] else f"{_number(oracle, actual[position])} is"
+    )
     text = (
         f"{_name(oracle, entry)} ({_number(oracle, bits)}) belongs in "
-        f"{oracle.target.describe(place)}, but {found} there"
+        f"{oracle.target.describe(position)}, but {finding} there"
     )
     # An fp8 value recurs too often to be traced alone, so its next channels must follow it.
     elsewhere = (actual == bits) & ~untouched & (actual != oracle.expected)

@@ -12,29 +12,31 @@ from altkv.cache.paged import TORCH_DTYPES
 def distinct_bits(
     shape: tuple[int, ...], dtype: str, generator: torch.Generator, *, extreme: bool
 ) -> torch.Tensor:
-    """Values that repeat as seldom as the dtype allows: normal numbers, or with `extreme`, any."""
+    """Return bits that repeat as seldom as they can: of normal numbers or, with `extreme`, any."""
     if dtype not in TORCH_DTYPES:  # inline scales, where a byte may be anything
         dtype, extreme = "fp8_e4m3", True
-    kind, count = TORCH_DTYPES[dtype], torch.Size(shape).numel()
-    bits = _distinct(count, kind, generator, extreme).view(shape)
+    element, count = TORCH_DTYPES[dtype], torch.Size(shape).numel()
+    bits = _distinct(count, element, generator, extreme).view(shape)
     if extreme:
-        edges = torch.tensor([-0.0, torch.nan, torch.inf, -torch.inf, 0.0]).to(kind)[: shape[-1]]
+        edges = torch.tensor([-0.0, torch.nan, torch.inf, -torch.inf, 0.0][: shape[-1]]).to(element)
         bits[..., : len(edges)] = edges.view(bits.dtype)
     return bits
 
 
 def _distinct(
-    count: int, kind: torch.dtype, generator: torch.Generator, extreme: bool
+    count: int, element: torch.dtype, generator: torch.Generator, extreme: bool
 ) -> torch.Tensor:
-    if kind.itemsize == 4:
+    if element.itemsize == 4:
         # An odd multiplier permutes the integers below any power of two.
         bits = (torch.randperm(count, generator=generator) + 1) * 0x9E3779B1
-        return (bits if extreme else bits % (1 << 27) + 0x3C000000).int()
-    table = torch.arange(1 << 8 * kind.itemsize).to(BITS[kind.itemsize])
+        if not extreme:
+            bits = bits % (1 << 27) + 0x3C000000  # the float32 values from 2**-7 to 2**9
+        return bits.int()
+    table = torch.arange(1 << 8 * element.itemsize).to(BITS[element.itemsize])
     if not extreme:
-        size = table.view(kind).float().abs()
-        normal = size.isfinite() & (size >= torch.finfo(kind).smallest_normal)
-        nearest_to_1 = size[normal].log2().abs().argsort(stable=True)  # these read best
+        magnitude = table.view(element).float().abs()
+        normal = magnitude.isfinite() & (magnitude >= torch.finfo(element).smallest_normal)
+        nearest_to_1 = magnitude[normal].log2().abs().argsort(stable=True)  # these read best
         table = table[normal][nearest_to_1[: 2 * count + 2]]
     # A prime period, so that no stride of a cache is likely to be a multiple of it.
     period = next(n for n in range(len(table), 1, -1) if all(n % d for d in range(2, min(n, 257))))
@@ -45,7 +47,7 @@ def _distinct(
 def quotients(
     shape: tuple[int, ...], dtype: str, generator: torch.Generator, *, extreme: bool
 ) -> torch.Tensor:
-    """Numbers to be rounded to `dtype`: well inside its range or, with `extreme`, at its edges."""
+    """Return numbers to round to `dtype`: well inside its range or, with `extreme`, at edges."""
     signs = torch.randint(2, shape, generator=generator) * 2.0 - 1
     values = torch.exp2(torch.rand(shape, generator=generator) * 11 - 4) * signs
     if not extreme:
@@ -60,23 +62,27 @@ def quotients(
 
 
 def nearest_codes(values: torch.Tensor, scales: torch.Tensor, dtype: str) -> torch.Tensor:
-    """`values / scales` in float32, then the nearest value in the format's own table."""
-    kind = TORCH_DTYPES[dtype]
+    """Return the bits nearest to `values / scales` in float32, by searching the format's table."""
+    element = TORCH_DTYPES[dtype]
     with np.errstate(all="ignore"):
         quotient = values.float().numpy() / scales.float().numpy()
-        size = np.abs(quotient).astype(np.float64)
-    if kind.itemsize == 4:
+        magnitude = np.abs(quotient).astype(np.float64)
+    if element.itemsize == 4:
         return one_nan(torch.from_numpy(quotient).view(torch.int32), dtype)
-    ties, sign = _ties(dtype).numpy(), 1 << 8 * kind.itemsize - 1
-    down, up = np.searchsorted(ties, size, side="left"), np.searchsorted(ties, size, side="right")
+    ties = _ties(dtype).numpy()
+    sign = 1 << 8 * element.itemsize - 1
+    # A code is the number of ties below the value. The two counts differ only on a tie.
+    down = np.searchsorted(ties, magnitude, side="left")
+    up = np.searchsorted(ties, magnitude, side="right")
     codes = np.where(down % 2 == 0, down, up) + sign * np.signbit(quotient)
-    return torch.from_numpy(np.where(np.isnan(quotient), sign - 1, codes)).to(BITS[kind.itemsize])
+    codes = np.where(np.isnan(quotient), sign - 1, codes)
+    return torch.from_numpy(codes).to(BITS[element.itemsize])
 
 
 def converted(
     bits: torch.Tensor, source: str, source_scales: torch.Tensor, target: str, scales: torch.Tensor
 ) -> torch.Tensor:
-    """What `bits` must become in a cache with another dtype or other scales."""
+    """Return what `bits` must become in a cache with another dtype or other scales."""
     with np.errstate(all="ignore"):
         real = bits.view(TORCH_DTYPES[source]).float().numpy() * source_scales.numpy()
     codes = nearest_codes(torch.from_numpy(real), scales, target)
@@ -92,9 +98,14 @@ def one_nan(codes: torch.Tensor, dtype: str) -> torch.Tensor:
 @functools.cache
 def _ties(dtype: str) -> torch.Tensor:
     """The midpoints between the format's positive values. Only fp8 stops short of infinity."""
-    kind = TORCH_DTYPES[dtype]
-    table = torch.arange(1 << 8 * kind.itemsize - 1).to(BITS[kind.itemsize]).view(kind).double()
+    element = TORCH_DTYPES[dtype]
+    table = (
+        torch.arange(1 << 8 * element.itemsize - 1)
+        .to(BITS[element.itemsize])
+        .view(element)
+        .double()
+    )
     table = table[table.isfinite()]
-    if kind.itemsize > 1:
+    if element.itemsize > 1:
         table = torch.cat([table, 2 * table[-1:] - table[-2:-1]])
     return (table[:-1] + table[1:]) / 2

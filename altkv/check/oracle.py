@@ -1,5 +1,7 @@
 """A case made concrete: its inputs, and the oracle's account of every byte afterwards."""
 
+from collections.abc import Sequence
+
 import torch
 
 from altkv.cache.paged import torch_dtype
@@ -9,49 +11,51 @@ from altkv.check.numbers import converted, distinct_bits, nearest_codes, one_nan
 
 
 class Oracle:
-    """Everything here is on the CPU.
+    """What one case must leave in its target's memory. Everything here is on the CPU.
 
     Attributes:
-        target, source: The pools. A write has no source.
+        target, source: The two caches. A write has no source.
         rows: For a write, the new tokens, `[K/V, row, head, channel]`. V may use fewer channels.
         moved: An entry for each value that must move: its layer, K/V, token, head and channel.
             Layers and heads are counted within the target.
-        places, bits: For each of those, where it must lie in the flat image, and what it is.
+        positions, bits: For each of those, where it must lie in the flat image, and what it is.
         expected: The target's flat image afterwards.
-        others: A oracle for each other section that moves in the same call, with its `name`.
+        others: An oracle for each other section that moves in the same call, with its `name`.
     """
 
     def __init__(self, case: Case, name: str = "") -> None:
-        self.name, self.others = name, [Oracle(other, name) for name, other in case.others.items()]
-        self.case, self.target = case, GuardedMemory(case, case.cache)
+        self.case = case
+        self.name = name
+        self.others = [Oracle(other, name) for name, other in case.other_sections.items()]
+        self.target = GuardedMemory(case, case.cache)
         self.source = GuardedMemory(case, case.source) if case.source else None
-        self._generator = torch.Generator().manual_seed(case.seed + sum(name.encode()))
         self.rows = torch.empty(0)
+        self._generator = torch.Generator().manual_seed(case.seed + sum(name.encode()))
         self.moved, slots, self.bits = self._reshard(self.source) if self.source else self._write()
         layer, part, _, head, channel = self.moved.unbind(1)
-        self.places = self.target.index.flatten(2, 3)[layer, part, slots, head, channel]
-        self.expected = self.target.before.flatten().index_put((self.places,), self.bits)
+        self.positions = self.target.index_by_slot[layer, part, slots, head, channel]
+        self.expected = self.target.before.flatten().index_put((self.positions,), self.bits)
 
-    def key_and_value(self, device: torch.device) -> list[torch.Tensor]:
-        """The new tokens on a device, with the strides that the case asks for."""
+    def new_tokens(self, device: torch.device) -> list[torch.Tensor]:
+        """Return each part of a write's rows on a device, with the strides that the case asks."""
         case = self.case
         parts = [part[..., :width] for part, width in zip(self.rows, case.widths, strict=True)]
         parts = [part.contiguous().to(device, copy=True) for part in parts]
+        if case.rows == "dense":
+            return parts
         if case.rows == "transposed":
             return [part.permute(2, 1, 0).contiguous().permute(2, 1, 0) for part in parts]
-        if case.rows in ("qkv", "sliced_v"):
-            flat = [part.flatten(1) for part in (parts[0].flip(2), *parts)]
-            _, *slices = torch.cat(flat, dim=1).split_with_sizes([f.shape[1] for f in flat], 1)
-            key, *value = (s.unflatten(1, p.shape[1:]) for s, p in zip(slices, parts, strict=True))
-            return [key if case.rows == "qkv" else parts[0], *value]
-        return parts
-
-    def slots(self, device: torch.device) -> torch.Tensor:
-        dtype = getattr(torch, self.case.slot_dtype)
-        return torch.tensor(self.case.slots, dtype=dtype, device=device)
+        # As a fused projection leaves them: each token's queries, keys and values in one row.
+        queries = parts[0].flip(2)
+        flat = [part.flatten(1) for part in (queries, *parts)]
+        _, *slices = torch.cat(flat, dim=1).split_with_sizes([part.shape[1] for part in flat], 1)
+        sliced = [s.unflatten(1, part.shape[1:]) for s, part in zip(slices, parts, strict=True)]
+        return sliced if case.rows == "qkv" else [parts[0], *sliced[1:]]
 
     def _write(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        case, sizes = self.case, self.case.sizes(self.case.cache)
+        """Make the new tokens. Return `moved`, and each entry's slot and bits."""
+        case = self.case
+        sizes = case.sizes(case.cache)
         shape = (sizes["K"], len(case.slots) + case.spare_rows, sizes["H"], sizes["D"])
         if case.quantises:
             scales = self.target.scales[:, case.layer, None, :, None]
@@ -68,37 +72,95 @@ class Oracle:
         return moved, torch.tensor(case.slots).long()[row], bits[part, row, head, channel]
 
     def _reshard(self, source: GuardedMemory) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        case, target, shape = self.case, self.target, tuple(source.before.shape)
+        """Fill the source. Return `moved`, and each entry's slot and bits."""
+        case, target = self.case, self.target
         source.before = distinct_bits(
-            shape, source.dtype_name, self._generator, extreme=case.extreme
+            tuple(source.before.shape), source.dtype_name, self._generator, extreme=case.extreme
         )
 
-        # Where the source has each of the target's layers and heads, or -1.
-        layers, heads = (
-            torch.tensor([theirs.index(number) if number in theirs else -1 for number in ours])
-            for theirs, ours in ((source.layers, target.layers), (source.heads, target.heads))
-        )
+        source_layers = _find_each(target.layers, source.layers)
+        source_heads = _find_each(target.heads, source.heads)
         tokens = set(range(*case.tokens)) & {*source.tokens.tolist()} & {*target.tokens.tolist()}
-        shared = [(places >= 0).nonzero().flatten().tolist() for places in (layers, heads)]
-        moved = self._every_value(shared[0], sorted(tokens), shared[1])
+        moved = self._every_value(
+            layers=(source_layers >= 0).nonzero().flatten().tolist(),
+            tokens=sorted(tokens),
+            heads=(source_heads >= 0).nonzero().flatten().tolist(),
+        )
         layer, part, token, head, channel = moved.T.contiguous()
+        source_layer, source_head = source_layers[layer], source_heads[head]
 
-        places = source.index.flatten(2, 3)[
-            layers[layer], part, source.slots(token), heads[head], channel
+        origins = source.index_by_slot[
+            source_layer, part, source.slots(token), source_head, channel
         ]
-        bits = source.before.flatten()[places]
+        bits = source.before.flatten()[origins]
         if case.converts:
-            old, new = (
-                source.scales[part, layers[layer], heads[head]],
-                target.scales[part, layer, head],
-            )
-            bits = one_nan(converted(bits, source.dtype_name, old, case.dtype, new), case.dtype)
+            old_scales = source.scales[part, source_layer, source_head]
+            new_scales = target.scales[part, layer, head]
+            bits = converted(bits, source.dtype_name, old_scales, case.dtype, new_scales)
+            bits = one_nan(bits, case.dtype)
         return moved, target.slots(token), bits
 
     def _every_value(
-        self, layers: range | list[int], tokens: range | list[int], heads: range | list[int]
+        self, layers: Sequence[int], tokens: Sequence[int], heads: Sequence[int]
     ) -> torch.Tensor:
+        """Return a row of layer, K/V, token, head and channel for each value among these."""
         widths = torch.tensor(self.case.widths)
         axes = (layers, range(len(widths)), tokens, heads, range(max(self.case.widths)))
         every = torch.cartesian_prod(*(torch.tensor(list(a), dtype=torch.int64) for a in axes))
-        return every[every[:, 4] < widths[every[:, 1]]]
+        part, channel = every[:, 1], every[:, 4]
+        return every[channel < widths[part]]
+
+
+class DeviceInputs:
+    """An oracle's case on a device, fresh for one run of the code under test.
+
+    Attributes:
+        target, source: The caches' images. The code must leave its result in `target`.
+        key, value: A write's new tokens, or None. A latent has no `value`.
+        others: The same for each of the oracle's `others`.
+
+    Raises:
+        NotRun: If the device has no room for a far cache.
+    """
+
+    def __init__(self, oracle: Oracle, device: torch.device) -> None:
+        case = oracle.case
+        self.target = oracle.target.allocate(device)
+        self.source = oracle.source.allocate(device) if oracle.source else None
+        parts = [] if oracle.source else oracle.new_tokens(device)
+        self.key = parts[0] if parts else None
+        self.value = parts[1] if len(parts) > 1 else None
+        self.others = [DeviceInputs(other, device) for other in oracle.others]
+        self.slots = torch.tensor(case.slots, dtype=getattr(torch, case.slot_dtype), device=device)
+        self.k_scale = torch.tensor(case.k_scale, dtype=torch.float32, device=device)
+        self.v_scale = torch.tensor(case.v_scale, dtype=torch.float32, device=device)
+        self._originals = {name: tensor.clone() for name, tensor in self._read_only().items()}
+
+    def changed(self) -> list[str]:
+        """Return the names of the inputs that were only to be read, and have been written."""
+        return [
+            name
+            for name, tensor in self._read_only().items()
+            if not torch.equal(flat_bytes(tensor), flat_bytes(self._originals[name]))
+        ]
+
+    def _read_only(self) -> dict[str, torch.Tensor]:
+        given = {
+            "the source cache": self.source,
+            "key": self.key,
+            "value": self.value,
+            "slot_mapping": self.slots,
+            "k_scale": self.k_scale,
+            "v_scale": self.v_scale,
+        }
+        return {name: tensor for name, tensor in given.items() if tensor is not None}
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a tensor's bytes, in row-major order."""
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _find_each(wanted: list[int], among: list[int]) -> torch.Tensor:
+    """Return the index in `among` of each of `wanted`, or -1."""
+    return torch.tensor([among.index(number) if number in among else -1 for number in wanted])

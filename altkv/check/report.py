@@ -33,9 +33,14 @@ class Failure:
     replay: str  # a shell command
 
     def __str__(self) -> str:
-        rows = {"case": self.summary, "found": self.detail, "likely": self.cause}
+        rows = {
+            "case": self.summary,
+            "found": self.detail,
+            "likely": self.cause,
+            "replay": self.replay,
+        }
         lines = [f"{self.subject} failed {counted(self.count, 'case')}:"]
-        for label, text in (rows | {"replay": self.replay}).items():
+        for label, text in rows.items():
             if text:
                 lines.append(f"  {label:8}{textwrap.indent(text, ' ' * 10).lstrip()}")
         return "\n".join(lines)
@@ -43,6 +48,8 @@ class Failure:
 
 @dataclass
 class Report:
+    """The result of a check. The command prints it as `str` does, or its fields as JSON."""
+
     seed: int
     hardware: str
     ok: bool = True

@@ -1,4 +1,4 @@
-"""A whole check: draw the cases, share them among workers, and shrink what fails."""
+"""A whole check: draw the cases, share them among processes, and shrink what fails."""
 
 import contextlib
 import os
@@ -8,36 +8,48 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from msgspec.structs import replace
 
 from altkv.cache.paged import check_device, hardware_name
-from altkv.check.cases import Case, Scope, parse_case
+from altkv.check.cases import Case
 from altkv.check.causes import last_resort, needed_feature
 from altkv.check.draw import draw_case
-from altkv.check.judge import Verdict
+from altkv.check.judge import MISPLACED, Verdict
 from altkv.check.report import CheckFailed, Failure, Report, Tally
+from altkv.check.scope import Scope, parse_case
 from altkv.check.shrink import shrink
+from altkv.check.signatures import DEFAULT_SIGNATURE, SIGNATURES
 from altkv.check.subjects import KernelSubject, name_of
 from altkv.check.trial import Target, TrialResult, Trials
 from altkv.check.worker import TrialProcess
 from altkv.core.formats import dtype_name
 from altkv.core.layout import Layout
-from altkv.core.validate import check_int
+from altkv.core.validate import cdiv, check_int
 from altkv.errors import AltKVError
 
 BACKEND_CASES = 40
 KERNEL_CASES = 200
 MAX_CASES = 1_000_000
-MAX_WORKERS = 16
-CASES_A_WORKER = 25  # fewer would not repay its start
+MAX_PROCESSES = 16
+CASES_PER_PROCESS = 25  # fewer would not repay its start
+RUNNERS_PER_FAR_CACHE = 8  # a far cache takes several GiB of a GPU, so few runners have any
 MAX_CRASHES = 5  # each costs a new process, so the run ends there
 MAX_EXPLAINED = 4  # kinds of failure that are shrunk, for each subject
 
 Runner: TypeAlias = TrialProcess | Trials
-Results: TypeAlias = dict[int, tuple[Case, list[TrialResult]]]  # an outcome for each target
+# Calls a function on every runner: `map`, or a thread pool's.
+MapRunners: TypeAlias = Callable[[Callable[[Runner], Any], Sequence[Runner]], Iterator[Any]]
+# In the order drawn, each case that was run and its result for each target.
+Results: TypeAlias = list[tuple[Case, list[TrialResult]]]
+
+
+class _FailedTrial(NamedTuple):
+    case: Case
+    verdict: Verdict
+    fatal: bool
 
 
 def check_kernel(
@@ -54,14 +66,23 @@ def check_kernel(
     Args:
         kernel: The function, which runs in this process. Or `"module:function"`, which runs in
             another, so that even a segmentation fault or a hang is reported as a failure.
+        cases: How many to try.
+        seed: The same seed gives the same cases.
         dtypes, layouts: Try only these caches. Left out, all are tried.
+
+    Returns:
+        The report, if no case failed.
 
     Raises:
         CheckFailed: An `AssertionError` that explains the smallest failing cases.
+        AltKVError: If the kernel cannot be loaded or called, or no case could run.
     """
     __tracebackhide__ = True
-    loaded = None if isinstance(kernel, str) else KernelSubject(kernel)
-    target = Target("kernel", kernel if isinstance(kernel, str) else name_of(kernel), loaded)
+    if isinstance(kernel, str):
+        target = Target("kernel", kernel)
+    else:
+        subject = KernelSubject(kernel, SIGNATURES[DEFAULT_SIGNATURE])
+        target = Target("kernel", name_of(kernel), loaded=subject)
     report = run_check([target], device, cases=cases, seed=seed, dtypes=dtypes, layouts=layouts)
     if not report.ok:
         raise CheckFailed(report)
@@ -79,31 +100,48 @@ def run_check(
     replay: str | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
-    """Give the same cases to each of `targets`, which are all of one kind."""
-    started, device = time.monotonic(), check_device(device)
+    """Give the same cases to each of `targets`, which are all of one kind, and report on them.
+
+    The other arguments are those of `check_kernel`.
+
+    Args:
+        replay: One case as JSON, to run as it is in place of any that would be drawn.
+        progress: Is told what is happening, from any thread.
+
+    Raises:
+        AltKVError: If an argument is wrong, a target cannot be loaded, or no case could run.
+    """
+    started = time.monotonic()
+    device = check_device(device)
     count = 1 if replay is not None else check_int("cases", cases, 1, MAX_CASES)
     check_int("seed", seed, 0, (1 << 63) - 1)
-    wanted = _listed(dtypes, dtype_name), _listed(layouts, lambda name: Layout.parse(name).name)
+    dtype_names = _listed(dtypes, dtype_name)
+    layout_names = _listed(layouts, lambda name: Layout.parse(name).name)
 
-    with _runners(targets[0], str(device), count) as (runners, threads):
+    with _runners(targets[0], str(device), count) as (runners, map_runners):
         progress(f"Loading {', '.join(target.name for target in targets)}")
-        list(threads.map(lambda runner: list(map(runner.scope, targets)), runners))
-        scope = _narrowed(runners[0].scope(targets[0]), *wanted)
-        given = None if replay is None else parse_case(replay, scope)
-        drawn = [given or draw_case(seed, index, scope) for index in range(count)]
-        results = _run_all(targets, drawn, runners, threads, progress)
+        list(map_runners(lambda runner: [runner.scope(target) for target in targets], runners))
+        scope = _narrowed(runners[0].scope(targets[0]), dtype_names, layout_names)
+        if replay is None:
+            chosen = [draw_case(seed, index, scope) for index in range(count)]
+        else:
+            chosen = [parse_case(replay, scope)]
+        results = _run_all(targets, chosen, runners, map_runners, progress)
 
-        report = _tally(Report(seed, hardware_name(device)), targets, scope, results)
+        report = Report(seed, hardware_name(device))
+        _tally(report, targets, scope, results)
+        shrink_within = scope if replay is None else None
         for position, target in enumerate(targets):
-            for failed in _alike(results, position)[:MAX_EXPLAINED]:
+            for failed in _by_symptom(results, position)[:MAX_EXPLAINED]:
                 progress(f"Shrinking a failure of {target.name}")
-                failure = _explain(runners[0], target, device, None if given else scope, failed)
+                failure = _explain(runners[0], target, device, shrink_within, failed)
                 _merge(report.failures, failure)
     report.seconds = time.monotonic() - started
     return report
 
 
 def _listed(values: Sequence[object], parse: Callable[..., str]) -> tuple[str, ...]:
+    """Parse each of several values, or a lone one, and drop repeats."""
     several = isinstance(values, list | tuple | set)
     return tuple(dict.fromkeys(map(parse, values if several else [values])))
 
@@ -113,105 +151,114 @@ def _narrowed(scope: Scope, dtypes: tuple[str, ...], layouts: tuple[str, ...]) -
         ("dtype", dtypes, scope.dtypes),
         ("layout", layouts, scope.layouts),
     ):
-        if unknown := [name for name in names if name not in allowed]:
-            raise AltKVError(f"{kind} {unknown[0]} cannot be tried here: use {', '.join(allowed)}")
+        for name in names:
+            if name not in allowed:
+                raise AltKVError(f"{kind} {name} cannot be tried here: use {', '.join(allowed)}")
     return replace(scope, dtypes=dtypes or scope.dtypes, layouts=layouts or scope.layouts)
 
 
 @contextlib.contextmanager
 def _runners(
     target: Target, device: str, cases: int
-) -> Iterator[tuple[Sequence[Runner], "ThreadPoolExecutor | _ThisThread"]]:
+) -> Iterator[tuple[Sequence[Runner], MapRunners]]:
     if target.loaded is not None:
         # The tensors are small. On a busy machine, torch's threads would cost thirty times as much.
         torch_threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            yield [Trials(device)], _ThisThread()
+            # A caller's own function runs on the caller's thread, with its streams and modes.
+            yield [Trials(device)], map
         finally:
             torch.set_num_threads(torch_threads)
         return
     # Other people's kernels seldom compile for each case, and may be slow to import.
-    most = min(len(os.sched_getaffinity(0)), MAX_WORKERS) if target.option == "backend" else 1
-    workers = [TrialProcess(device) for _ in range(min(most, -(-cases // CASES_A_WORKER)))]
-    with ThreadPoolExecutor(len(workers)) as threads:
+    most = min(len(os.sched_getaffinity(0)), MAX_PROCESSES) if target.option == "backend" else 1
+    processes = [TrialProcess(device) for _ in range(min(most, cdiv(cases, CASES_PER_PROCESS)))]
+    with ThreadPoolExecutor(len(processes)) as threads:
         try:
-            yield workers, threads
+            yield processes, threads.map
         finally:
-            for worker in workers:
-                worker.close()
-
-
-class _ThisThread:
-    """A caller's own function runs on the caller's thread, with its streams and modes."""
-
-    map = staticmethod(map)
+            for process in processes:
+                process.close()
 
 
 def _run_all(
     targets: Sequence[Target],
     cases: Sequence[Case],
     runners: Sequence[Runner],
-    threads: "ThreadPoolExecutor | _ThisThread",
+    map_runners: MapRunners,
     progress: Callable[[str], None],
 ) -> Results:
-    results: Results = {}
+    """Have each runner take the next case, until none is left or too many have crashed."""
+    results: dict[int, list[TrialResult]] = {}
     counts: Counter[str] = Counter()
-    # A far pool takes several GiB of a GPU, so only one runner in eight has any.
-    is_far = [any(pool.far for pool in case.pools) for case in cases]
-    far, near = (deque(n for n, kind in enumerate(is_far) if kind == k) for k in (True, False))
-    lock, far_runners = threading.Lock(), runners[::8]
+    far = deque(index for index, case in enumerate(cases) if case.far)
+    near = deque(index for index, case in enumerate(cases) if not case.far)
+    far_runners = runners[::RUNNERS_PER_FAR_CACHE]
+    lock = threading.Lock()
+
+    def next_index(runner: Runner) -> int | None:
+        # Alone, a runner keeps to the cases' order.
+        far_first = far and (len(runners) > 1 or not near or far[0] < near[0])
+        waiting = far if far_first and runner in far_runners else near
+        return waiting.popleft() if waiting else None
 
     def work(runner: Runner) -> None:
-        while counts["crashes"] < (MAX_CRASHES if isinstance(runner, TrialProcess) else 1):
+        max_crashes = MAX_CRASHES if isinstance(runner, TrialProcess) else 1
+        while counts["crashes"] < max_crashes:
             with lock:
-                # Alone, it keeps to the cases' order.
-                far_first = far and (len(runners) > 1 or not near or far[0] < near[0])
-                if not (waiting := far if runner in far_runners and far_first else near):
-                    return
-                case = cases[index := waiting.popleft()]
-            outcomes = [runner.run(target, case) for target in targets]
+                index = next_index(runner)
+            if index is None:
+                return
+            trials = [runner.run(target, cases[index]) for target in targets]
             with lock:
-                results[index] = case, outcomes
-                counts["crashes"] += sum(outcome.fatal for outcome in outcomes)
-                counts["failed"] += any(outcome.verdict for outcome in outcomes)
+                results[index] = trials
+                counts["crashes"] += sum(trial.fatal for trial in trials)
+                counts["failed"] += any(trial.verdict for trial in trials)
                 progress(f"{len(results):,} of {len(cases):,} cases, {counts['failed']:,} failed")
 
-    list(threads.map(work, runners))
-    return dict(sorted(results.items()))
+    list(map_runners(work, runners))
+    return [(cases[index], results[index]) for index in sorted(results)]
 
 
-def _tally(report: Report, targets: Sequence[Target], scope: Scope, results: Results) -> Report:
+def _tally(report: Report, targets: Sequence[Target], scope: Scope, results: Results) -> None:
+    """Fill in all of a report but its failures and its time."""
+
     def label(target: Target, layout: str) -> str:
         return f"{target.name} {layout}" if target.option == "vllm-backend" else target.name
 
-    tallies = {(name := label(t, layout)): Tally(name) for t in targets for layout in scope.layouts}
+    names = (label(target, layout) for target in targets for layout in scope.layouts)
+    tallies = {name: Tally(name) for name in names}
     lowerings: Counter[str] = Counter()
-    for case, outcomes in results.values():
-        for target, outcome in zip(targets, outcomes, strict=True):
+    for case, trials in results:
+        for target, trial in zip(targets, trials, strict=True):
             name = label(target, case.cache.layout)
             tally = tallies.setdefault(name, Tally(name))
-            tally.failed += outcome.verdict is not None
-            tally.not_run += outcome.not_run is not None
-            tally.passed += outcome.verdict is None and outcome.not_run is None
-            lowerings.update(outcome.lowerings)
-            if outcome.not_run and outcome.not_run not in report.not_run:
-                report.not_run.append(outcome.not_run)
-    report.cases, report.results = len(results), list(tallies.values())
+            if trial.verdict is not None:
+                tally.failed += 1
+            elif trial.not_run is not None:
+                tally.not_run += 1
+                if trial.not_run not in report.not_run:
+                    report.not_run.append(trial.not_run)
+            else:
+                tally.passed += 1
+            lowerings.update(trial.lowerings)
+    report.cases = len(results)
+    report.results = list(tallies.values())
     report.lowerings = dict(lowerings.most_common())
     report.ok = not any(tally.failed for tally in report.results)
     if report.ok and not any(tally.passed for tally in report.results):
         raise AltKVError(f"no case could run: {report.not_run[0]}")
-    return report
 
 
-def _alike(results: Results, position: int) -> list[list[tuple[Case, TrialResult, Verdict]]]:
-    """One target's failures, grouped by symptom. Misplaced values come first."""
+def _by_symptom(results: Results, position: int) -> list[list[_FailedTrial]]:
+    """Group the failures of the target at `position`. Misplaced values come first."""
     groups = defaultdict(list)
-    for case, outcomes in results.values():
-        if verdict := outcomes[position].verdict:
-            groups[verdict.symptom].append((case, outcomes[position], verdict))
-    return [groups[symptom] for symptom in sorted(groups, key=lambda name: name != "misplaced")]
+    for case, trials in results:
+        trial = trials[position]
+        if trial.verdict:
+            groups[trial.verdict.symptom].append(_FailedTrial(case, trial.verdict, trial.fatal))
+    return [groups[symptom] for symptom in sorted(groups, key=lambda name: name != MISPLACED)]
 
 
 def _explain(
@@ -219,31 +266,40 @@ def _explain(
     target: Target,
     device: torch.device,
     scope: Scope | None,
-    failed: Sequence[tuple[Case, TrialResult, Verdict]],
+    failed: Sequence[_FailedTrial],
 ) -> Failure:
     """Shrink one of `failed` within `scope`. A replayed case has none, and stays as it is."""
-    case, outcome, verdict = next((entry for entry in failed if entry[2].cause), failed[0])
-    verdicts, minimal = {case: verdict}, False
+    chosen = next((trial for trial in failed if trial.verdict.cause), failed[0])
+    verdicts = {chosen.case: chosen.verdict}
 
     def fails(candidate: Case) -> bool:
-        if found := runner.run(target, candidate).verdict:
-            verdicts[candidate] = found
-        return found is not None and found.symptom == verdict.symptom
+        verdict = runner.run(target, candidate).verdict
+        if verdict is None:
+            return False
+        verdicts[candidate] = verdict
+        return verdict.symptom == chosen.verdict.symptom
 
-    if scope and (isinstance(runner, TrialProcess) or not outcome.fatal):
+    case, minimal = chosen.case, False
+    can_run_again = isinstance(runner, TrialProcess) or not chosen.fatal
+    if scope and can_run_again:
         case, minimal = shrink(case, scope, fails)
-    verdict = verdicts[case]
-    cause = verdict.cause
+    cause = verdicts[case].cause
     if minimal:
         cause = needed_feature(case) or cause or last_resort(case)
     command = ["altkv", "check", f"--{target.option}", target.name, "--device", device.type]
-    replay = shlex.join([*command, "--case", case.to_json()])
-    summary = case.describe()
-    return Failure(target.name, len(failed), summary, verdict.detail, cause, case.to_json(), replay)
+    return Failure(
+        subject=target.name,
+        count=len(failed),
+        summary=case.describe(),
+        detail=verdicts[case].detail,
+        cause=cause,
+        case=case.to_json(),
+        replay=shlex.join([*command, "--case", case.to_json()]),
+    )
 
 
 def _merge(failures: list[Failure], new: Failure) -> None:
-    """Two symptoms of one cause are one failure."""
+    """Add a failure. Two symptoms of one cause are one failure."""
     for old in failures:
         if new.cause and (old.subject, old.cause) == (new.subject, new.cause):
             old.count += new.count

@@ -7,30 +7,36 @@ import torch
 from altkv.check.cases import CacheCase, Case
 
 
-def held_layers(case: Case, pool: CacheCase) -> list[int]:
-    dealt = torch.arange(case.layers).split_with_sizes(pool.stages or [case.layers])
-    return dealt[pool.stage].tolist()
+def held_layers(case: Case, cache: CacheCase) -> list[int]:
+    """Return the model's number for each layer of the rank's stage."""
+    dealt = torch.arange(case.layers).split_with_sizes(cache.stages or [case.layers])
+    return dealt[cache.stage].tolist()
 
 
-def held_heads(case: Case, pool: CacheCase) -> list[int]:
-    """Each head is repeated if there are more shards than heads."""
-    shards = pool.tp // pool.dcp
+def held_heads(case: Case, cache: CacheCase) -> list[int]:
+    """Return the model's number for each of the rank's heads.
+
+    Each head is repeated if there are more shards than heads. The ranks of a DCP group have the
+    same shard.
+    """
+    shards = cache.tp // cache.dcp
     dealt = torch.arange(case.heads).repeat_interleave(max(1, shards // case.heads))
-    return dealt.view(shards, -1).repeat_interleave(pool.dcp, dim=0)[pool.rank].tolist()
+    return dealt.view(shards, -1).repeat_interleave(cache.dcp, dim=0)[cache.rank].tolist()
 
 
-def held_tokens(pool: CacheCase) -> torch.Tensor:
-    """The position in the request of each slot along the rank's block table."""
-    rounds = -(-pool.num_slots // pool.interleave)
-    dealt = torch.arange(rounds * pool.dcp * pool.interleave).view(rounds, pool.dcp, -1)
-    return dealt[:, pool.rank % pool.dcp].flatten()[: pool.num_slots].contiguous()
+def held_tokens(cache: CacheCase) -> torch.Tensor:
+    """Return the position in the request of each slot along the rank's block table."""
+    rounds = math.ceil(cache.num_slots / cache.interleave)
+    dealt = torch.arange(rounds * cache.dcp * cache.interleave).view(rounds, cache.dcp, -1)
+    return dealt[:, cache.rank % cache.dcp].flatten()[: cache.num_slots].contiguous()
 
 
-def first_live_token(case: Case, pool: CacheCase) -> int:
-    """The start of the block that has the oldest token which the next one attends to."""
+def first_live_token(case: Case, cache: CacheCase) -> int:
+    """Return the start of the block that has the oldest token which the next one attends to."""
     if case.window is None:
         return 0
-    span = (
-        math.lcm(pool.block_size, pool.interleave) * pool.dcp if pool.dcp > 1 else pool.block_size
-    )
-    return max(range(0, max(0, case.tokens[1] + 1 - case.window) + 1, span))
+    span = cache.block_size
+    if cache.dcp > 1:  # a block is dropped only where it ends on all ranks
+        span = math.lcm(cache.block_size, cache.interleave) * cache.dcp
+    oldest = max(0, case.tokens[1] + 1 - case.window)
+    return max(range(0, oldest + 1, span))

@@ -6,16 +6,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from altkv.check.cases import CacheCase, Case, Scope, is_valid
+from altkv.check.cases import CacheCase, Case
+from altkv.check.scope import Scope, is_valid
 
-SECONDS = 20.0  # for one failure; after that it is reported as far as it has shrunk
+SHRINK_SECONDS = 20.0  # for one failure; after that it is reported as far as it has shrunk
 PLAINEST_LAYOUTS = ("LKBNHD", "LKBHND", "LBNHC", "LBHNC")
 PLAIN = Case()
+FEW_SLOTS = 40  # up to which slots are also dropped one at a time
 
 
 def shrink(case: Case, scope: Scope, fails: Callable[[Case], bool]) -> tuple[Case, bool]:
-    """Return the smallest case found, and whether every simpler one was tried."""
-    deadline, tried = time.monotonic() + SECONDS, {case}
+    """Return the smallest case found that `fails`, and whether every simpler one was tried."""
+    deadline = time.monotonic() + SHRINK_SECONDS
+    tried = {case}
     while True:
         for candidate in _simpler(case, scope):
             if candidate in tried or not is_valid(candidate, scope):
@@ -31,21 +34,29 @@ def shrink(case: Case, scope: Scope, fails: Callable[[Case], bool]) -> tuple[Cas
 
 
 def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
-    """First without each special feature, then with a plainer layout, and then smaller."""
-    sides = {"cache": case.cache} | ({"source": case.source} if case.source else {})
+    """Cases that are one step simpler, with the steps that say most about a fault first."""
+    yield from _without_a_feature(case, scope)
+    yield from _plainer_caches(case, scope)
+    yield from _smaller_cases(case, scope)
+    # Dropping a row changes the others' values. A fault that depends on them would then seem to
+    # need that row, so other values get their chance before it is blamed.
+    for fewer_rows in (replace(case, slots=case.real_slots), replace(case, spare_rows=0)):
+        if fewer_rows != case:
+            yield from (replace(fewer_rows, seed=seed) for seed in range(1, 6))
 
-    def with_pool(side: str, **fields: Any) -> Case:
-        return _moved(case, side, replace(sides[side], **fields))
 
-    yield from (replace(case, state=None), replace(case, groups=()), replace(case, window=None))
-    for side, pool in sides.items():
-        yield with_pool(side, far=False)
-        undealt = {"tp": pool.tp // pool.dcp, "rank": pool.rank // pool.dcp}
-        yield with_pool(side, dcp=1, interleave=1, **undealt)
-        yield with_pool(side, stages=(), stage=0)
-        yield with_pool(side, kernel_block=None)
-    unpadded = replace(case, slots=case.real_slots)
-    yield unpadded
+def _without_a_feature(case: Case, scope: Scope) -> Iterator[Case]:
+    def without(field: str) -> Case:
+        return replace(case, **{field: getattr(PLAIN, field)})
+
+    yield from map(without, ("state", "groups", "window"))
+    for side, cache in _sides(case):
+        yield _with_cache(case, side, far=False)
+        tp, rank = cache.tp // cache.dcp, cache.rank // cache.dcp
+        yield _with_cache(case, side, dcp=1, interleave=1, tp=tp, rank=rank)
+        yield _with_cache(case, side, stages=(), stage=0)
+        yield _with_cache(case, side, kernel_block=None)
+    yield replace(case, slots=case.real_slots)
     yield replace(case, tokens=(0, case.tokens[1] - case.tokens[0]))
     unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False, source_scales=(1.0, 1.0))
     yield replace(unscaled, source_dtype=None)
@@ -54,71 +65,77 @@ def _simpler(case: Case, scope: Scope) -> Iterator[Case]:
             unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from, source_dtype=None
         )
     yield unscaled
-    for field in ("spare_rows", "rows", "extreme", "jax", "head_scales", "v_head_size"):
-        yield replace(case, **{field: getattr(PLAIN, field)})
+    yield from map(without, ("spare_rows", "rows", "extreme", "jax", "head_scales", "v_head_size"))
     if case.rows == "sliced_v":
         yield replace(case, rows="qkv")
-    for field in ("slot_dtype", "k_scale", "v_scale", "source_scales", "seed"):
-        yield replace(case, **{field: getattr(PLAIN, field)})
+    yield from map(without, ("slot_dtype", "k_scale", "v_scale", "source_scales", "seed"))
     if PLAIN.quantise_from in scope.row_dtypes:
-        yield replace(case, quantise_from=PLAIN.quantise_from)
+        yield without("quantise_from")
     yield replace(case, layers=1, layer=0)
 
-    for side, pool in sides.items():
-        yield with_pool(side, offset=0)
-        yield with_pool(side, padding=0)
-        yield with_pool(side, tp=1, rank=0)
+
+def _plainer_caches(case: Case, scope: Scope) -> Iterator[Case]:
+    for side, cache in _sides(case):
+        yield _with_cache(case, side, offset=0)
+        yield _with_cache(case, side, padding=0)
+        yield _with_cache(case, side, tp=1, rank=0)
         for layout in PLAINEST_LAYOUTS:
-            if layout == pool.layout:
+            if layout == cache.layout:
                 break
             if layout in scope.layouts:
-                yield with_pool(side, layout=layout)
+                yield _with_cache(case, side, layout=layout)
 
+
+def _smaller_cases(case: Case, scope: Scope) -> Iterator[Case]:
     count = len(case.slots)
     if count > 1:
         yield from (replace(case, slots=case.slots[cut]) for cut in _cuts(count))
     start, stop = case.tokens
     if stop - start > 1:
         middle = (start + stop) // 2
-        yield from (replace(case, tokens=half) for half in ((start, middle), (middle, stop)))
-    yield from (replace(case, heads=n) for n in _smaller(case.heads))
+        yield replace(case, tokens=(start, middle))
+        yield replace(case, tokens=(middle, stop))
+    yield from (replace(case, heads=heads) for heads in _smaller_sizes(case.heads))
     sizes = {size for size in scope.head_sizes if PLAIN.head_size <= size < case.head_size}
     yield from (replace(case, head_size=size) for size in sorted(sizes))
-    for side, pool in sides.items():
-        sizes = {size for size in scope.block_sizes if size < pool.block_size}
-        yield from (with_pool(side, block_size=size) for size in sorted(sizes))
-        yield from (with_pool(side, blocks=n) for n in _smaller(pool.blocks))
+    for side, cache in _sides(case):
+        sizes = {size for size in scope.block_sizes if size < cache.block_size}
+        yield from (_with_cache(case, side, block_size=size) for size in sorted(sizes))
+        yield from (_with_cache(case, side, blocks=n) for n in _smaller_sizes(cache.blocks))
     if count == 1:
-        yield from (replace(case, slots=(n,)) for n in range(min(case.slots[0], 2)))
-
-    # Dropping a row changes the others' values. A fault that depends on them would then seem to
-    # need that row, so other values get their chance before it is blamed.
-    for bare in (unpadded, replace(case, spare_rows=0)):
-        if bare != case:
-            yield from (replace(bare, seed=seed) for seed in range(1, 6))
+        yield from (replace(case, slots=(slot,)) for slot in range(min(case.slots[0], 2)))
 
 
-def _smaller(size: int) -> list[int]:
-    return sorted({*range(1, min(size, 5)), *(n for n in (size // 2, size * 3 // 4) if n)})
+def _smaller_sizes(size: int) -> list[int]:
+    """Those up to 4, a half, and three quarters."""
+    return sorted({*range(1, min(size, 5)), size // 2, size * 3 // 4} - {0})
 
 
 def _cuts(count: int) -> list[slice]:
-    halves = [slice(count // 2), slice(count // 2, None), slice(count * 3 // 4)]
-    return halves + [slice(count - 1), slice(1, None)] * (count <= 40)
+    cuts = [slice(count // 2), slice(count // 2, None), slice(count * 3 // 4)]
+    if count <= FEW_SLOTS:
+        cuts += [slice(count - 1), slice(1, None)]
+    return cuts
 
 
-def _moved(case: Case, side: str, pool: CacheCase) -> Case:
-    """The case in another pool, with each slot at a like place in it."""
-    old = case.cache
+def _sides(case: Case) -> list[tuple[str, CacheCase]]:
+    """Each cache, with the name of its field."""
+    return list(zip(("cache", "source"), case.caches, strict=False))
+
+
+def _with_cache(case: Case, side: str, **fields: Any) -> Case:
+    """The case with one cache changed, and with each slot at a like place in the new one."""
+    old: CacheCase = getattr(case, side)
+    new = replace(old, **fields)
+    if side == "source":
+        return replace(case, source=new)
 
     def fitted(slot: int) -> int:
-        if slot < 0:
+        if slot < 0 or slot > old.num_slots:
             return slot
-        if slot >= old.num_slots:
-            return pool.num_slots if slot == old.num_slots else slot
+        if slot == old.num_slots:
+            return new.num_slots
         block, token = divmod(slot, old.block_size)
-        return min(block, pool.blocks - 1) * pool.block_size + min(token, pool.block_size - 1)
+        return min(block, new.blocks - 1) * new.block_size + min(token, new.block_size - 1)
 
-    if side == "source":
-        return replace(case, source=pool)
-    return replace(case, cache=pool, slots=tuple(map(fitted, case.slots)))
+    return replace(case, cache=new, slots=tuple(map(fitted, case.slots)))

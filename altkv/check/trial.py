@@ -11,12 +11,14 @@ import torch
 
 from altkv.backends.watch import watch_pallas
 from altkv.check.backend import BackendSubject
-from altkv.check.cases import Case, Scope
+from altkv.check.cases import Case
 from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.judge import Verdict, judge
 from altkv.check.memory import NotRun
-from altkv.check.oracle import Oracle
-from altkv.check.subjects import DeviceInputs, KernelSubject, Subject, load_object
+from altkv.check.oracle import DeviceInputs, Oracle
+from altkv.check.scope import Scope
+from altkv.check.signatures import DEFAULT_SIGNATURE, SIGNATURES
+from altkv.check.subjects import KernelSubject, Subject, load_object
 
 TRIALS_BETWEEN_CLEARS = 200  # JAX keeps every kernel that it has compiled
 
@@ -27,9 +29,12 @@ class Target(NamedTuple):
     option: Literal["backend", "kernel", "vllm-backend"]
     name: str
     loaded: Subject | None = None  # a caller's own function, which stays in its process
+    signature: str = DEFAULT_SIGNATURE  # of a kernel
 
 
 class TrialResult(NamedTuple):
+    """How one case went. It passed if it has neither a `verdict` nor a reason for `not_run`."""
+
     verdict: Verdict | None = None
     not_run: str | None = None  # the reason
     lowerings: tuple[str, ...] = ()
@@ -37,15 +42,20 @@ class TrialResult(NamedTuple):
 
 
 class Trials:
+    """Runs cases on the calling thread, and keeps each subject that it has loaded."""
+
     def __init__(self, device: str) -> None:
-        self._device, self._count = torch.device(device), 0
+        self._device = torch.device(device)
+        self._count = 0
         self._subjects: dict[Target, Subject] = {}
-        self._oracle: Oracle | None = None
+        self._oracle: Oracle | None = None  # the last case's, which the next target reuses
 
     def scope(self, target: Target) -> Scope:
+        """Load a target, and return what it may be asked. Raise `AltKVError` if it cannot load."""
         return self._subject(target).scope
 
     def run(self, target: Target, case: Case) -> TrialResult:
+        """Run one case and judge it. An error in the target is a verdict, and is not raised."""
         subject = self._subject(target)
         if self._oracle is None or self._oracle.case != case:
             with _plain_defaults():
@@ -86,7 +96,7 @@ class Trials:
             return VllmBackendSubject(target.name, self._device)
         if self._device.type == "cpu":
             interpret_like_a_gpu()
-        return KernelSubject(load_object(target.name))
+        return KernelSubject(load_object(target.name), SIGNATURES[target.signature])
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":
@@ -101,19 +111,20 @@ class Trials:
         return True
 
     def _tidy(self, case: Case) -> None:
+        """Give back the memory that a long run would otherwise pile up."""
         self._count += 1
-        ours = any(target.option == "backend" for target in self._subjects)
-        if ours and "jax" in sys.modules and self._count % TRIALS_BETWEEN_CLEARS == 0:
+        testing_backends = any(target.option == "backend" for target in self._subjects)
+        if testing_backends and "jax" in sys.modules and self._count % TRIALS_BETWEEN_CLEARS == 0:
             sys.modules["jax"].clear_caches()
-        far = any(pool.far for pool in case.pools)
-        if far and self._device.type == "cuda" and self._is_usable():
+        if case.far and self._device.type == "cuda" and self._is_usable():
             gc.collect()  # which is when JAX lets go of what it was lent
             torch.cuda.empty_cache()
 
 
 def _verdict(oracle: Oracle, inputs: DeviceInputs) -> Verdict | None:
     verdict = judge(oracle, inputs.target)
-    if verdict is None and (changed := inputs.changed()):
+    changed = [] if verdict else inputs.changed()
+    if changed:
         verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
     if verdict and oracle.name:
         return verdict._replace(detail=f"in {oracle.name}:\n{verdict.detail}")
@@ -134,6 +145,7 @@ def _plain_defaults() -> Iterator[None]:
 
 
 def _raised(error: BaseException) -> Verdict:
+    """The verdict on a subject that raised."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = "\n".join(str(error).strip().splitlines()[:6])[:600]
     detail = f"{type(error).__name__}: {message}\nraised at {frame.filename}, line {frame.lineno}"

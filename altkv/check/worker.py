@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from altkv.check.cases import Case, Scope
+from altkv.check.cases import Case
 from altkv.check.judge import Verdict
+from altkv.check.scope import Scope
 from altkv.check.trial import Target, TrialResult, Trials
 from altkv.errors import AltKVError
 from altkv.harness.processes import Child, answer_calls
@@ -16,7 +17,10 @@ CASE_SECONDS = 120.0
 
 
 class TrialProcess:
-    """`Trials`, at arm's length. After a crash, the next call starts a new process."""
+    """`Trials` in a child process. After a crash, the next call starts a new one.
+
+    One thread at a time may use it, and any other may `close` it.
+    """
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -25,6 +29,7 @@ class TrialProcess:
         self._closed = False
 
     def scope(self, target: Target) -> Scope:
+        """`Trials.scope`."""
         if target not in self._scopes:
             try:
                 self._scopes[target] = self._ask(LOAD_SECONDS, "scope", target)
@@ -33,19 +38,21 @@ class TrialProcess:
         return self._scopes[target]
 
     def run(self, target: Target, case: Case) -> TrialResult:
+        """`Trials.run`, for which a crash or a hang is a verdict too."""
         self.scope(target)
         try:
-            outcome: TrialResult = self._ask(CASE_SECONDS, "run", target, case)
+            result: TrialResult = self._ask(CASE_SECONDS, "run", target, case)
         except ChildProcessError as error:
             return TrialResult(Verdict("crashed", str(error)), fatal=True)
-        if outcome.fatal:
+        if result.fatal:
             self._end_process()
-        return outcome
+        return result
 
     def close(self) -> None:
-        """Another thread may call this, and a call that is under way then ends."""
+        """Stop the process. A call that is under way on another thread then ends."""
         self._closed = True
-        if child := self._child:
+        child = self._child
+        if child:
             child.stop()
 
     def _ask(self, seconds: float, method: str, *arguments: object) -> Any:
@@ -62,7 +69,8 @@ class TrialProcess:
     def _end_process(self) -> None:
         if self._child:
             self._child.stop()
-        self._child, self._scopes = None, {}
+        self._child = None
+        self._scopes = {}
 
 
 def _serve(parent: Connection, device: str) -> None:

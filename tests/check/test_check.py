@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import os
@@ -13,25 +14,30 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
 import altkv
 import faulty_kernels
-from altkv.backends import numpy_copy as host_copy
-from altkv.backends import reference as torch_kernels
+from altkv.backends import numpy_copy, reference
 from altkv.bridge import pages
 from altkv.cache import mixed, tables
 from altkv.check import worker
-from altkv.check.cases import WRITER_SCOPE, Scope, check_case, parse_case
+from altkv.check.cases import FLOATS, FP8, INLINE_BYTES, Case
 from altkv.check.causes import needed_feature
 from altkv.check.draw import draw_case
 from altkv.check.run import BACKEND_CASES, run_check
+from altkv.check.scope import Scope, check_case, parse_case
 from altkv.check.shrink import shrink
+from altkv.check.signatures import SIGNATURES, Signature, written_layer
+from altkv.check.subjects import KernelSubject
 from altkv.check.trial import Target, Trials
 from altkv.core import plan
+from altkv.core.formats import FORMATS
 from altkv.core.layout import PACKED, VLLM_LAYOUTS, Slots
 from altkv.core.spec import Shard
 
 TESTS = Path(__file__).parents[1]
+FLASH_SCOPE = SIGNATURES["flash"].scope
 
 
 def command(*arguments, cwd=TESTS):
@@ -101,7 +107,7 @@ def test_a_correct_kernel_passes(device):
 def test_planted_faults_are_caught_with_the_defaults(name, cause):
     first = failures(getattr(faulty_kernels, name))[0]
     assert cause in first.cause
-    small = parse_case(first.case, WRITER_SCOPE)
+    small = parse_case(first.case, FLASH_SCOPE)
     assert (small.layers, small.heads <= 2, len(small.slots) <= 2) == (1, True, True)
 
 
@@ -202,8 +208,8 @@ def test_a_fault_in_a_backends_reshard_is_caught(monkeypatch):
     drawn = (draw_case(0, n, Scope()) for n in range(50))
     cases = [case for case in drawn if case.tokens[0] and "DCP" not in case.features]
     assert not any(trials.run(target, case).verdict for case in cases)
-    monkeypatch.setattr(torch_kernels, "expand", from_token_0(torch_kernels.expand))
-    monkeypatch.setattr(host_copy, "expand_on_host", from_token_0(host_copy.expand_on_host))
+    monkeypatch.setattr(reference, "expand", from_token_0(reference.expand))
+    monkeypatch.setattr(numpy_copy, "expand_on_host", from_token_0(numpy_copy.expand_on_host))
     assert {trials.run(target, case).verdict.symptom for case in cases} == {"misplaced"}
 
 
@@ -221,7 +227,7 @@ def with_spec(**fields):
     [
         (
             "conversion",
-            torch_kernels,
+            reference,
             "convert",
             lambda real: lambda v, s, d: real(v, s.flip(0), d),
         ),
@@ -231,7 +237,7 @@ def with_spec(**fields):
             "pipeline stages",
             Shard,
             "locate",
-            lambda real: lambda held, share: real(Shard(share.layers, held.heads), share),
+            lambda real: lambda held, shard: real(Shard(shard.layers, held.heads), shard),
         ),
         (
             "kernel blocks",
@@ -286,7 +292,7 @@ def test_the_defaults_have_every_feature_and_a_longer_run_every_pair():
     assert pairs - met == {frozenset(["conversion", "inline scales"])}  # which is refused
 
 
-@pytest.mark.parametrize("scope", [Scope(), WRITER_SCOPE], ids=["backends", "kernels"])
+@pytest.mark.parametrize("scope", [Scope(), FLASH_SCOPE], ids=["backends", "kernels"])
 def test_cases_are_seeded_valid_and_survive_json(scope):
     cases = [draw_case(7, index, scope) for index in range(1000)]
     assert cases[:20] == [draw_case(7, index, scope) for index in range(20)]
@@ -298,12 +304,57 @@ def test_cases_are_seeded_valid_and_survive_json(scope):
     assert met >= {(layout, dtype) for layout in VLLM_LAYOUTS for dtype in scope.dtypes}
 
 
+@pytest.mark.parametrize(
+    ("scope", "digest"),
+    [(Scope(), "d3818274f03f7402"), (FLASH_SCOPE, "c3ebf07b9b8030d1")],
+    ids=["backends", "kernels"],
+)
+def test_the_default_seed_draws_the_cases_that_the_release_drew(scope, digest):
+    cases = "\n".join(draw_case(0, index, scope).to_json() for index in range(200))
+    assert hashlib.sha256(cases.encode()).hexdigest()[:16] == digest
+
+
+def test_the_oracle_knows_the_size_of_every_number_format():
+    known = {*FLOATS, *FP8, *INLINE_BYTES}
+    assert known == set(FORMATS)
+    for dtype in known:
+        case = Case(dtype=dtype, head_size=576, v_head_size=0)
+        assert case.widths == case.spec(case.cache).widths
+
+
+def test_a_signature_is_only_a_row_of_the_table():
+    """This one takes K and V as one tensor, and slots of either width."""
+
+    def arguments(oracle, inputs):
+        return torch.stack([inputs.key, inputs.value]), written_layer(oracle, inputs), inputs.slots
+
+    def correct(rows, cache, slots):
+        widths.add(slots.dtype)
+        real = slots[slots >= 0].long()
+        size = cache.shape[2]
+        cache[:, real // size, real % size] = rows[:, : len(slots)][:, slots >= 0]
+
+    def swapped(rows, cache, slots):
+        correct(rows.flip(0), cache, slots)
+
+    def check(kernel):
+        target = Target("kernel", kernel.__name__, loaded=KernelSubject(kernel, signature))
+        return run_check([target], "cpu", cases=8, seed=0)
+
+    widths = set()
+    scope = replace(FLASH_SCOPE, dtypes=("bfloat16",), int32_slots=True, allows=None)
+    signature = Signature(("rows", "cache", "slots"), scope, arguments)
+    assert check(correct).ok
+    assert widths == {torch.int32, torch.int64}
+    assert [failure.cause for failure in check(swapped).failures] == ["K and V are swapped"]
+
+
 @pytest.mark.parametrize("layout", PACKED)
 def test_a_scope_of_one_packed_layout_still_draws_valid_cases(layout):
     scope = Scope(layouts=(layout,))
     for index in range(130):
         check_case(case := draw_case(0, index, scope), scope)
-        assert {pool.layout for pool in case.pools} == {layout}
+        assert {cache.layout for cache in case.caches} == {layout}
 
 
 def test_a_kernel_is_given_only_what_the_signature_allows():
@@ -360,7 +411,7 @@ def test_bad_input(kernel, options, match):
 )
 def test_bad_replays(text):
     with pytest.raises(altkv.AltKVError, match="cannot replay"):
-        parse_case(text, WRITER_SCOPE)
+        parse_case(text, FLASH_SCOPE)
 
 
 @pytest.mark.slow

@@ -14,8 +14,8 @@ import oracle
 from altkv.backends.slots import first_slots
 from altkv.cache.base import dense_regions
 from altkv.cache.paged import TORCH_DTYPES
-from altkv.check.cases import Scope, parse_case
 from altkv.check.draw import draw_case
+from altkv.check.scope import Scope, parse_case
 from altkv.check.trial import Target, Trials
 from altkv.core.layout import Conversion, Shape
 from altkv.triton_kernels import (

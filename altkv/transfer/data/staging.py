@@ -58,7 +58,8 @@ class Staging:
     """The memory that NIXL reads and writes, with the kernels that fill and empty it.
 
     It is made on the caller's thread. After that only the transfer thread uses it, but for `serve`
-    and `close`. It is part of no reference cycle, so dropping it frees the cache at once.
+    and `close`. It is part of no reference cycle, so dropping it frees the cache at once. Only
+    Triton's interpreter and JAX may keep memory that they were given until a garbage collection.
 
     Args:
         size: An endpoint's `staging_bytes`.
