@@ -36,7 +36,7 @@ def by_definition(parts, tokens, seed):
 
 
 class Rank:
-    """A cache of random bytes, and its staging, over a wire with layers, heads and K/V in order."""
+    """A cache of random bytes, and its staging, for chunks with layers, heads and K/V in order."""
 
     def __init__(self, target, **fields):
         spec = oracle.spec(**fields)
@@ -44,19 +44,23 @@ class Rank:
         generator, size = torch.Generator().manual_seed(0), self.cache.buffer.shape
         self.cache.buffer.copy_(torch.randint(256, size, generator=generator))
         self.staging = Staging(self.cache, self.cache.device, 1 << 20, target.backend)
-        side = describe_rank(self.staging.cache, "m", 1 << 20, checksum=True)
-        (wire,) = negotiate(side, side)
-        self.wires = {kernel: replace(wire, layout="BNLHKD") for kernel in ("pack", "unpack")}
+        info = describe_rank(self.staging.cache, "m", 1 << 20, checksum=True)
+        (chunk_format,) = negotiate(info, info)
+        self.formats = {
+            kernel: replace(chunk_format, layout="BNLHKD") for kernel in ("pack", "unpack")
+        }
 
     def run(self, kernel, tokens, position=3, seed=SEED):
-        wire = self.wires[kernel]
-        size, block = wire.token_bytes, self.cache.spec.block_size
-        slot = Extent(position * size, (position + len(tokens)) * size, size, 0)
+        chunk_format = self.formats[kernel]
+        size, block = chunk_format.token_bytes, self.cache.spec.block_size
+        extent = Extent(position * size, (position + len(tokens)) * size, size, 0)
         slots = Slots(np.array([5, 2, 7]), block, tokens)
-        pending = getattr(self.staging, kernel)(wire, slot, slots, seed=seed, first=tokens.start)
+        pending = getattr(self.staging, kernel)(
+            chunk_format, extent, slots, seed=seed, first=tokens.start
+        )
         while not pending.done():
             pass
-        self.staged = self.staging.memory[slot.start : slot.stop].view(len(tokens), 2, 4, -1)
+        self.staged = self.staging.memory[extent.start : extent.stop].view(len(tokens), 2, 4, -1)
         return pending.checksum()
 
 

@@ -91,13 +91,13 @@ def test_the_fast_division_is_exact_around_every_tie_for_every_scale(branch, exp
     if not casts_fp8(torch.device("cuda")):
         pytest.skip("this chip divides with div.rn")
     scales = (torch.arange(1 << 23, device="cuda").int() + (127 + exponent << 23)).view(torch.float)
-    found = torch.empty_like(scales)
+    quotients = torch.empty_like(scales)
     for sixteenths in range(16, 32):  # a tie has at most five significant bits
         for step in range(-4, 5):
             values = ((scales * (sixteenths / 16)).view(torch.int32) + step).view(torch.float)
-            divide_kernel[(1 << 13,)](values, scales, found, branch)
+            divide_kernel[(1 << 13,)](values, scales, quotients, branch)
             exact, tie = (values.double() / scales.double()).float(), sixteenths / 16
-            assert torch.equal((found - tie).sign(), (exact - tie).sign())
+            assert torch.equal((quotients - tie).sign(), (exact - tie).sign())
 
 
 def test_overflow_saturates_and_nan_stays(target):

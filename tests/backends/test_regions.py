@@ -11,7 +11,7 @@ from altkv.check.numbers import nearest_codes
 from altkv.core.layout import Region, Slots
 
 
-def pool(order, sizes, dtype, device, seed):
+def random_cache(order, sizes, dtype, device, seed):
     """Random bytes as `[layer, part, block, token, head, channel]`, lying in `order`."""
     physical = [sizes[axis] for axis in order]
     count, generator = torch.Size(physical).numel(), torch.Generator().manual_seed(seed)
@@ -41,9 +41,9 @@ def by_slot(view):
 )
 def test_write_then_reshard(target, parts, heads, width, dtype, order, block_size):
     sizes = {"L": 2, "K": parts, "B": 4, "N": block_size, "H": heads, "D": width}
-    src, source = pool(order, sizes, dtype, target.device, seed=0)
-    dst, destination = pool("LBNHKD", sizes | {"N": 5}, dtype, target.device, seed=1)
-    new, _ = pool("LKBNHD", sizes | {"L": 1, "N": 1}, dtype, target.device, seed=2)
+    src, source = random_cache(order, sizes, dtype, target.device, seed=0)
+    dst, destination = random_cache("LBNHKD", sizes | {"N": 5}, dtype, target.device, seed=1)
+    new, _ = random_cache("LKBNHD", sizes | {"L": 1, "N": 1}, dtype, target.device, seed=2)
     run, end = kernels(target.backend, src.device), 4 * block_size
 
     expected, slots = by_slot(src), torch.tensor([end - 2, -1, 1, end], device=src.device)
@@ -63,7 +63,7 @@ def test_write_then_reshard(target, parts, heads, width, dtype, order, block_siz
 
 def test_a_latent_is_quantised(target):
     sizes = {"L": 1, "K": 1, "B": 2, "N": 4, "H": 1, "D": 576}
-    view, regions = pool("LKBNHD", sizes, torch.float8_e4m3fn, target.device, seed=0)
+    view, regions = random_cache("LKBNHD", sizes, torch.float8_e4m3fn, target.device, seed=0)
     rows, scale = torch.arange(-576.0, 576).view(2, 1, 576), torch.tensor([7.0])
     expected = by_slot(view)
     expected[0, 0, [6, 1]] = nearest_codes(rows, scale, "fp8_e4m3")

@@ -73,8 +73,8 @@ def test_the_triton_lowering_takes_only_what_mosaic_cannot(chip, heads, width, g
     spec = oracle.spec(layers=1, kv_heads=heads, head_dim=width, dtype="fp8")
     shape = spec.shape((gib << 30) // (heads * width * 8))
     key, value = Layout.parse("HND").dense(shape)
-    end = MemoryView(shape.elements, 1, key.strides, (key.offsets, value.offsets))
-    kernel, _ = tiled.plan(LaunchSpec("reshard", 16, 2, 1, 64, None), end, end, chip)
+    view = MemoryView(shape.elements, 1, key.strides, (key.offsets, value.offsets))
+    kernel, _ = tiled.plan(LaunchSpec("reshard", 16, 2, 1, 64, None), view, view, chip)
     assert kernel.lowering == lowering
 
 
@@ -103,10 +103,10 @@ def test_the_tpu_form_in_the_tpu_interpreter(dtype, to, layouts):
     altkv.write(src, 1, *rows, slots, backend="torch")
     altkv.reshard(src, [1, 0], dst, [0], range(3, 20), backend="torch")
     for result, expected in zip(results, (src, dst), strict=True):
-        found, wanted = (oracle.bits(c.buffer.view(c.dtype)) for c in (result, expected))
+        actual, wanted = (oracle.bits(c.buffer.view(c.dtype)) for c in (result, expected))
         if expected.spec.dtype != src.spec.dtype:
-            found, wanted = (one_nan(bits, expected.spec.dtype) for bits in (found, wanted))
-        assert torch.equal(found, wanted)
+            actual, wanted = (one_nan(bits, expected.spec.dtype) for bits in (actual, wanted))
+        assert torch.equal(actual, wanted)
 
 
 def test_a_tpu_refuses_head_major_pages():

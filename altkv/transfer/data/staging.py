@@ -12,7 +12,6 @@ import torch
 
 from altkv.backends import Pending, Regions, TrackedMove, Tracker, check_jax_backend, kernels
 from altkv.backends.slots import HostSlots, dense_slots
-from altkv.backends.tracking import Fence
 from altkv.cache.base import Cache, SectionedCache, check_cache, dense_regions
 from altkv.cache.paged import torch_dtype
 from altkv.cache.tables import Place, Table
@@ -22,8 +21,6 @@ from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory, staging_tensor
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.handshake import NegotiatedFormat
-
-__all__ = ["Fence", "Launcher", "Pending", "Staging", "make_staging"]
 
 Served = TypeVar("Served")
 
@@ -155,9 +152,9 @@ class Staging:
             if packing:
                 continue
             # A receiver also zeroes the rest of the last block, and what has left a window.
-            if not table.section.state:
+            if table.section.retention.counts_tokens:
                 self.clear([Place(section, table.tail, self.cache.held_sections[section].holding)])
-            if overlap.match.src.spec.window:
+            if overlap.match.src.retention.drops_tokens:
                 self.clear([Place(section, no_slots, overlap.shard)])
 
     def serve(self, cache: Served, until: Future[Any] | None) -> Served:
