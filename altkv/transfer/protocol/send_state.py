@@ -344,8 +344,8 @@ def _objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
         return "the ticket is for another prompt (the digests differ): send both the same one"
     if difference:
         return (
-            f"the ticket is for another prompt ({difference.field} is {difference.first[:40]!r} on "
-            f"the sender and {difference.second[:40]!r} on the receiver): give both the same"
+            f"the ticket is for another prompt ({difference.field} is {difference.first!r} on "
+            f"the sender and {difference.second!r} on the receiver): give both the same"
         )
     if not opening.start <= opening.stop <= offer.num_tokens:
         return f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"
