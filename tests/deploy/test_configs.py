@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from family_configs import ALTERNATING, CHANGES, MODEL_TYPES, config_of
+from family_configs import ALTERNATING, CHANGES, MODEL_TYPES, SIZES, config_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import altkv
 from altkv.deploy.configs import Attention, Recurrent, read_config
+from altkv.deploy.configs.families import FAMILIES
 from altkv.deploy.models import PRESETS, find_model
 from altkv.deploy.plan import run_plan
 from altkv.deploy.sides import parse_sides
@@ -277,6 +278,19 @@ def test_every_family_is_accepted_as_transformers_saves_it():
         config = config_of(model_type)
         written = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(config)).to_json_string()
         assert read_config("m", json.loads(written)).layers == read_config("m", config).layers
+
+
+@pytest.mark.slow
+def test_the_default_sizes_are_those_of_transformers():
+    from transformers import CONFIG_MAPPING
+
+    sized = {name: row for name, row in FAMILIES.items() if "hidden_size" in row.defaults}
+    assert "llama" in sized
+    for model_type, row in sized.items():
+        default = CONFIG_MAPPING[model_type]()
+        assert {key: getattr(default, key) for key in SIZES} == {
+            key: row.defaults[key] for key in SIZES
+        }
 
 
 SCALARS = st.sampled_from([None, True, 0, -1, 3, 1 << 40, 0.5, "", "x", "auto", "llama"])

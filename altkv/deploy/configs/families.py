@@ -58,6 +58,7 @@ def _size(depth: int, heads: int, hidden: int) -> dict[str, Any]:
     return {"num_hidden_layers": depth, "num_attention_heads": heads, "hidden_size": hidden}
 
 
+# Defaults that several families share.
 _7B = _size(32, 32, 4096)
 _QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 _GEMMA = _size(26, 8, 2304) | _heads(4, 256, sliding_window=4096)
@@ -65,6 +66,7 @@ _MAMBA = {"mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_e
 _MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 _DELTA_PERIOD = {"full_attention_interval": 4}
 
+# Keys that are inert in several families.
 _OFF = ("max_window_layers", "use_sliding_window")
 _EXPANDED_HEADS = (
     *("num_key_value_heads", "head_dim", "q_lora_rank"),
