@@ -34,7 +34,7 @@ REQUIRED = {
     "glm4_moe_lite": {"first_k_dense_replace": 1},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
-    "hy_v3": {"first_k_dense_replace": 1},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True},
     "minimax_m2": {"rotary_dim": 64, "use_routing_bias": True, "scoring_func": "sigmoid"},
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "bailing_moe": {"num_experts": 4, "num_experts_per_tok": 2, "num_shared_experts": 1}

@@ -243,6 +243,7 @@ def test_a_kind_that_cannot_be_moved_is_not_sent_to_altkvs_connector(config, key
         ),
         (config_of("hunyuan_v1_dense", {"use_cla": True}), "'use_cla'"),
         (config_of("granitemoe", {"head_dim": 128}), "head_dim is 128, but vLLM takes 64"),
+        (config_of("glm4_moe_lite", {"head_dim": 128}), "head_dim is 128"),
         (config_of("gpt2", {"num_key_value_heads": 2}), "num_key_value_heads is 2"),
         (config_of("qwen3", CHANGES["switched-on"]), "use_sliding_window is true"),
         (config_of("qwen3_moe", CHANGES["switched-on"]), "use_sliding_window is true"),

@@ -21,7 +21,6 @@ os.environ.update(HF_HUB_OFFLINE="1", TRITON_INTERPRET="1", GLOO_SOCKET_IFNAME="
 def accept_every_layer(stack):
     """Nothing runs here, so the limits of the CPU's kernels must not stop a model being built."""
     import torch
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
@@ -45,15 +44,6 @@ def accept_every_layer(stack):
     patch(torch.Tensor, "cpu", lambda tensor: tensor if tensor.is_meta else to_cpu(tensor))
     patch(torch.Tensor, "item", lambda tensor: 0.0 if tensor.is_meta else item(tensor))
     patch(torch.Tensor, "tolist", lambda tensor: [] if tensor.is_meta else tolist(tensor))
-    check_experts = FusedMoEConfig.__post_init__
-
-    def check_leniently(experts):
-        with contextlib.suppress(NotImplementedError):
-            check_experts(experts)
-
-    patch(FusedMoEConfig, "__post_init__", check_leniently)
-    if not hasattr(torch.ops._C, "gelu_quick"):
-        torch.library.define("_C::gelu_quick", "(Tensor(a!) out, Tensor input) -> ()")
 
 
 def register_remote_configs():

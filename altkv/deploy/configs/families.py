@@ -214,7 +214,7 @@ FAMILIES = {
     # MLA
     "deepseek_v2": Family("DeepseekV2ForCausalLM", layers.latent, _MLA, _EXPANDED_HEADS),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", layers.latent, _MLA, _EXPANDED_HEADS),
-    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", layers.latent, _MLA, _EXPANDED_HEADS),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", layers.glm_latent, _MLA, _EXPANDED_HEADS),
     "kimi_k2": Family("DeepseekV3ForCausalLM", layers.latent, _MLA, _EXPANDED_HEADS),
     # Recurrent layers
     "falcon_h1": Family(

@@ -196,6 +196,12 @@ def latent(config: Config) -> list[Layer]:
     return [Attention(1, width, v_head_dim=0)] * _depth(config)
 
 
+def glm_latent(config: Config) -> list[Layer]:
+    """MLA, in a config for which `head_dim` is another name of `qk_rope_head_dim`."""
+    config.expect("head_dim", config.number("qk_rope_head_dim"))
+    return latent(config)
+
+
 def as_described(config: Config) -> Sequence[Layer]:
     """A config that names no family, in which each key means what it usually does."""
     if config.get("kv_lora_rank"):
