@@ -167,7 +167,7 @@ def test_a_withdrawn_preview_is_not_served_or_reported(prefill, decode):
 
 def test_a_refused_receive_fails_alone_and_frees_prefills_blocks(prefill, decode):
     prefill.step(sends=[send("bad")])
-    unreadable = replace(receive("unreadable", prefill), remote=altkv.AltKVError("no ticket"))
+    unreadable = replace(receive("unreadable", prefill), signed=altkv.AltKVError("no ticket"))
     decode.step(receives=[receive("bad", prefill, blocks=[9, 99]), unreadable])
     assert decode.end_of("bad").outcome.failure == "refused"
     assert decode.end_of("unreadable").error == "no ticket"
