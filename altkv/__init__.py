@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from altkv.ops.api import read, reshard, write
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
+    from altkv.transfer.stream import Stream
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ _LAZY = {
     "reshard": "altkv.ops.api",
     "write": "altkv.ops.api",
     "Receiver": "altkv.transfer.receiver",
+    "Stream": "altkv.transfer.stream",
     "Sender": "altkv.transfer.sender",
 }
 
@@ -55,6 +57,7 @@ __all__ = [
     "Sender",
     "StateCache",
     "StateSpec",
+    "Stream",
     "TransferError",
     "check_kernel",
     "layout_from_stride_order",

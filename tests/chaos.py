@@ -1,4 +1,4 @@
-"""Transfers between four engines, while a seeded schedule of faults hits them.
+"""Transfers and streams between four engines, while a seeded schedule of faults hits them.
 
     PYTHONPATH=tests python -m chaos --transfers 2000 --seed 0
 
@@ -32,12 +32,14 @@ class Transfer(NamedTuple):
     decode: ranks.Engine
     started: float
     late: tuple | None  # the arguments of a receive that is put off until the lease has ended
+    steps: list  # what a stream has yet to publish
 
 
 class Chaos:
     def __init__(self, seed):
         self.random, self.engines, self.flying = random.Random(seed), [], {}
         self.endings, self.faults, self.stopped = Counter(), Counter(), {}
+        self.kinds = Counter()
 
     def run(self, count):
         try:
@@ -62,7 +64,8 @@ class Chaos:
             memory.append([rank.ask("memory") for rank in survivors])
         growth = max(after - before for before, after in zip(*memory, strict=True))
         assert growth < MAX_GROWTH, f"a rank has grown by {growth} bytes"
-        return {"faults": dict(self.faults), "receives": dict(self.endings), "growth": growth}
+        counts = {"kinds": self.kinds, "faults": self.faults, "receives": self.endings}
+        return {name: dict(counter) for name, counter in counts.items()} | {"growth": growth}
 
     def _storm(self, numbers):
         schedule = []
@@ -95,11 +98,16 @@ class Chaos:
         elif fault == "flip a message":
             victim.tell("flip_a_message")
 
-        prefill.tell("offer", ticket, count)
-        if fault != "expire":
+        asks_first = fault != "expire" and draw.random() < 0.25
+        if asks_first:
+            decode.tell("receive", *receive, first=first)
+        steps = self._steps(count) if draw.random() < 0.5 else []
+        prefill.tell("begin" if steps else "offer", ticket, count)
+        self.kinds[("streamed" if steps else "whole") + ", asked first" * asks_first] += 1
+        if fault != "expire" and not asks_first:
             decode.tell("receive", *receive, first=first)
         late = receive if fault == "expire" else None
-        self.flying[ticket] = Transfer(prefill, decode, time.monotonic(), late)
+        self.flying[ticket] = Transfer(prefill, decode, time.monotonic(), late, steps)
 
         if fault:
             time.sleep(draw.uniform(0, 0.01))
@@ -112,6 +120,12 @@ class Chaos:
             mortal = draw.choice([1, 3])
             self.engines[mortal] = self.engines[mortal].restarted()
 
+    def _steps(self, count):
+        """Earlier tokens go whole, and the last ones a layer at a time."""
+        early = sorted(self.random.randint(1, count) for _ in range(self.random.randrange(3)))
+        last = [(count, [layer]) for layer in self.random.sample([0, 1], 2)]
+        return [(stop, [0, 1]) for stop in early] + last
+
     def _collect(self):
         """Take in what has ended, and return how many transfers have not."""
         now = time.monotonic()
@@ -121,6 +135,8 @@ class Chaos:
                 rank.process.resume()
         for ticket, transfer in list(self.flying.items()):
             assert now - transfer.started < ranks.WAIT / 2, f"{ticket} hangs"
+            if transfer.steps:
+                transfer.prefill.tell("publish", ticket, *transfer.steps.pop(0))
             sent, received = ([r.ending(ticket) for r in engine.ranks] for engine in transfer[:2])
             if transfer.late and all(sent):
                 transfer.decode.tell("receive", *transfer.late)

@@ -63,6 +63,7 @@ class Tenant:
         self._view.fill_(FREE)
         self._free = random.Random(rank).sample(range(self.cache.num_blocks), self.cache.num_blocks)
         self._lock = threading.Lock()
+        self._streams, self._publishing = {}, threading.Lock()
         options = {"model": "m", "staging_bytes": STAGING_BYTES} | options
         self.endpoint = getattr(faults, role)(self.cache, **options)
         return getattr(self.endpoint, "address", None)
@@ -79,6 +80,30 @@ class Tenant:
             self._report(ticket, _failure(future) or Ending("released"))
 
         self.endpoint.offer(ticket, blocks, count, **options).add_done_callback(end)
+
+    def begin(self, ticket, count):
+        """Blocks get their values only as `publish` says that they have."""
+        blocks, stream = self._take(count), self.endpoint.begin(ticket, count)
+        self._streams[ticket] = stream, blocks, self._values(ticket, count)
+
+        def end(future):
+            with self._publishing:
+                del self._streams[ticket]
+                self._give_back(blocks)
+            self._report(ticket, _failure(future) or Ending("released"))
+
+        stream.lease.add_done_callback(end)
+
+    def publish(self, ticket, stop, layers):
+        with self._publishing:
+            if ticket not in self._streams:
+                return
+            stream, blocks, values = self._streams[ticket]
+            for layer in layers:
+                self._view[(slice(layer, layer + 1), *self._where(blocks, range(stop))[1:])] = (
+                    values[layer : layer + 1, :, :stop]
+                )
+        stream.publish(blocks, stop, layers)
 
     def receive(self, ticket, senders, count, *, first=0, delay=0, label=None, **options):
         blocks, values = self._take(count), self._values(ticket, count)

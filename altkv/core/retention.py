@@ -40,6 +40,10 @@ class Retention(ABC):
     def live(self, tokens: range) -> range:
         """Return those of a request's `tokens` that are still needed after the last of them."""
 
+    def final(self, computed: int, num_tokens: int) -> range:
+        """Return what no longer changes once `computed` of a request's `num_tokens` are done."""
+        return range(computed)
+
     def pairing_facts(self, target: "Retention") -> list[PairingFact]:
         """Return what must be equal for a section with this retention to fill one with `target`."""
         return [PairingFact("the kind of layer", self.kind, target.kind, SAME_MODEL)]
@@ -90,6 +94,9 @@ class Snapshot(Retention):
 
     def live(self, tokens: range) -> range:
         return range(self.rows if tokens else 0)
+
+    def final(self, computed: int, num_tokens: int) -> range:
+        return range(self.rows if computed == num_tokens else 0)
 
     def pairing_facts(self, target: Retention) -> list[PairingFact]:
         facts = super().pairing_facts(target)

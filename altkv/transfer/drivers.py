@@ -83,8 +83,9 @@ class SendDriver:
         allocator: StagingAllocator,
         clock: Callable[[], float],
         lease_seconds: float,
+        timeout: float,
     ) -> None:
-        self.state = SendState(links.send, allocator, lease_seconds)
+        self.state = SendState(links.send, allocator, lease_seconds, timeout)
         self.bytes_moved = 0
         self._info = info
         self._links = links

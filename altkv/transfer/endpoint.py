@@ -113,7 +113,12 @@ class Endpoint:
         self.close()
 
     def _prepare(self, blocks: Blocks, tokens: range, *, written: bool) -> Tables:
-        """Check a request's block tables and the cache's memory, and take up any new scales."""
+        """Do `_check_cache`, and return a request's block tables, checked."""
+        self._check_cache(tokens)
+        return self._cache.tables("blocks", blocks, tokens, written=written, with_tail=written)
+
+    def _check_cache(self, tokens: range) -> None:
+        """Check a request's size and the cache's memory, and take up any new scales."""
         self._loop.check_running()
         check_tokens(tokens)
         for section in self._cache.sections:
@@ -121,11 +126,9 @@ class Endpoint:
             if count > MAX_REQUEST_BLOCKS and section.retention.counts_tokens:
                 reason = f"the request has {count} blocks, and the limit is {MAX_REQUEST_BLOCKS}"
                 raise AltKVError(reason, cause="limit")
-        tables = self._cache.tables("blocks", blocks, tokens, written=written, with_tail=written)
         self._cache.check_memory()
         if self._scale_tables:
             self._follow_scales()
-        return tables
 
     def _follow_scales(self) -> None:
         """A cache gives the same arrays of scales until they change."""

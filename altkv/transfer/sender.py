@@ -1,11 +1,11 @@
 """The prefill side of a transfer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from altkv.cache.base import SectionedCache
-from altkv.cache.tables import Blocks
+from altkv.cache.tables import Blocks, Tables
 from altkv.core.identity import Identity
 from altkv.core.validate import MAX_REQUEST_TOKENS, check_int
 from altkv.errors import AltKVError
@@ -19,6 +19,7 @@ from altkv.transfer.drivers import SendDriver
 from altkv.transfer.endpoint import TIMEOUT_SECONDS, Endpoint, check_digest, check_seconds
 from altkv.transfer.protocol.leases import Offer
 from altkv.transfer.protocol.messages import check_name
+from altkv.transfer.stream import CheckedStream, LayerIndex, Stream
 
 LEASE_SECONDS = 120.0
 
@@ -33,7 +34,8 @@ class Sender(Endpoint):
         host, port: Where to listen. Port 0 takes a free one.
         staging_bytes: The size of the staging: by default 512 MiB on a GPU, and 32 on the CPU.
         lease_seconds: How long an offer lasts with no word from a receiver.
-        timeout_seconds: A receiver that takes this long over one write is dropped.
+        timeout_seconds: A receiver that takes this long over one write is dropped. One that asks
+            for a ticket before it is offered or begun waits this long, but at least 15 s.
         backend: The kernels that pack, as in `altkv.reshard`.
         checksum: Whether chunks are checksummed. They are unless both sides say no.
         secret: If given, only receivers with the same one are admitted.
@@ -81,6 +83,9 @@ class Sender(Endpoint):
         except AltKVError:
             self._network.close()
             raise
+        self._layers = LayerIndex(self._cache)
+        held = (self._cache.sections[number] for number in self._cache.held_sections)
+        self._must_take_all = any(section.retention.must_end_at_offer for section in held)
         self.address = str(address)
         self._loopback_only = is_loopback(address.ip)
         self._driver = self._loop.start(self._make_driver)
@@ -109,13 +114,31 @@ class Sender(Endpoint):
         identity = check_digest(digest)
         num_tokens = check_int("num_tokens", num_tokens, 0, MAX_REQUEST_TOKENS)
         tables = self._prepare(blocks, range(num_tokens), written=False)
-        offer = Offer(tables, num_tokens, identity, self._info.scales, RequestFuture())
-        start = partial(self._driver.state.offer, ticket, offer)
-        self._submit(ticket, start, offer.future, fenced=True)
-        return offer.future
+        return self._start(ticket, tables, num_tokens, identity, published=None).future
+
+    def begin(self, ticket: str, num_tokens: int, digest: str | Identity = "") -> Stream:
+        """Announce a request that is still to be computed. Call it on every rank.
+
+        Receivers may ask for it from now on, and wait for as long as it lives. Nothing is read
+        until the stream's `publish` says that it is final. `offer` does both in one step.
+
+        Args:
+            ticket, num_tokens, digest: As in `offer`.
+
+        Raises:
+            AltKVError: An argument is wrong, too many offers stand, or this sender has stopped.
+        """
+        ticket = check_name("ticket", ticket)
+        identity = check_digest(digest)
+        num_tokens = check_int("num_tokens", num_tokens, 0, MAX_REQUEST_TOKENS)
+        self._check_cache(range(num_tokens))
+        offer = self._start(ticket, {}, num_tokens, identity, published={} if num_tokens else None)
+        check_tables = partial(self._prepare, written=False)
+        publish = partial(self._publish, ticket, offer)
+        return CheckedStream(offer.future, num_tokens, self._layers, check_tables, publish)
 
     def abort(self, ticket: str) -> None:
-        """Withdraw an offer if it still stands. Its future fails once no kernel reads it.
+        """Withdraw an offer or a stream if it still stands. Its lease fails once nothing reads it.
 
         Raises:
             AltKVError: `ticket` cannot be one, or this sender has stopped.
@@ -123,6 +146,38 @@ class Sender(Endpoint):
         ticket = check_name("ticket", ticket)
         leases = self._driver.state.leases
         self._submit(ticket, lambda now: leases.abort(ticket))
+
+    def _start(
+        self,
+        ticket: str,
+        tables: Tables,
+        num_tokens: int,
+        digest: Identity,
+        published: Mapping[str, int] | None,
+    ) -> Offer:
+        offer = Offer(
+            tables=tables,
+            num_tokens=num_tokens,
+            digest=digest,
+            scales=self._info.scales,
+            future=RequestFuture(),
+            must_take_all=self._must_take_all,
+            published=published,
+        )
+        start = partial(self._driver.state.offer, ticket, offer)
+        self._submit(ticket, start, offer.future, fenced=bool(tables))
+        return offer
+
+    def _publish(
+        self, ticket: str, offer: Offer, tables: Tables, published: Mapping[str, int] | None
+    ) -> None:
+        if offer.scales != self._info.scales:
+            raise AltKVError(
+                "the cache's fp8 scales have changed since this stream began: abort the ticket, "
+                "and compute the request again"
+            )
+        offer = offer._replace(tables=tables, published=published)
+        self._submit(ticket, partial(self._driver.state.publish, ticket, offer), fenced=True)
 
     def _make_driver(self) -> SendDriver:
         return SendDriver(
@@ -132,6 +187,7 @@ class Sender(Endpoint):
             self._allocator,
             self._loop.clock.read,
             self._lease_seconds,
+            self._timeout,
         )
 
     def _open_data_path(self) -> SendPath:

@@ -5,6 +5,7 @@ checksum to cover for the protocol. A write that has started can land at any lat
 its sender has given up or died, until the receiver closes the agent that it was meant for.
 """
 
+import itertools
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from altkv.transfer.protocol.requests import Request
 TOKEN_BYTES, SECONDS = 512, 4
 STAGING = 8 * TOKEN_BYTES
 END = Closed(altkv.TransferError("closed", cause="disconnected"))
+LAYERS = ("0", "1")
+OLDER = {"features": frozenset()}
 NO_DIGEST = altkv.Identity("")
 
 
@@ -48,6 +51,14 @@ def tables(count):
     return {0: read_table("", range(count), range(count), **where, written=True, with_tail=True)}
 
 
+def rows(chunk_format, extent, slots):
+    """The offset in staging of each layer of each token of a chunk, and what belongs there."""
+    shard = chunk_format.overlap.shard
+    places = [(layer, shard.heads.start, token) for token in slots.tokens for layer in shard.layers]
+    offsets = range(extent.start, extent.stop, extent.token_bytes // len(shard.layers))
+    return zip(offsets, places, strict=True)
+
+
 @dataclass
 class Kernel:
     run: object
@@ -61,27 +72,35 @@ class Kernel:
 
 
 class Gpu:
-    """Stands for a rank's `Staging`. A token's value names its request, first head and position."""
+    """Stands for a rank's `Staging`. A token's value names its ticket, layer, head and position."""
 
     def __init__(self):
         self.memory, self.kernels = {}, deque()
-        self.futures, self.caches = {}, {}  # by the request's seed
+        self.tickets = {}  # by the seeds of their chunks
+        self.futures, self.caches, self.published = {}, {}, {}  # by ticket
+
+    def expect(self, ticket, future):
+        self.tickets |= {seed_of(ticket, 0, layer): ticket for layer in range(len(LAYERS))}
+        self.futures[ticket] = future
 
     def pack(self, chunk_format, extent, slots, *, seed, first):
         def run():
-            assert not self.futures[seed].done(), "packed from blocks that were reused"
-            for place, token in zip(extent.tokens, slots.tokens, strict=True):
-                value = seed, chunk_format.overlap.shard.heads.start, token
-                self.memory[place * extent.token_bytes] = value
+            ticket = self.tickets[seed]
+            assert not self.futures[ticket].done(), "packed from blocks that were reused"
+            for offset, place in rows(chunk_format, extent, slots):
+                layer, _, token = place
+                assert token < self.published[ticket][layer], "packed what was not final"
+                self.memory[offset] = ticket, *place
 
         return self._launch(run)
 
     def unpack(self, chunk_format, extent, slots, *, seed, first):
         def run():
-            assert not self.futures[seed].done(), "unpacked into blocks that were reused"
-            for place, token in zip(extent.tokens, slots.tokens, strict=True):
-                value = self.memory.pop(place * extent.token_bytes)
-                self.caches[seed][chunk_format.overlap.shard.heads.start, token] = value
+            ticket = self.tickets[seed]
+            assert not self.futures[ticket].done(), "unpacked into blocks that were reused"
+            for offset, place in rows(chunk_format, extent, slots):
+                assert place not in self.caches[ticket], "a token was written twice"
+                self.caches[ticket][place] = self.memory.pop(offset)
 
         return self._launch(run)
 
@@ -139,7 +158,7 @@ class Agent:
 
     def write(self, extent, peer, offset):
         assert self.open
-        places = range(extent.start, extent.stop, extent.token_bytes)
+        places = [place for place in self.gpu.memory if extent.start <= place < extent.stop]
         values = {offset + place - extent.start: self.gpu.memory.pop(place) for place in places}
         self.world.writes.append(Write(peer, self.targets[peer], values))
         return self.world.writes[-1]
@@ -169,7 +188,7 @@ class Host:
         self.allocator = StagingAllocator(info.staging_bytes)
         limits = {"pack_seconds": 2 * SECONDS, "write_seconds": SECONDS}
         path = StagedSendPath(self.gpu, lambda: Agent(world, self.gpu), world.clock, **limits)
-        self.driver = SendDriver(info, self, path, self.allocator, world.clock, SECONDS)
+        self.driver = SendDriver(info, self, path, self.allocator, world.clock, SECONDS, SECONDS)
 
     def send(self, number, message):
         if not self.world.links[number].dropped:
@@ -218,22 +237,32 @@ class World:
 
     drop = hang_up
 
-    def offer(self, ticket, senders, count, digest=NO_DIGEST):
+    def offer(self, ticket, senders, count, digest=NO_DIGEST, *, streamed=False):
         futures = []
         for host in (self.hosts[address] for address in senders):
-            offer = host.offers[ticket] = Offer(tables(count), count, digest, (b"",), Future())
-            host.gpu.futures[seed_of(ticket)] = offer.future
-            host.driver.state.offer(ticket, offer, self.now)
+            offer = Offer(tables(count), count, digest, (b"",), Future())
+            host.offers[ticket] = offer._replace(published={} if streamed else None)
+            host.gpu.expect(ticket, offer.future)
+            host.gpu.published[ticket] = dict.fromkeys(LAYERS, 0 if streamed else count)
+            host.driver.state.offer(ticket, host.offers[ticket], self.now)
             futures.append(offer.future)
         return futures
+
+    def publish(self, ticket, senders, stop, layers=LAYERS):
+        for host in (self.hosts[address] for address in senders):
+            if offer := host.offers.get(ticket):
+                stops = host.gpu.published[ticket]
+                stops |= {name: min(max(stop, stops[name]), offer.num_tokens) for name in layers}
+                published = None if min(stops.values()) == offer.num_tokens else dict(stops)
+                host.driver.state.publish(ticket, offer._replace(published=published), self.now)
 
     def receive(self, ticket, senders, count, digest=NO_DIGEST):
         """Each request has a cache of its own."""
         own = {0: tables(count)[0]._replace(tail=tables(0)[0].tail)}
         request = Request(Claim(ticket, senders), digest, range(count), own, Future())
         self.requests.append(request)
-        self.gpu.futures[seed_of(ticket)] = request.future
-        self.gpu.caches[seed_of(ticket)] = {}
+        self.gpu.expect(ticket, request.future)
+        self.gpu.caches[ticket] = {}
         self.state.start(request, self.now)
         return request
 
@@ -245,13 +274,14 @@ class World:
         return request.future.result(0)
 
     def received(self, request):
-        return self.gpu.caches[seed_of(request.claim.ticket)]
+        return self.gpu.caches[request.claim.ticket]
 
     def assert_exact(self, request):
-        seed, infos = seed_of(request.claim.ticket), (self.hosts[a] for a in request.claim.senders)
-        heads = {host.info.spec.heads(host.info.rank).start for host in infos}
-        places = [(head, token) for head in heads for token in request.tokens]
-        assert self.received(request) == {place: (seed, *place) for place in places}
+        ticket, senders = request.claim
+        infos = [self.hosts[address].info for address in senders]
+        heads = {info.spec.heads(info.rank).start for info in infos}
+        places = itertools.product(LAYERS, heads, request.tokens)
+        assert self.received(request) == {place: (ticket, *place) for place in places}
 
     def to_sender(self, number, event):
         if not self.links[number].dropped:

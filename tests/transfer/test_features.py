@@ -13,9 +13,8 @@ from altkv.core.groups import sections_of
 from altkv.core.plan import match_sections, sends
 from altkv.transfer.protocol import messages as m
 from pairs import WAIT
-from simulation import ENGINES, World, engine
+from simulation import ENGINES, OLDER, World, engine
 
-OLDER = {"features": frozenset()}
 OLDER_ON_EITHER_SIDE = [{"senders": OLDER}, {"receiver": OLDER}]
 
 

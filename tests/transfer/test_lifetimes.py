@@ -298,6 +298,7 @@ def test_forked_child_is_refused_and_keeps_nothing_open(transport):
 def test_chaos(transport):
     result = chaos.Chaos(seed=0).run(150)
     assert set(result["faults"]) == set(chaos.FAULTS)
+    assert len(result["kinds"]) == 4
     assert result["receives"]["exact"] > 50
 
 

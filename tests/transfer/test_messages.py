@@ -24,8 +24,10 @@ SAMPLES = [
     info(2, 1, model=MODEL).welcome(DESCRIBED, 1.5, "i"),
     m.Refused("denied", "no"),
     m.Open(1, "t", "d", 0, 5, {"adapter": "a"}),
-    m.Ready(1, 5, (b"",)),
-    m.Pull(2, 1, 0, 0, 5),
+    m.Ready(0, 5, (b"",), [[0, 1]]),
+    m.Published(0, [[5, 1]]),
+    m.Declined(1),
+    m.Pull(2, 0, 0, 0, 5, 0, (1, 2), True),
     m.Pushed(2, 2**64 - 1),
     m.Failed(1, "expired", "late"),
     m.Close(1),
@@ -75,9 +77,9 @@ def test_decoder_survives_fuzzing(sample):
             refused += 1
             continue
         world = World()
-        world.offer("t", ENGINES[0], 5)
+        world.offer("t", ENGINES[0], 5, streamed=draw.random() < 0.5)
         world.receive("t", ENGINES[0], 5)
-        for _ in range(draw.randrange(4)):
+        for _ in range(draw.randrange(6)):
             world.step()
         world.to_sender(0, message)
         world.to_receiver(0, message)

@@ -7,28 +7,48 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import altkv
 from altkv.transfer.protocol import messages as m
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.leases import REMEMBERED_ENDINGS, UsedTickets
 from altkv.transfer.protocol.limits import MAX_CHUNKS
-from simulation import END, ENGINES, SECONDS, TOKEN_BYTES, World, engine
+from simulation import END, ENGINES, LAYERS, OLDER, SECONDS, TOKEN_BYTES, World, engine
 
 ADDRESSES = [address for ranks in ENGINES for address in ranks]
 
 
 class Protocol(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.world, self.tickets = World(), (str(n) for n in itertools.count())
+    @initialize(older=st.sampled_from([{}, {}, {}, {"senders": OLDER}, {"receiver": OLDER}]))
+    def start(self, older):
+        self.world, self.tickets = World(**older), (str(n) for n in itertools.count())
 
-    @rule(senders=st.sampled_from(ENGINES), count=st.integers(1, 12), rounds=st.integers(0, 10))
-    def begin(self, senders, count, rounds):
+    @rule(
+        senders=st.sampled_from(ENGINES),
+        count=st.integers(1, 12),
+        streamed=st.booleans(),
+        asked_early=st.sampled_from([0, 0, 2, 5]),
+        rounds=st.integers(0, 10),
+    )
+    def begin(self, senders, count, streamed, asked_early, rounds):
         ticket = next(self.tickets)
-        self.world.offer(ticket, senders, count)
         self.world.receive(ticket, senders, count)
+        self.go_on(asked_early, landing=True)
+        self.world.offer(ticket, senders, count, streamed=streamed)
+        self.go_on(rounds, landing=True)
+
+    @rule(
+        back=st.integers(1, 3),
+        ranks=st.sampled_from([slice(None), slice(1), slice(1, 2)]),
+        stop=st.integers(1, 16),
+        layers=st.sampled_from([LAYERS, LAYERS[:1], LAYERS[1:]]),
+        rounds=st.integers(0, 6),
+    )
+    def publish(self, back, ranks, stop, layers, rounds):
+        for request in self.world.requests[-back:][:1]:
+            ticket, senders = request.claim
+            self.world.publish(ticket, senders[ranks], stop, layers)
         self.go_on(rounds, landing=True)
 
     @rule(rounds=st.integers(1, 6), landing=st.booleans())
@@ -97,6 +117,8 @@ class Protocol(RuleBasedStateMachine):
         The writes that were under way land last of all, if they still can.
         """
         world = self.world
+        for request in world.requests:
+            world.publish(*request.claim, request.tokens.stop)
         late, world.writes = world.writes, []
         for _ in range(20 + SECONDS):
             world.run_dry()
@@ -188,8 +210,8 @@ def test_full_staging_means_waiting_for_longer_than_any_timeout():
     assert [request.future.result(0) for request in world.requests] == [20 * TOKEN_BYTES] * 40
 
 
-def test_lone_sender_is_asked_at_once_and_late_offers_hold_one_extent():
-    world = World()
+def test_lone_sender_is_asked_at_once_and_an_older_ones_late_offers_hold_one_extent():
+    world = World(senders=OLDER)
     late = [world.receive(str(n), ENGINES[0], 12) for n in range(3)]
     world.to_sender(0, world.links[0].there.pop())
     world.to_receiver(0, world.links[0].back.pop())
@@ -205,16 +227,17 @@ def test_lone_sender_is_asked_at_once_and_late_offers_hold_one_extent():
     assert (late[1].future.result(0), world.allocator.used) == (12 * TOKEN_BYTES, 0)
 
 
-def test_late_offers_of_many_senders_do_not_hold_up_a_ready_one():
+@pytest.mark.parametrize(("senders", "held"), [({}, 0), (OLDER, 1 / 4)])
+def test_late_offers_of_many_senders_do_not_hold_up_a_ready_one(senders, held):
     *late, ready = engines = [engine(str(n)) for n in range(13)]
-    world = World(engines)
-    for n, senders in enumerate(late):
-        world.receive(str(n), senders, 12)
+    world = World(engines, senders=senders)
+    for n, ranks in enumerate(late):
+        world.receive(str(n), ranks, 12)
         world.run_dry()
-    assert world.allocator.used == world.allocator.size // 4
+    assert world.allocator.used == world.allocator.size * held
     assert world.move("ready", ready, 12) == 12 * TOKEN_BYTES  # with no time passing
-    for n, senders in enumerate(late):
-        world.offer(str(n), senders, 12)
+    for n, ranks in enumerate(late):
+        world.offer(str(n), ranks, 12)
     world.run_dry()
     assert [request.future.result(0) for request in world.requests] == [12 * TOKEN_BYTES] * 13
 
@@ -335,6 +358,8 @@ def test_extents_never_overlap_and_every_peer_finds_room(steps):
         ([m.Pull(1, 0, 0, 5, 7)], "outside its request"),
         ([m.Pull(1, 0, 0, 4, 4)], "empty"),
         ([m.Pull(1, 0, 0, 2, 4, format_number=1)], "was not negotiated"),
+        ([m.Pull(1, 0, 0, 2, 4, layers=(1, 3))], "which its chunk format does not have"),
+        ([m.Pull(1, 0, 0, 2, 4, layers=(1, 1))], "which its chunk format does not have"),
         ([m.Pull(1, 0, 7, 2, 4)], "within its staging"),
         ([m.Pull(1, 0, 0, 2, 4)] * 2, "unexpected Pull"),
         ([m.Pull(n + 1, 0, 0, 2, 4) for n in range(MAX_CHUNKS + 1)], "the limit is 64 chunks"),

@@ -103,9 +103,10 @@ def test_draft_layer_that_no_sender_has_is_zeroed(pair, device, tokens):
 
 def test_bad_tickets_fail_and_change_nothing(pair, monkeypatch):
     monkeypatch.setattr(send_state, "EARLY_SECONDS", 0.2)
-    both = pair()
-    both.assert_refused(both.receive("nobody"), "never offered", altkv.TransferError)
+    impatient = pair(sender={"timeout_seconds": 0.2})
+    impatient.assert_refused(impatient.receive("nobody"), "never offered", altkv.TransferError)
 
+    both = pair()
     both.offer("a", digest="one prompt")
     both.assert_refused(both.receive("a", digest="another"), "another prompt")
     both.assert_refused(both.receive("a", digest="one prompt"), "released already")

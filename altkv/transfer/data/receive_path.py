@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from altkv.backends import Pending
 from altkv.cache.tables import Place
-from altkv.core.checksum import seed_of
 from altkv.transfer.data.agents import Agent, Agents
 from altkv.transfer.data.path import Outdated, Quiet, ReceiveEvent
 from altkv.transfer.data.staging import Staging
@@ -61,7 +60,7 @@ class StagedReceivePath:
             agent.progress()
 
     def unpack(self, grant: Grant) -> Pending:
-        seed = seed_of(grant.request.claim.ticket, grant.chunk_format.number)
+        seed = grant.chunk_format.seed(grant.request.claim.ticket)
         return self._staging.unpack(
             grant.chunk_format, grant.extent, grant.slots, seed=seed, first=grant.tokens.start
         )

@@ -1,7 +1,7 @@
 """Which request gets a receiver's staging next, and which extents senders may be writing."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from altkv.cache.indices import HostSlots
@@ -9,7 +9,7 @@ from altkv.core.chunks import CHUNKS
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.limits import MAX_CHUNKS
-from altkv.transfer.protocol.messages import Message, Pull
+from altkv.transfer.protocol.messages import STREAM, Message, Pull
 from altkv.transfer.protocol.peers import RemoteSender
 from altkv.transfer.protocol.requests import Request
 
@@ -24,6 +24,7 @@ class Grant:
     chunk_format: NegotiatedFormat
     tokens: range  # as the format counts them
     checksum: int = 0  # the sender's
+    declinable: bool = False  # whether it was pulled early, and its request does not count on it
 
     @property
     def slots(self) -> HostSlots:
@@ -58,25 +59,34 @@ class Grants:
     def pull_early(self, peer: RemoteSender, request: Request, now: float) -> None:
         """Ask an idle sender for a first chunk along with the `Open`, which saves a round trip.
 
-        Its offer may be late. So all such chunks together take no more than one of full size.
+        If the offer is late, an older sender keeps the extent waiting. So all such chunks together
+        take no more than one of full size.
         """
-        chunk_format, wanted = request.unasked[peer][0]
+        chunk_format = request.sources[peer][0]
+        wanted = chunk_format.overlap.span(request.tokens)
         nbytes = min(len(wanted), chunk_format.chunk_tokens) * chunk_format.token_bytes
-        fits = self._early_bytes + nbytes <= self._allocator.size // CHUNKS
-        if fits and not peer.extents and not self._turns and self._pull(peer, request, now):
-            request.early_bytes = nbytes
-            self._early_bytes += nbytes
+        fits = 0 < nbytes <= self._allocator.size // CHUNKS - self._early_bytes
+        if fits and not peer.extents and not self._turns:
+            request.early_grant = self._pull(peer, request, chunk_format, wanted, now, early=True)
+        if request.early_grant:
+            self._early_bytes += request.early_grant.extent.nbytes
 
-    def end_early(self, request: Request) -> None:
-        """Note that the request no longer waits for an offer."""
-        self._early_bytes -= request.early_bytes
-        request.early_bytes = 0
+    def take_early(self, request: Request) -> Grant | None:
+        """Return the request's early grant, if it has one, and stop counting it as early."""
+        grant, request.early_grant = request.early_grant, None
+        if grant:
+            self._early_bytes -= grant.extent.nbytes
+        return grant
 
-    def enqueue(self, request: Request) -> None:
-        """Let a request take turns, now that all its sources are ready."""
-        self.end_early(request)
-        for peer in request.unasked:
+    def enqueue(
+        self, peer: RemoteSender, request: Request, pieces: Sequence[tuple[NegotiatedFormat, range]]
+    ) -> None:
+        """Let a request take turns to pull these tokens."""
+        if pieces and peer not in request.unasked:
+            request.unasked[peer] = deque()
             self._turns.setdefault(peer, deque()).append(request)
+        if pieces:
+            request.unasked[peer].extend(pieces)
 
     def pull_all(self, now: float) -> None:
         """Ask for as many chunks as there is staging for."""
@@ -87,9 +97,13 @@ class Grants:
                 served |= self._take_turn(peer, now)
 
     def is_due(self, number: int) -> bool:
-        """Return whether a `Pull` may be answered by now. A failed request hears no `Ready`."""
-        request = self._unanswered[number].request
-        return bool(request.error or not request.unready)
+        """Return whether a `Pull` may be written by now. A failed request hears no `Ready`."""
+        grant = self._unanswered[number]
+        return bool(grant.request.error or not (grant.request.unready or grant.declinable))
+
+    def is_declinable(self, number: int) -> bool:
+        """Return whether a `Pull` may be answered with `Declined`."""
+        return self._unanswered[number].declinable
 
     def answered(self, peer: RemoteSender, number: int) -> Grant:
         """Return the grant of a `Pull` that the peer has answered, and so will not write again."""
@@ -120,7 +134,7 @@ class Grants:
         while requests and requests[0].error:
             requests.popleft()
         may_ask = bool(requests) and len(peer.extents) < MAX_CHUNKS
-        served = may_ask and self._pull(peer, requests[0], now)
+        served = may_ask and self._pull_next(peer, requests[0], now)
         if served:
             self._turns[peer] = self._turns.pop(peer)  # to the back
             request = requests.popleft()
@@ -130,9 +144,31 @@ class Grants:
             del self._turns[peer]
         return served
 
-    def _pull(self, peer: RemoteSender, request: Request, now: float) -> bool:
+    def _pull_next(self, peer: RemoteSender, request: Request, now: float) -> bool:
         unasked = request.unasked[peer]
         chunk_format, wanted = unasked[0]
+        grant = self._pull(peer, request, chunk_format, wanted, now)
+        if grant is None:
+            return False
+        if len(grant.tokens) < len(wanted):
+            unasked[0] = (chunk_format, wanted[len(grant.tokens) :])
+        else:
+            unasked.popleft()
+        if not unasked:
+            del request.unasked[peer]
+        return True
+
+    def _pull(
+        self,
+        peer: RemoteSender,
+        request: Request,
+        chunk_format: NegotiatedFormat,
+        wanted: range,
+        now: float,
+        *,
+        early: bool = False,
+    ) -> Grant | None:
+        """Ask for as many of the first of `wanted` as there is staging for."""
         extent = self._allocator.take(
             peer.number,
             len(wanted),
@@ -141,24 +177,27 @@ class Grants:
             ranks=chunk_format.senders,
         )
         if extent is None:
-            return False
-        tokens = wanted[: len(extent.tokens)]
-        if len(tokens) < len(wanted):
-            unasked[0] = (chunk_format, wanted[len(tokens) :])
-        else:
-            unasked.popleft()
-        if not unasked:
-            del request.unasked[peer]
-
+            return None
         assert request.number is not None
+        assert peer.info is not None
+        tokens = wanted[: len(extent.tokens)]
+        declinable = early and STREAM in peer.info.features
+        grant = Grant(extent, request, peer, chunk_format, tokens, declinable=declinable)
         number = next(self._numbers)
-        self._unanswered[number] = Grant(extent, request, peer, chunk_format, tokens)
+        self._unanswered[number] = grant
         request.granted += 1
         peer.extents[number] = extent
         peer.unanswered.start(number, now)
-        position = extent.tokens.start
+        band = chunk_format.band_of
         pull = Pull(
-            number, request.number, position, tokens.start, tokens.stop, chunk_format.number
+            number=number,
+            request=request.number,
+            position=extent.tokens.start,
+            start=tokens.start,
+            stop=tokens.stop,
+            format_number=chunk_format.number,
+            layers=(band.start, band.stop) if band else None,
+            early=declinable,
         )
         self._send(peer.number, pull)
-        return True
+        return grant

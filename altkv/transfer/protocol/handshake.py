@@ -1,11 +1,12 @@
 """Agree on what passes between two ranks, and in which form. Both ends compute the same answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from altkv.cache.scales import Scales, conversion_between, select_scales
+from altkv.core.checksum import seed_of
 from altkv.core.chunks import ChunkFormat, chunk_formats
 from altkv.core.groups import fills_every_stage
 from altkv.core.identity import Identity, first_difference
@@ -16,6 +17,8 @@ from altkv.errors import AltKVError
 from altkv.transfer.protocol.messages import ROTATION, broken
 from altkv.transfer.protocol.ranks import SCALE_DTYPE, RankInfo
 
+REMEMBERED_BANDS = 256  # of each format. One that is remembered keeps its kernels' arguments too
+
 
 @dataclass(frozen=True, eq=False)
 class NegotiatedFormat(ChunkFormat):
@@ -24,10 +27,48 @@ class NegotiatedFormat(ChunkFormat):
     Attributes:
         conversion: Made by the sender if the format is `narrowed`, and otherwise by the receiver.
             A format with scales is never narrowed, so a sender does not use its own scales.
+        band_of: For a band, its layers among those of the format that it was cut from.
     """
 
     conversion: Conversion | None
     checksum: bool
+    band_of: range | None = None
+    _bands: dict[range, "NegotiatedFormat"] = field(default_factory=dict, init=False, repr=False)
+
+    def seed(self, ticket: str) -> int:
+        """Return the checksum's seed for a request's chunks in this format."""
+        return seed_of(ticket, self.number, self.band_of.start if self.band_of else 0)
+
+    def band(self, layers: range) -> "NegotiatedFormat":
+        """Return the format of chunks that hold only this run of the layers."""
+        if len(layers) == len(self.overlap.shard.layers):
+            return self
+        if layers not in self._bands:
+            if len(self._bands) == REMEMBERED_BANDS:
+                del self._bands[next(iter(self._bands))]
+            self._bands[layers] = self._cut(layers)
+        return self._bands[layers]
+
+    def _cut(self, layers: range) -> "NegotiatedFormat":
+        whole = self.overlap.shard
+        shard = Shard(whole.layers[layers.start : layers.stop], whole.heads)
+        token_bytes = self.overlap.match.wire_spec.token_bytes(shard)
+        conversion = self.conversion
+        if conversion:
+            shape = (-1, len(whole.layers), len(whole.heads))
+            source, target = (
+                tuple(select_scales(np.reshape(scales, shape), whole, shard).ravel().tolist())
+                for scales in conversion.scales
+            )
+            conversion = conversion._replace(source_scales=source, target_scales=target)
+        return replace(
+            self,
+            overlap=replace(self.overlap, shard=shard),
+            token_bytes=token_bytes,
+            chunk_tokens=self.chunk_tokens * self.token_bytes // token_bytes,
+            conversion=conversion,
+            band_of=layers,
+        )
 
 
 def negotiate(sender: RankInfo, receiver: RankInfo) -> tuple[NegotiatedFormat, ...]:
@@ -102,14 +143,14 @@ def _check_models(sender: Identity, receiver: Identity) -> None:
     difference = first_difference(sender, receiver)
     if difference is None:
         return
-    field, sent, expected = difference
-    if field in (None, "model"):
+    name, sent, expected = difference
+    if name in (None, "model"):
         raise AltKVError(
             f"the sender serves model {sent!r} and the receiver {expected!r}: serve "
             "the same model, or if these are the same weights, give both the same `model` setting"
         )
     raise AltKVError(
-        f"{field} is {sent!r} on the sender and {expected!r} on the receiver, so they would "
+        f"{name} is {sent!r} on the sender and {expected!r} on the receiver, so they would "
         "compute different caches: give both the same"
     )
 

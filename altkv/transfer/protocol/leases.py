@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,13 +18,22 @@ REMEMBERED_ENDINGS = 4096  # of the latest tickets, a sender can also say how ea
 
 
 class Offer(NamedTuple):
-    """A request that a sender rank holds for a receiver."""
+    """A request that a sender rank holds for a receiver.
+
+    Attributes:
+        scales: As in `RankInfo`, when the offer was made.
+        future: Ends when the blocks may be reused.
+        must_take_all: Whether some layer is right only after the last of the tokens.
+        published: By layer, the tokens that are final. It is None once all of them are.
+    """
 
     tables: Tables
     num_tokens: int
     digest: Identity
-    scales: tuple[bytes, ...]  # as in `RankInfo`, when the offer was made
-    future: Future[None]  # ends when the blocks may be reused
+    scales: tuple[bytes, ...]
+    future: Future[None]
+    must_take_all: bool = False
+    published: Mapping[str, int] | None = None
 
 
 @dataclass(eq=False)
@@ -77,7 +86,7 @@ class Leases:
     """Every ticket that a sender knows. Only the transfer thread uses it.
 
     Args:
-        seconds: How long a lease lasts with no word from a receiver.
+        seconds: How long a lease lasts with no word from a receiver, once all of it is published.
         on_failure: Called when a lease ends early, to tell and close its readers.
     """
 
@@ -119,12 +128,22 @@ class Leases:
             return None
         self._unoffered -= 1
         lease.offer = offer
-        self._deadlines.start(lease, now)
+        self._deadlines.stop(lease)
+        self.renew(ticket, now)
+        return lease
+
+    def publish(self, ticket: str, offer: Offer, now: float) -> Lease | None:
+        """Replace an offer with a later state of itself, and return its lease if that stands."""
+        lease = self._leases.get(ticket)
+        if not (lease and lease.offer and lease.offer.future is offer.future):
+            return None
+        lease.offer = offer
+        self.renew(ticket, now)
         return lease
 
     def renew(self, ticket: str, now: float) -> None:
         lease = self._leases.get(ticket)
-        if lease and lease.offer:
+        if lease and lease.offer and lease.offer.published is None:
             self._deadlines.start(lease, now)
 
     def abort(self, ticket: str) -> None:

@@ -7,8 +7,9 @@ Answer, Hello          ->
                        <-     Welcome or Refused
 Open                   ->
                        <-     Ready or Failed             once for each request
+                       <-     Published                   as a stream's watermarks rise
 Pull                   ->
-                       <-     Pushed or Failed            once for each chunk
+                       <-     Pushed, Declined or Failed  once for each chunk
 Close                  ->
 Release                ->                                 once for each ticket
 Renew                  ->
@@ -16,7 +17,8 @@ Renew                  ->
 
 `Open` and `Pull` are questions, and their numbers only ever rise. A `Pull` gets one answer. So does
 an `Open`, but a `Failed` follows its `Ready` if the lease ends. A `Pull` may follow its `Open` at
-once, and is not answered before that.
+once. Unless the whole request can be served then, that `Pull` is declined, or for an older receiver
+left to wait.
 
 These structs are the wire format: class names are its tags, and field names its keys. None of them
 is a public class, so that the API can change while they do not. A peer drops a field that it does
@@ -38,13 +40,17 @@ IDENTITY = "identity"  # `facts` in Hello, Welcome and Open
 ROTATION = "rotation"  # every replica of a head can be asked for it
 SCALES = "scales"  # `scales` in Ready
 GPU_EXPORT = "gpu-export"  # `export` in StagingInfo
-FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT})
+STREAM = "stream"  # `watermarks` in Ready, Published, `layers` and `early` in Pull, Declined
+FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM})
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
 Reason: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 FactText: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_FACT_LENGTH)]
 Facts: TypeAlias = Annotated[dict[FactText, FactText], msgspec.Meta(max_length=MAX_FACTS)]
+
+# For each chunk format, for each of its layers. None means that all of the request is final.
+Watermarks: TypeAlias = list[list[Count]] | None
 
 
 class SpecRecord(msgspec.Struct, frozen=True):
@@ -169,9 +175,17 @@ class Ready(_Message, frozen=True, omit_defaults=True):
     number: Count
     num_tokens: Count  # in the whole offer
     scales: tuple[bytes, ...] = ()  # the offer's, if they are not those of the `Welcome`
+    watermarks: Watermarks = None
 
 
-class Pull(_Message, frozen=True):
+class Published(_Message, frozen=True):
+    """More of a request is final. A receiver pulls only below the watermarks."""
+
+    number: Count
+    watermarks: Watermarks
+
+
+class Pull(_Message, frozen=True, omit_defaults=True):
     """Grant an extent of staging for one chunk. It begins `position` tokens into the staging.
 
     `start` and `stop` count only the tokens that go in its format, which under DCP are not all.
@@ -183,6 +197,14 @@ class Pull(_Message, frozen=True):
     start: Count
     stop: Count
     format_number: Count = msgspec.field(default=0, name="wire")
+    layers: tuple[Count, Count] | None = None  # a band's start and stop among the format's layers
+    early: bool = False  # whether it was sent before the `Ready` was heard
+
+
+class Declined(_Message, frozen=True):
+    """An early `Pull` came too soon. Its extent will not be written, and the request goes on."""
+
+    number: Count
 
 
 class Pushed(_Message, frozen=True):
@@ -221,9 +243,9 @@ class Busy(_Message, frozen=True):
 
 
 _Greeting: TypeAlias = Knock | Challenge | Answer | Hello | Welcome | Refused
-Message: TypeAlias = (
-    _Greeting | Open | Ready | Pull | Pushed | Failed | Close | Release | Renew | Busy
-)
+_Question: TypeAlias = Open | Pull
+_Reply: TypeAlias = Ready | Published | Pushed | Declined | Failed | Busy
+Message: TypeAlias = _Greeting | _Question | _Reply | Close | Release | Renew
 
 
 def broken(how: str) -> AltKVError:

@@ -9,6 +9,7 @@ from altkv.cache.tables import Place
 from altkv.core.checksum import seed_of
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import StagingAllocator
+from altkv.transfer.protocol.bands import Remainder
 from altkv.transfer.protocol.claims import Claims
 from altkv.transfer.protocol.grants import Grant, Grants
 from altkv.transfer.protocol.handshake import NegotiatedFormat, check_senders, negotiate
@@ -18,14 +19,18 @@ from altkv.transfer.protocol.messages import (
     ROTATION,
     Busy,
     Close,
+    Declined,
     Failed,
     Message,
     Open,
+    Published,
     Pushed,
     Ready,
     Refused,
     StagingInfo,
+    Watermarks,
     Welcome,
+    broken,
     unexpected,
 )
 from altkv.transfer.protocol.peers import HELLO, Peers, RemoteSender
@@ -149,7 +154,14 @@ class ReceiveState:
             case Pushed(number) if number in peer.extents and self._grants.is_due(number):
                 self._pushed(peer, message, now)
             case Ready(number) if number not in peer.extents:
-                self._ready(peer, message)
+                self._ready(peer, message, now)
+            case Published(number) if number not in peer.extents:
+                self._published(peer, message, now)
+            case Declined(number) if number in peer.extents and self._grants.is_declinable(number):
+                grant = self._grants.answered(peer, number)
+                self._grants.take_early(grant.request)
+                self._grants.free(grant, now)
+                self._finish_if_over(grant.request)
             case Failed():
                 self._failed(peer, message, now)
             case Busy(numbers):
@@ -207,10 +219,6 @@ class ReceiveState:
                 continue
             request.sources[peer] = formats
             request.unready.add(peer)
-            spans = ((each, each.overlap.span(tokens)) for each in formats)
-            wanted = deque((each, span) for each, span in spans if span)
-            if wanted:
-                request.unasked[peer] = wanted
             assert peer.info is not None
             facts = dict(digest.facts) if IDENTITY in peer.info.features else {}
             ticket = request.claim.ticket
@@ -218,22 +226,30 @@ class ReceiveState:
                 peer.number, Open(number, ticket, digest.name, tokens.start, tokens.stop, facts)
             )
             peer.unanswered.start(number, now)
-        if len(request.sources) == 1 and request.unasked:
+        if len(request.sources) == 1:
             (source,) = request.sources
             self._grants.pull_early(source, request, now)
         self._finish_if_over(request)
 
-    def _ready(self, peer: RemoteSender, ready: Ready) -> None:
+    def _ready(self, peer: RemoteSender, ready: Ready, now: float) -> None:
         """No chunk is sent until every sender has agreed, so a refusal changes no byte."""
-        peer.unanswered.stop(ready.number)
         request = self._opened.get(ready.number)
         if request is None or peer not in request.unready:
             return
-        if ready.scales:
-            request.rescaled[peer] = self._formats_for(peer, ready.scales)
+        formats = self._formats_for(peer, ready.scales) if ready.scales else peer.formats
+        self._note_watermarks(peer, request, ready.watermarks, now)
+        request.sources[peer] = [formats[each.number] for each in request.sources[peer]]
+        spans = [each.overlap.span(request.tokens) for each in request.sources[peer]]
+        early = self._grants.take_early(request)
+        if early and ready.watermarks is None:  # then it is being served, and not declined
+            early.declinable = False
+            early.chunk_format = formats[early.chunk_format.number]
+            spans[0] = spans[0][len(early.tokens) :]
+        request.unpublished[peer] = list(map(Remainder, request.sources[peer], spans))
         request.unready.remove(peer)
         if request.unready:
             return
+
         reaches_end = ready.num_tokens == request.tokens.stop
         if reaches_end:
             tails = [(number, table.tail) for number, table in request.tables.items()]
@@ -243,10 +259,40 @@ class ReceiveState:
                 self._fail(request, error)
                 return
         request.unfilled = unfilled_places(request, self.info.rank, with_tails=reaches_end)
-        self._grants.enqueue(request)
-        if not request.unasked and not request.granted:
-            self._clear(request)
-            self._finish_if_over(request)
+        for source in request.sources:
+            self._take_what_is_final(source, request)
+        self._finish_if_over(request)
+
+    def _published(self, peer: RemoteSender, published: Published, now: float) -> None:
+        request = self._opened.get(published.number)
+        if request is None or request.watermarks.get(peer) is None:
+            return
+        self._note_watermarks(peer, request, published.watermarks, now)
+        if not request.unready and peer in request.unpublished:
+            self._take_what_is_final(peer, request)
+
+    def _note_watermarks(
+        self, peer: RemoteSender, request: Request, watermarks: Watermarks, now: float
+    ) -> None:
+        """Until all of it is final, the sender must keep saying that the request lives."""
+        assert request.number is not None
+        if watermarks is None:
+            peer.unanswered.stop(request.number)
+        else:
+            layers = [len(each.overlap.shard.layers) for each in peer.formats]
+            if list(map(len, watermarks)) != layers:
+                raise broken("sent watermarks that do not fit its chunk formats")
+            peer.unanswered.start(request.number, now)
+        request.watermarks[peer] = watermarks
+
+    def _take_what_is_final(self, peer: RemoteSender, request: Request) -> None:
+        watermarks = request.watermarks[peer]
+        remainders = request.unpublished[peer]
+        for remainder in remainders:
+            marks = None if watermarks is None else watermarks[remainder.chunk_format.number]
+            self._grants.enqueue(peer, request, remainder.take(marks))
+        if not any(remainders):
+            del request.unpublished[peer]
 
     def _formats_for(
         self, peer: RemoteSender, scales: tuple[bytes, ...]
@@ -263,8 +309,6 @@ class ReceiveState:
         if request.error:
             self._grants.free(grant, now)
             return
-        if peer in request.rescaled:
-            grant.chunk_format = request.rescaled[peer][grant.chunk_format.number]
         grant.checksum = pushed.checksum
         request.unpacking += 1
         self.to_unpack.append(grant)
@@ -281,7 +325,7 @@ class ReceiveState:
             self._fail(request, error.blaming(f"sender {peer.address}"))
 
     def _clear(self, request: Request) -> None:
-        """Not before a chunk has come, so that a request which gets none changes no byte."""
+        """Not before a chunk has come, so that a request which fails sooner changes no byte."""
         if request.unfilled:
             request.unpacking += 1
             self.to_unpack.append(Clearing(request, request.unfilled))
@@ -292,8 +336,7 @@ class ReceiveState:
         assert peer.error is not None
         unwritten = self._grants.abandon(peer)
         for request in list(peer.requests):
-            needs_it = request in unwritten or peer in request.unasked or peer in request.unready
-            if request.number is None or needs_it:
+            if request.number is None or request in unwritten or request.needs_more_from(peer):
                 self._fail(request, peer.error)
 
     def _fail_all(self, error: AltKVError) -> None:
@@ -307,9 +350,10 @@ class ReceiveState:
         self._finish_if_over(request)
 
     def _finish_if_over(self, request: Request) -> None:
-        waiting = request.number is None or request.unready or request.unasked or request.granted
-        if waiting and not request.error:
-            return
+        if not request.error:
+            if request.is_waiting():
+                return
+            self._clear(request)  # if it needed no chunk
         if request in self._requests.get(request.claim.ticket, ()):
             self._close(request)
         # Its future ends only when no kernel can still touch its blocks.
@@ -326,7 +370,7 @@ class ReceiveState:
         del self._requests[ticket][request]
         if not self._requests[ticket]:
             del self._requests[ticket]
-        self._grants.end_early(request)
+        self._grants.take_early(request)
         for peer in request.peers:
             peer.requests.pop(request, None)
         if request.number is not None:

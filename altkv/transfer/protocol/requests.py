@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +15,14 @@ from altkv.cache.tables import Place, Tables
 from altkv.core.identity import Identity
 from altkv.core.spec import Shard
 from altkv.errors import AltKVError
+from altkv.transfer.protocol.bands import Remainder
 from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.messages import Watermarks
 from altkv.transfer.protocol.peers import RemoteSender
+
+if TYPE_CHECKING:
+    from altkv.transfer.protocol.grants import Grant
 
 
 @dataclass(eq=False)
@@ -27,12 +33,13 @@ class Request:
         peers: Every rank of the sending engine.
         number: Its name in messages, once every peer has welcomed this rank.
         sources: The peers that it takes something from, each with the formats that it takes.
-        rescaled: All of a source's formats, if its offer has other scales than its `Welcome`.
         unready: The sources that have not answered the `Open`.
-        unasked: What has not been pulled from each source, as the formats count tokens.
+        watermarks: The latest from each source that has.
+        unpublished: What each of those sources has yet to make final.
+        unasked: What is final at each source and has not been pulled, as the formats count tokens.
         unfilled: What is still to be zeroed.
         reserved: The slots, by section, that it holds in a `WriteGuard`.
-        early_bytes: Staging that was granted before its source was ready.
+        early_grant: The chunk that was pulled along with the `Open`, until the `Ready`.
         granted: How many of its chunks hold staging.
         unpacking: How many kernels are to write its blocks.
     """
@@ -45,16 +52,26 @@ class Request:
     peers: Sequence[RemoteSender] = ()
     number: int | None = None
     sources: dict[RemoteSender, list[NegotiatedFormat]] = field(default_factory=dict)
-    rescaled: dict[RemoteSender, Sequence[NegotiatedFormat]] = field(default_factory=dict)
     unready: set[RemoteSender] = field(default_factory=set)
+    watermarks: dict[RemoteSender, Watermarks] = field(default_factory=dict)
+    unpublished: dict[RemoteSender, list[Remainder]] = field(default_factory=dict)
     unasked: dict[RemoteSender, deque[tuple[NegotiatedFormat, range]]] = field(default_factory=dict)
     unfilled: Sequence[Place] = ()
     reserved: list[tuple[int, HostSlots]] = field(default_factory=list)
-    early_bytes: int = 0
+    early_grant: "Grant | None" = None
     granted: int = 0
     unpacking: int = 0
     nbytes: int = 0
     error: AltKVError | None = None
+
+    def needs_more_from(self, peer: RemoteSender) -> bool:
+        """Return whether the peer has more to give than the chunks that it has been asked for."""
+        return peer in self.unready or peer in self.unpublished or peer in self.unasked
+
+    def is_waiting(self) -> bool:
+        """Return whether any answer or chunk is still to come."""
+        outstanding = self.unready or self.unpublished or self.unasked or self.granted
+        return self.number is None or bool(outstanding)
 
 
 def unfilled_places(request: Request, rank: int, *, with_tails: bool) -> list[Place]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from altkv.cache.indices import HostSlots
-from altkv.core.checksum import MODULUS, seed_of
+from altkv.core.checksum import MODULUS
 from altkv.core.identity import Identity, first_difference
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.bands import watermarks
 from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.leases import Lease, Leases, Offer
@@ -18,23 +19,27 @@ from altkv.transfer.protocol.limits import MAX_CHUNKS, MAX_REQUESTS
 from altkv.transfer.protocol.messages import (
     IDENTITY,
     SCALES,
+    STREAM,
     Busy,
     Close,
+    Declined,
     Failed,
     Message,
     Open,
+    Published,
     Pull,
     Pushed,
     Ready,
     Release,
     Renew,
+    Watermarks,
     broken,
     unexpected,
 )
 from altkv.transfer.protocol.ranks import RankInfo
 
-# How long an `Open` waits for its offer. An engine can hand out a ticket a step before its ranks
-# hear of it.
+# An `Open` waits at least this long for its offer, however short the timeout. An engine can hand
+# out a ticket a step before its ranks hear of it.
 EARLY_SECONDS = 15.0
 # A `Busy` lists all that a peer waits for, so a burst of renewals gets only one.
 BUSY_GAP_SECONDS = 0.02
@@ -45,6 +50,7 @@ class PendingPull:
     """A `Pull` that has not been answered. When staging is short, it goes in several sub-chunks."""
 
     pull: Pull
+    chunk_format: NegotiatedFormat
     remaining: range  # the tokens that no sub-chunk has taken yet
     in_flight: int = 0  # sub-chunks
     checksum: int = 0
@@ -53,13 +59,24 @@ class PendingPull:
 
 @dataclass(eq=False)
 class Reader:
-    """One receiver rank's request."""
+    """One receiver rank's request.
+
+    Attributes:
+        spans: The tokens that it may pull, in each format.
+        watermarks: Those that it was last told of, if `ready`.
+        complete: Whether it has been told that all of `spans` is final.
+        streamed: Whether it was `ready` before it was `complete`.
+        early_pulls: An older receiver's, from before it was ready.
+    """
 
     lease: Lease
     opening: Open
-    spans: Sequence[range]  # that it may pull, in each format
+    spans: Sequence[range]
     ready: bool = False
-    early_pulls: list[PendingPull] = field(default_factory=list)  # from before it was ready
+    watermarks: Watermarks = None
+    complete: bool = False
+    streamed: bool = False
+    early_pulls: list[PendingPull] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -102,6 +119,7 @@ class SendState:
 
     Args:
         send: Queues a message for the peer of that number.
+        timeout: How long an `Open` waits for a ticket that this rank has not heard of.
     """
 
     def __init__(
@@ -109,22 +127,30 @@ class SendState:
         send: Callable[[int, Message], None],
         allocator: StagingAllocator,
         lease_seconds: float,
+        timeout: float,
     ) -> None:
         self.leases = Leases(lease_seconds, self._fail_readers)
         self.peers: dict[int, RemoteReceiver] = {}
         self._send = send
         self._allocator = allocator
         self._waiting: dict[RemoteReceiver, None] = {}  # with a queue, the longest unserved first
-        self._early: Deadlines[tuple[int, int]] = Deadlines(EARLY_SECONDS)  # (peer, request)
+        # By the peer's number and the request's.
+        self._early: Deadlines[tuple[int, int]] = Deadlines(max(EARLY_SECONDS, timeout))
 
     def offer(self, ticket: str, offer: Offer, now: float) -> None:
         """Start a lease, and answer the receivers that have asked for it already."""
         lease = self.leases.offer(ticket, offer, now)
         if lease:
-            for number, request in list(lease.readers):
-                peer = self.peers[number]
-                self._answer(peer, peer.readers[request], offer)
+            for peer, reader in self._readers_of(lease):
+                self._answer(peer, reader, offer)
             self.leases.end_if_released(lease)
+
+    def publish(self, ticket: str, offer: Offer, now: float) -> None:
+        """Take up an offer of which more is final than before, and tell its readers."""
+        lease = self.leases.publish(ticket, offer, now)
+        if lease:
+            for peer, reader in self._readers_of(lease):
+                self._tell_what_is_final(peer, reader, offer)
 
     def add_peer(self, peer: RemoteReceiver) -> None:
         """A peer with no format, because it needs nothing or was refused, can still release."""
@@ -225,34 +251,57 @@ class SendState:
         if reason:
             self._refuse(peer, request, TransferError(reason, cause="ticket"))
             return
-        reader.ready = True
-        scales = () if offer.scales == peer.told_scales else offer.scales
-        self._send(peer.number, Ready(request, offer.num_tokens, scales))
-        self._queue_early_pulls(peer, reader)
+        self._tell_what_is_final(peer, reader, offer)
+
+    def _tell_what_is_final(self, peer: RemoteReceiver, reader: Reader, offer: Offer) -> None:
+        if reader.complete:
+            return
+        marks = _watermarks_for(peer, reader, offer)
+        if marks is not None and STREAM not in peer.info.features:
+            return  # it takes `Ready` to mean that everything is
+        request = reader.opening.number
+        if not reader.ready:
+            scales = () if offer.scales == peer.told_scales else offer.scales
+            self._send(peer.number, Ready(request, offer.num_tokens, scales, marks))
+            reader.ready = True
+            reader.streamed = marks is not None
+            self._queue_early_pulls(peer, reader)
+        elif marks != reader.watermarks:
+            self._send(peer.number, Published(request, marks))
+        reader.watermarks = marks
+        reader.complete = marks is None
+
+    def _readers_of(self, lease: Lease) -> list[tuple[RemoteReceiver, Reader]]:
+        peers = self.peers
+        return [
+            (peers[number], peers[number].readers[request]) for number, request in lease.readers
+        ]
 
     def _renew(self, peer: RemoteReceiver, tickets: Sequence[str], now: float) -> None:
         for ticket in tickets:
             self.leases.renew(ticket, now)
         if now - peer.told_busy_at >= BUSY_GAP_SECONDS:
             peer.told_busy_at = now
-            unready = [request for request, reader in peer.readers.items() if not reader.ready]
-            self._send(peer.number, Busy([*unready, *peer.pulls]))
+            waiting = [request for request, reader in peer.readers.items() if not reader.complete]
+            self._send(peer.number, Busy([*waiting, *peer.pulls]))
 
     def _queue(self, peer: RemoteReceiver, pull: Pull) -> None:
-        if pull.format_number >= len(peer.formats):
-            raise broken(f"asked for chunk format {pull.format_number}, which was not negotiated")
+        chunk_format = _format_of(peer, pull)
         if len(peer.pulls) >= MAX_CHUNKS:
             raise AltKVError(f"the limit is {MAX_CHUNKS} chunks asked for at once", cause="limit")
-        token_bytes = peer.formats[pull.format_number].token_bytes
-        end = (pull.position + pull.stop - pull.start) * token_bytes
+        end = (pull.position + pull.stop - pull.start) * chunk_format.token_bytes
         if pull.start >= pull.stop or end > peer.info.staging_bytes:
             raise broken("asked for a chunk that is empty, or does not lie within its staging")
         reader = peer.readers.get(pull.request)
+        if reader and pull.early and (reader.streamed or not reader.ready):
+            self._send(peer.number, Declined(pull.number))
+            return
+        if reader and not reader.ready and STREAM in peer.info.features:
+            raise unexpected(pull)
         if reader:
-            span = reader.spans[pull.format_number]
-            if pull.start not in span or pull.stop > span.stop:
-                raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
-        pending = peer.pulls[pull.number] = PendingPull(pull, range(pull.start, pull.stop))
+            _check_within(reader, pull, chunk_format)
+        pending = PendingPull(pull, chunk_format, range(pull.start, pull.stop))
+        peer.pulls[pull.number] = pending
         if reader and not reader.ready:
             reader.early_pulls.append(pending)
         else:
@@ -275,7 +324,7 @@ class SendState:
             return None
         pending = peer.queue[0]
         pull = pending.pull
-        chunk_format = peer.formats[pull.format_number]
+        chunk_format = pending.chunk_format
         extent = self._allocator.take(
             peer.number,
             len(pending.remaining),
@@ -303,7 +352,7 @@ class SendState:
             lease=lease,
             tokens=tokens,
             slots=lease.offer.tables[overlap.match.source].slots(overlap.stripes, tokens),
-            seed=seed_of(lease.ticket, chunk_format.number),
+            seed=chunk_format.seed(lease.ticket),
             extent=extent,
             offset=(pull.position + tokens.start - pull.start) * chunk_format.token_bytes,
         )
@@ -349,9 +398,7 @@ def _objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
         )
     if not opening.start <= opening.stop <= offer.num_tokens:
         return f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"
-    if opening.stop < offer.num_tokens and any(
-        table.section.retention.must_end_at_offer for table in offer.tables.values()
-    ):
+    if opening.stop < offer.num_tokens and offer.must_take_all:
         return (
             f"{opening.stop} tokens are wanted, but recurrent state and sliding windows are as "
             f"they were after {offer.num_tokens}: receive up to the last token offered"
@@ -362,3 +409,35 @@ def _objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
             "that: send the request again, or upgrade the receiver"
         )
     return None
+
+
+def _watermarks_for(peer: RemoteReceiver, reader: Reader, offer: Offer) -> Watermarks:
+    if offer.published is None:
+        return None
+    marks = [watermarks(each, offer.published, offer.num_tokens) for each in peer.formats]
+    for span, of_layers in zip(reader.spans, marks, strict=True):
+        if span and min(of_layers) < span.stop:
+            return marks
+    return None
+
+
+def _format_of(peer: RemoteReceiver, pull: Pull) -> NegotiatedFormat:
+    if pull.format_number >= len(peer.formats):
+        raise broken(f"asked for chunk format {pull.format_number}, which was not negotiated")
+    chunk_format = peer.formats[pull.format_number]
+    if pull.layers is None:
+        return chunk_format
+    start, stop = pull.layers
+    if not start < stop <= len(chunk_format.overlap.shard.layers):
+        raise broken(f"asked for layers {start} to {stop}, which its chunk format does not have")
+    return chunk_format.band(range(start, stop))
+
+
+def _check_within(reader: Reader, pull: Pull, chunk_format: NegotiatedFormat) -> None:
+    span = reader.spans[pull.format_number]
+    if pull.start not in span or pull.stop > span.stop:
+        raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
+    if reader.watermarks is not None:
+        marks = reader.watermarks[pull.format_number]
+        if any(marks[layer] < pull.stop for layer in chunk_format.band_of or range(len(marks))):
+            raise broken(f"asked for tokens {pull.start} to {pull.stop} before they were published")
