@@ -19,8 +19,7 @@ from msgspec.structs import replace
 import altkv
 import faulty_kernels
 from altkv.backends import numpy_copy, reference
-from altkv.bridge import pages
-from altkv.cache import mixed, tables
+from altkv.cache import base, state, tables
 from altkv.check import worker
 from altkv.check.cases import FLOATS, FP8, INLINE_BYTES, Case
 from altkv.check.causes import needed_feature
@@ -31,9 +30,9 @@ from altkv.check.shrink import shrink
 from altkv.check.signatures import SIGNATURES, Signature, written_layer
 from altkv.check.subjects import KernelSubject
 from altkv.check.trial import Target, Trials
-from altkv.core import plan
 from altkv.core.formats import FORMATS
 from altkv.core.layout import PACKED, VLLM_LAYOUTS, Slots
+from altkv.core.retention import SlidingWindow
 from altkv.core.spec import Shard
 
 TESTS = Path(__file__).parents[1]
@@ -222,6 +221,12 @@ def with_spec(**fields):
     )
 
 
+def with_runs_adjacent(region):
+    """As if nothing lay between the runs of a split channel axis."""
+    channel = dataclasses.replace(region.strides.channel, run_stride=region.strides.channel.run)
+    return region._replace(strides=dataclasses.replace(region.strides, channel=channel))
+
+
 @pytest.mark.parametrize(
     ("feature", "owner", "name", "spoil"),
     [
@@ -231,7 +236,7 @@ def with_spec(**fields):
             "convert",
             lambda real: lambda v, s, d: real(v, s.flip(0), d),
         ),
-        ("a window", plan, "live_tokens", with_spec(window=None)),
+        ("a window", SlidingWindow, "live", lambda real: lambda *given: real(*given)[1:]),
         ("DCP", tables, "local_positions", with_spec(interleave=5)),
         (
             "pipeline stages",
@@ -252,14 +257,14 @@ def with_spec(**fields):
         ),
         (
             "a packed layout",
-            pages,
-            "_halves",
-            lambda real: lambda axis: real(dataclasses.replace(axis, run_stride=axis.run)),
+            reference,
+            "page_view",
+            lambda real: lambda region, layer: real(with_runs_adjacent(region), layer),
         ),
-        ("recurrent state", mixed, "_conv_rows", lambda real: lambda *given: real(*given).flip(1)),
+        ("recurrent state", state, "_conv_rows", lambda real: lambda *given: real(*given).flip(1)),
         (
             "several groups",
-            mixed,
+            base,
             "read_table",
             lambda real: (
                 lambda name, blocks, *rest, **named: real(
