@@ -91,8 +91,9 @@ def _describe(copy: torch.Tensor, original: Region[torch.Tensor]) -> Region[torc
     return Region((copy,) * len(copy), tuple(range(0, len(copy) * layer, layer)), strides)
 
 
-def page_index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def page_index(region: Region[torch.Tensor], slots: torch.Tensor) -> tuple[torch.Tensor | int, ...]:
     """Return the block, token run and token of each slot, to index a `page_view` with."""
     token = region.strides.token
-    run = token.run or token.size
-    return slots // token.size, slots % token.size // run, slots % run
+    if not token.run:
+        return slots // token.size, 0, slots % token.size
+    return slots // token.size, slots % token.size // token.run, slots % token.run

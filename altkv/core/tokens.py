@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-from altkv.core.groups import Section
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 
@@ -96,8 +95,3 @@ def local_range(spec: CacheSpec, rank: int, tokens: range) -> range:
         return rounds * interleave + into_turn
 
     return range(held_before(tokens.start), held_before(tokens.stop))
-
-
-def live_tokens(section: Section, tokens: range) -> range:
-    """Of a request's `tokens`, those that a section still needs once it has the last of them."""
-    return section.retention.live(tokens)

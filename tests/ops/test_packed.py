@@ -115,8 +115,8 @@ def test_an_engines_own_tensors(layout, pages):
     padded = torch.nn.functional.pad(memory, (0, 48))[..., :-48]
     layers = [tuple(map(torch.unflatten, layer, (1, 1), pages)) for layer in padded]
     cache = altkv.PagedCache.adopt(spec, layers)
-    for found, part in zip(altkv.read(cache, 1, range(48)), pool.slots, strict=True):
-        assert torch.equal(oracle.bits(found), part[1])
+    for stored, part in zip(altkv.read(cache, 1, range(48)), pool.slots, strict=True):
+        assert torch.equal(oracle.bits(stored), part[1])
 
     for tensors, axes, match in [
         (layers, "BHND", "and no axes"),
