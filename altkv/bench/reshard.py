@@ -74,7 +74,7 @@ class _CacheAndBlocks(NamedTuple):
     cache: PagedCache
     blocks: list[int]
 
-    def page_indices(self, part: int, tokens: int) -> tuple[torch.Tensor, ...]:
+    def page_indices(self, part: int, tokens: int) -> tuple[torch.Tensor | int, ...]:
         """Return each token's index into that part's `page_view`."""
         slots = Slots(np.array(self.blocks), self.cache.spec.block_size, range(tokens))
         return page_index(self.cache.regions[part], expand(slots, self.cache.device))
