@@ -4,14 +4,14 @@ import itertools
 import random
 
 from altkv.core.layout import VLLM_LAYOUTS, Layout, Shape, footprint
-from altkv.core.layout.footprint import Dimension, Footprint, any_share_bytes, shares_bytes
+from altkv.core.layout.footprint import ByteAxis, Footprint, any_share_bytes, shares_bytes
 
 
 def draw_footprint(draw):
     def dimension():
-        return Dimension(draw.randint(1, 3), draw.choice([0, 2, 3, 4, 8, 12, 16, 24, 50]))
+        return ByteAxis(draw.randint(1, 3), draw.choice([0, 2, 3, 4, 8, 12, 16, 24, 50]))
 
-    page = (dimension(), Dimension(draw.choice([1, 2]), 1))
+    page = (dimension(), ByteAxis(draw.choice([1, 2]), 1))
     return Footprint(draw.randrange(60), dimension(), dimension(), page)
 
 
@@ -45,7 +45,7 @@ def test_a_large_cache_is_told_apart_in_few_steps(monkeypatch):
 
 
 def test_a_search_that_runs_out_of_steps_reports_an_overlap(monkeypatch):
-    even = Footprint(0, Dimension(9, 6), Dimension(9, 4), (Dimension(1, 1),))
+    even = Footprint(0, ByteAxis(9, 6), ByteAxis(9, 4), (ByteAxis(1, 1),))
     odd = even._replace(start=1)
     assert not shares_bytes(even, odd)
     monkeypatch.setattr(footprint, "MAX_SEARCH_STEPS", 1)

@@ -11,7 +11,7 @@ from altkv.core.validate import cdiv
 MAX_SEARCH_STEPS = 100_000
 
 
-class Dimension(NamedTuple):
+class ByteAxis(NamedTuple):
     size: int
     stride: int  # in bytes
 
@@ -27,12 +27,12 @@ class Footprint(NamedTuple):
     """
 
     start: int
-    layers: Dimension
-    blocks: Dimension
-    page: tuple[Dimension, ...]
+    layers: ByteAxis
+    blocks: ByteAxis
+    page: tuple[ByteAxis, ...]
 
     @property
-    def dimensions(self) -> tuple[Dimension, ...]:
+    def dimensions(self) -> tuple[ByteAxis, ...]:
         return self.layers, self.blocks, *self.page
 
     @property
@@ -43,8 +43,8 @@ class Footprint(NamedTuple):
     def split_first(self, field: str) -> tuple["Footprint", "Footprint"]:
         """Return the first of its `"layers"` or `"blocks"`, and the rest, which may be none."""
         size, stride = getattr(self, field)
-        first = self._replace(**{field: Dimension(1, stride)})  # type: ignore[arg-type]
-        rest = self._replace(**{field: Dimension(size - 1, stride)})  # type: ignore[arg-type]
+        first = self._replace(**{field: ByteAxis(1, stride)})  # type: ignore[arg-type]
+        rest = self._replace(**{field: ByteAxis(size - 1, stride)})  # type: ignore[arg-type]
         return first, rest._replace(start=self.start + stride)
 
 
@@ -65,10 +65,10 @@ def footprints(
         *strides.head.dimensions,
         *strides.channel.dimensions,
     ]
-    page = [Dimension(size, stride * itemsize) for size, stride in in_elements if size > 1]
-    blocks = Dimension(num_blocks, kernel_blocks * strides.block * itemsize)
+    page = [ByteAxis(size, stride * itemsize) for size, stride in in_elements if size > 1]
+    blocks = ByteAxis(num_blocks, kernel_blocks * strides.block * itemsize)
     return [
-        Footprint(start, layers, blocks, (*page, Dimension(itemsize, 1)))
+        Footprint(start, layers, blocks, (*page, ByteAxis(itemsize, 1)))
         for start, layers in _even_runs(sorted(starts))
     ]
 
@@ -120,7 +120,7 @@ def pairs_in_reach(parts: Sequence[Footprint]) -> Iterator[tuple[int, int]]:
         unfinished.append((index, parts[index].stop))
 
 
-def _even_runs(addresses: Sequence[int]) -> Iterator[tuple[int, Dimension]]:
+def _even_runs(addresses: Sequence[int]) -> Iterator[tuple[int, ByteAxis]]:
     """Cut sorted addresses into evenly spaced runs, and yield where each starts and its shape."""
     first = 0
     while first < len(addresses):
@@ -128,5 +128,5 @@ def _even_runs(addresses: Sequence[int]) -> Iterator[tuple[int, Dimension]]:
         spacing = addresses[stop - 1] - addresses[first]
         while stop < len(addresses) and addresses[stop] - addresses[stop - 1] == spacing:
             stop += 1
-        yield addresses[first], Dimension(stop - first, spacing)
+        yield addresses[first], ByteAxis(stop - first, spacing)
         first = stop
