@@ -17,9 +17,6 @@ from altkv.core.validate import (
 )
 from altkv.errors import AltKVError
 
-ITEMSIZES = {name: row.itemsize for name, row in FORMATS.items() if not row.opaque}
-INLINE_BYTES = {name: row.row_elements(576) - 576 for name, row in FORMATS.items() if row.opaque}
-
 # Far above any real model. They bound the work that a spec from a peer can cause.
 MAX_RANKS = 1024
 LIMITS = {
