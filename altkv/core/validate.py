@@ -6,7 +6,7 @@ A `name` is the caller's word for the value. Whatever refuses raises `AltKVError
 import difflib
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from altkv.errors import AltKVError
@@ -51,7 +51,7 @@ def plain_text(name: str, value: object) -> str:
         raise AltKVError(f"{name} must be a string of valid Unicode, not {value!r:.80}") from None
 
 
-def as_tuple(name: str, values: Sequence[Item]) -> tuple[Item, ...]:
+def as_tuple(name: str, values: Iterable[Item]) -> tuple[Item, ...]:
     """Return `values` as a tuple, or refuse what is not a collection. A string is not one."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise AltKVError(f"{name} must be a list, not {values!r:.80}")

@@ -103,7 +103,7 @@ class Layout:
         shapes = []
         for order, width in zip(self.orders, room.widths, strict=False):
             sizes = {"H": room.heads, "N": room.block_size, "D": width}
-            *outer_axes, inner_axis = order.partition("B")[2]
+            *outer_axes, inner_axis = list(order.partition("B")[2])
             inner_size = sizes[inner_axis]
             if inner_axis in outer_axes:  # it is split, and its outer half counts the runs
                 sizes[inner_axis] //= run
