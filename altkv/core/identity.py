@@ -40,7 +40,8 @@ class Identity:
     facts: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_type("facts", self.facts, Mapping, "a dict of strings")
+        if not isinstance(self.facts, dict):  # which is much quicker to tell
+            check_type("facts", self.facts, Mapping, "a dict of strings")
         if len(self.facts) > MAX_FACTS:
             raise AltKVError(f"there are {len(self.facts)} facts, and the limit is {MAX_FACTS}")
         facts = {

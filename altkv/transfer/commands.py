@@ -115,6 +115,10 @@ class RequestFuture(Future[Result]):
         else:
             super().add_done_callback(guarded)
 
+    def when_done(self, callback: Callable[[Future[Result]], object]) -> None:
+        """Add one of altkv's own callbacks, which need no guard."""
+        super().add_done_callback(callback)
+
     def result(self, timeout: float | None = None) -> Result:
         self._check_process()
         return super().result(timeout)

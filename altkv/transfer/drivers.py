@@ -182,6 +182,7 @@ class SendDriver:
             self.bytes_moved += sub_chunk.extent.nbytes
         self._in_flight.remove(sub_chunk)
         self.state.ended(sub_chunk)
+        self._links.flush()
 
     def _dismiss(self, peer: int, error: AltKVError | None = None) -> None:
         if peer in self._leaving:
@@ -236,7 +237,6 @@ class ReceiveDriver:
                     self._path.warm(sender.formats)
 
     def advance(self) -> Activity:
-        self._path.progress()
         worked = bool(self.state.to_unpack)
         if worked:
             item = self.state.to_unpack.popleft()
@@ -250,6 +250,7 @@ class ReceiveDriver:
             if isinstance(item, Grant):
                 self.bytes_moved += item.extent.nbytes
             self.state.unpacked(item, kernel.checksum(), self._clock())
+        self._path.progress()
         if worked:
             return Activity.WORKED
         return Activity.WAITING if self._unpacking or self._expects_write() else Activity.IDLE

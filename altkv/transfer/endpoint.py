@@ -13,7 +13,7 @@ from altkv.cache.tables import Blocks, Tables
 from altkv.core.identity import Identity, as_identity
 from altkv.core.validate import cdiv, check_tokens, check_type
 from altkv.errors import AltKVError
-from altkv.transfer.commands import Command
+from altkv.transfer.commands import Command, RequestFuture
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.sockets import Network
 from altkv.transfer.data.memory import StagingMemory
@@ -26,6 +26,7 @@ from altkv.transfer.protocol.messages import check_name
 from altkv.transfer.protocol.ranks import SCALE_DTYPE, RankInfo
 
 TIMEOUT_SECONDS = 30.0
+_NO_DIGEST = Identity("")
 
 Served = TypeVar("Served", bound=Cache[Any])
 
@@ -147,7 +148,7 @@ class Endpoint:
         self,
         ticket: str | None,
         action: Callable[[float], None],
-        future: Future[Any] | None = None,
+        future: RequestFuture[Any] | None = None,
         *,
         fenced: bool = False,
     ) -> None:
@@ -180,7 +181,8 @@ def check_digest(digest: str | Identity) -> Identity:
     if isinstance(digest, Identity):
         check_name("digest", digest.name)
         return digest
-    return Identity(check_name("digest", digest))
+    name = check_name("digest", digest)
+    return Identity(name) if name else _NO_DIGEST
 
 
 def check_seconds(name: str, value: float) -> float:

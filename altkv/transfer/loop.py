@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.commands import Command, CommandQueue
+from altkv.transfer.commands import Command, CommandQueue, RequestFuture
 from altkv.transfer.control.sockets import Network
 from altkv.transfer.data.path import CLOSE_SECONDS
 from altkv.transfer.data.staging import Staging
@@ -79,7 +79,7 @@ class TransferLoop:
             reason = f"{MAX_REQUESTS} requests are waiting, which is the limit: let some end first"
             raise AltKVError(reason, cause="limit")
 
-    def submit(self, command: Command, future: Future[Any] | None = None) -> None:
+    def submit(self, command: Command, future: RequestFuture[Any] | None = None) -> None:
         """Queue a command. If the thread stops before it has ended `future`, that fails.
 
         Raises:
@@ -90,7 +90,7 @@ class TransferLoop:
             if future:
                 self.check_room(len(self._futures))
                 self._futures.add(future)
-                future.add_done_callback(self._futures.discard)
+                future.when_done(self._futures.discard)
             self._commands.put(command)
         self._network.wake()
 
@@ -141,6 +141,7 @@ class TransferLoop:
             self._listen(driver, self._pace.rest(moving=moving, fenced=bool(self._commands)))
             now = self.clock.read()
             if self._commands.run_due(now):
+                self._network.flush()
                 self._pace.note_activity()
             if now >= next_tick:
                 self._network.tick(now)

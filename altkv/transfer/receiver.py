@@ -117,9 +117,9 @@ class Receiver(Endpoint):
         identity = check_digest(digest)
         check_type("after_queued_work", after_queued_work, bool, "True or False")
         tables = self._prepare(blocks, tokens, written=True)
-        future: Future[int] = RequestFuture()
+        future: RequestFuture[int] = RequestFuture()
         request = Request(claim, identity, tokens, tables, future)
-        future.add_done_callback(partial(self._log.note, request, time.monotonic()))
+        future.when_done(partial(self._log.note, request, time.monotonic()))
         guard = self._state.guard
         try:
             guard.reserve(request, [(number, table.held) for number, table in tables.items()])
@@ -204,12 +204,13 @@ class _FirstTransferLog:
         self._rounded: set[tuple[str, str]] = set()
 
     def note(self, request: Request, started: float, future: Future[int]) -> None:
-        if request.error or not request.nbytes or future.exception():
+        unlogged = [peer for peer in request.sources if not peer.logged]
+        if not unlogged or not request.nbytes or future.exception():
             return
         seconds = time.monotonic() - started
-        for peer, formats in request.sources.items():
-            if peer.logged or peer.info is None:
-                continue
+        for peer in unlogged:
+            assert peer.info is not None
+            formats = request.sources[peer]
             peer.logged = True
             logger.info(
                 "altkv rank %d, first transfer from %s: %s. It took %.1f ms (%.3g GB/s), "

@@ -155,17 +155,18 @@ class Sender(Endpoint):
         digest: Identity,
         published: Mapping[str, int] | None,
     ) -> Offer:
+        lease: RequestFuture[None] = RequestFuture()
         offer = Offer(
             tables=tables,
             num_tokens=num_tokens,
             digest=digest,
             scales=self._info.scales,
-            future=RequestFuture(),
+            future=lease,
             must_take_all=self._must_take_all,
             published=published,
         )
         start = partial(self._driver.state.offer, ticket, offer)
-        self._submit(ticket, start, offer.future, fenced=bool(tables))
+        self._submit(ticket, start, lease, fenced=bool(tables))
         return offer
 
     def _publish(

@@ -1,5 +1,6 @@
 """`write` and `read`, on every backend."""
 
+import gc
 import random
 
 import pytest
@@ -206,7 +207,8 @@ def test_write_replays_from_a_cuda_graph(backend, dtype):
     rows = torch.zeros(2, 3, 4, 8, dtype=torch.bfloat16, device="cuda")
     slots = torch.full((3,), -1, device="cuda")
     altkv.write(cache, 1, *rows, slots, backend=backend)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    gc.collect()  # freeing what earlier tests left could spoil the capture, as could their threads
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         altkv.write(cache, 1, *rows, slots, backend=backend)
 
     rows.copy_(torch.randn(rows.shape, generator=torch.Generator().manual_seed(0)))

@@ -127,7 +127,8 @@ class Gpu:
 class Write:
     peer: int
     target: "Agent"
-    values: dict  # by offset in the receiver's staging
+    start: object
+    values: dict = None  # by offset in the receiver's staging
     state: str = "under way"
     direct_until: float = -1  # a copy between GPUs needs no agent, but ends soon after its process
 
@@ -156,12 +157,15 @@ class Agent:
     def forget(self, peer):
         self.targets.pop(peer, None)
 
-    def write(self, extent, peer, offset):
-        assert self.open
-        places = [place for place in self.gpu.memory if extent.start <= place < extent.stop]
-        values = {offset + place - extent.start: self.gpu.memory.pop(place) for place in places}
-        self.world.writes.append(Write(peer, self.targets[peer], values))
-        return self.world.writes[-1]
+    def prepare(self, extent, peer, offset):
+        def start():
+            assert self.open
+            places = [place for place in self.gpu.memory if extent.start <= place < extent.stop]
+            write.values = {offset + p - extent.start: self.gpu.memory.pop(p) for p in places}
+            self.world.writes.append(write)
+
+        write = Write(peer, self.targets[peer], start)
+        return write
 
     def progress(self):
         assert self.open

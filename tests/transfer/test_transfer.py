@@ -1,5 +1,6 @@
 """Senders and receivers over real NIXL. Each rank has its own agent and thread."""
 
+import itertools
 import socket
 
 import numpy as np
@@ -84,6 +85,18 @@ def test_two_receives_may_not_write_the_same_slots(pair):
     both.offer("first")
     first.result(WAIT)
     both.assert_holds(expected)
+    both.move()
+
+
+def test_slots_are_free_again_in_whatever_order_receives_end(pair):
+    both, spans = pair(), [range(0, 6), range(6, 9), range(9, 21)]
+    for order in itertools.permutations(range(3)):
+        waiting = {n: both.receive(f"{order} {n}", spans[n])[0] for n in range(3)}
+        for n in order:
+            with pytest.raises(altkv.AltKVError, match="another receive"):
+                both.receive("second", spans[n])
+            both.receivers[0].abort(f"{order} {n}")
+            assert waiting[n].exception(WAIT).cause == "aborted"
     both.move()
 
 

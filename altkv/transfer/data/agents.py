@@ -10,6 +10,9 @@ from altkv.transfer.protocol.messages import StagingInfo
 class Write(Protocol):
     """One extent on its way to a receiver's staging."""
 
+    def start(self) -> None:
+        """Begin to read the extent. Raises `TransferError` if that fails."""
+
     def landed(self) -> bool:
         """Return whether the bytes are there. Raises `TransferError` if it has failed."""
 
@@ -29,8 +32,8 @@ class Agent(Protocol):
     def forget(self, peer: int) -> None:
         """Undo `connect`, if it was done. This cancels no write."""
 
-    def write(self, extent: Extent, peer: int, offset: int) -> Write:
-        """Start to write to `offset` in a peer's staging. Raises `TransferError` if it cannot."""
+    def prepare(self, extent: Extent, peer: int, offset: int) -> Write:
+        """Return a write to `offset` in a peer's staging. Raises `TransferError` if it cannot."""
 
     def progress(self) -> None:
         """Let the transport run. Over TCP, a peer's write stalls unless this side calls it."""

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import nixl
@@ -22,13 +21,9 @@ if "NIXL_LOG_LEVEL" not in os.environ:
 _ERRORS = (RuntimeError, *(getattr(nixl, name) for name in dir(nixl) if name.endswith("Error")))
 
 
-@contextlib.contextmanager
-def _reporting(what: str, cause: Cause) -> Iterator[None]:
-    try:
-        yield
-    except _ERRORS as error:
-        kind = AltKVError if cause == "refused" else TransferError
-        raise kind(f"NIXL could not {what}: {error}", cause=cause) from None
+def _failure(what: str, error: object, cause: Cause = "disconnected") -> AltKVError:
+    kind = AltKVError if cause == "refused" else TransferError
+    return kind(f"NIXL could not {what}: {error}", cause=cause)
 
 
 class _RemoteAgent(NamedTuple):
@@ -44,11 +39,19 @@ class NixlWrite:
         self._agent = agent
         self._handle = handle
 
+    def start(self) -> None:
+        try:
+            self._agent.transfer(self._handle)
+        except _ERRORS as error:
+            raise _failure("start a write", error) from None
+
     def landed(self) -> bool:
-        with _reporting("finish a write", "disconnected"):
+        try:
             state = self._agent.check_xfer_state(self._handle)
-            if state == "ERR":
-                raise RuntimeError("the transfer is in an error state")
+        except _ERRORS as error:
+            raise _failure("finish a write", error) from None
+        if state == "ERR":
+            raise _failure("finish a write", "the transfer is in an error state")
         return bool(state == "DONE")
 
     def release(self) -> None:
@@ -74,10 +77,13 @@ class NixlAgent:
         self._export = cuda_ipc.export(memory)
         self._remotes: dict[int, _RemoteAgent] = {}
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
-        with _reporting("start its UCX backend (check the UCX_* variables)", "refused"):
+        try:
             self._nixl = nixl.nixl_agent(f"altkv-{uuid.uuid4().hex}", config)
             self._nixl.create_backend("UCX", _ucx_parameters(loopback_only))
             self._registration = self._nixl.register_memory(memory)
+        except _ERRORS as error:
+            what = "start its UCX backend (check the UCX_* variables)"
+            raise _failure(what, error, "refused") from None
 
     def describe(self) -> StagingInfo:
         return StagingInfo(self._nixl.get_agent_metadata(), self._address, self._gpu, self._export)
@@ -88,13 +94,12 @@ class NixlAgent:
         mapping = None
         if self._export and staging.export:
             mapping = cuda_ipc.MAPPINGS.open(staging.export)
-        hint = "reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"
         try:
-            with _reporting(hint, "refused"):
-                name = self._nixl.add_remote_agent(staging.nixl_metadata)
-        except AltKVError:
+            name = self._nixl.add_remote_agent(staging.nixl_metadata)
+        except _ERRORS as error:
             cuda_ipc.MAPPINGS.release(mapping)
-            raise
+            what = "reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"
+            raise _failure(what, error, "refused") from None
         name = name.decode() if isinstance(name, bytes) else str(name)
         self._remotes[peer] = _RemoteAgent(name, staging, mapping)
 
@@ -108,21 +113,15 @@ class NixlAgent:
                 self._nixl.remove_remote_agent(remote.name)
         cuda_ipc.MAPPINGS.release(remote.mapping)
 
-    def write(self, extent: Extent, peer: int, offset: int) -> NixlWrite:
+    def prepare(self, extent: Extent, peer: int, offset: int) -> NixlWrite:
         name, staging, _ = self._remotes[peer]
-        with _reporting("start a write", "disconnected"):
-            source = self._descriptor(self._address + extent.start, extent.nbytes, self._gpu)
-            target = self._descriptor(staging.address + offset, extent.nbytes, staging.gpu)
-            handle = self._nixl.initialize_xfer("WRITE", source, target, name)
-            write = NixlWrite(self._nixl, handle)
-            try:
-                self._nixl.transfer(handle)
-            except _ERRORS:
-                write.release()
-                raise
-            finally:
-                del handle  # an error's traceback would keep it, and through it the agent
-        return write
+        size = extent.nbytes
+        try:
+            source = self._descriptor(self._address + extent.start, size, self._gpu)
+            target = self._descriptor(staging.address + offset, size, staging.gpu)
+            return NixlWrite(self._nixl, self._nixl.initialize_xfer("WRITE", source, target, name))
+        except _ERRORS as error:
+            raise _failure("prepare a write", error) from None
 
     def progress(self) -> None:
         self._nixl.get_new_notifs()

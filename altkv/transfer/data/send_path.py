@@ -24,18 +24,20 @@ from altkv.transfer.protocol.send_state import SubChunk
 
 @dataclass(eq=False)
 class InFlight:
-    """A sub-chunk in its extent: first being packed, and once it has an `agent`, being written."""
+    """A sub-chunk in its extent: first being packed, and then being written by `agent`."""
 
     sub_chunk: SubChunk
-    packing: Pending
+    peer: int
+    packing: Pending | None  # None once it is done
     deadline: float
-    agent: Agent | None = None
+    agent: Agent
     write: Write | None = None
     may_still_land: bool = False  # it has failed, and only the end of its agent will stop it
 
-    @property
-    def peer(self) -> int:
-        return self.sub_chunk.peer.number
+    def release_write(self) -> None:
+        if self.write:
+            self.write.release()
+            self.write = None
 
 
 class StagedSendPath:
@@ -83,7 +85,9 @@ class StagedSendPath:
             seed=sub_chunk.seed,
             first=sub_chunk.tokens.start,
         )
-        self._in_flight.append(InFlight(sub_chunk, packing, self._clock() + self._pack_seconds))
+        deadline = self._clock() + self._pack_seconds
+        peer = sub_chunk.peer.number
+        self._in_flight.append(InFlight(sub_chunk, peer, packing, deadline, self._agents.current))
 
     def disconnect(self, peer: int) -> None:
         self._receivers.pop(peer, None)
@@ -93,14 +97,14 @@ class StagedSendPath:
                 item.deadline = min(item.deadline, self._clock() + CLOSE_SECONDS)
 
     def poll(self) -> Iterator[SendEvent]:
+        for item in list(self._in_flight):
+            if item.packing:
+                yield from self._poll_packing(item, item.packing)
+            if item.write and not item.packing and not item.may_still_land:
+                yield from self._poll_write(item, item.write)
         for agent in self._agents:
             agent.progress()
-        for item in list(self._in_flight):
-            if item.agent is None:
-                yield from self._poll_packing(item)
-            if item.write and not item.may_still_land:
-                yield from self._poll_write(item, item.write)
-        if self._leaving:
+        if self._leaving or self._agents.retired:
             yield from self._end_writes_in_doubt()
             yield from self._forget_quiet_peers()
 
@@ -110,30 +114,36 @@ class StagedSendPath:
         for item in self._in_flight:
             if item.write:
                 with contextlib.suppress(TransferError):
-                    while not item.write.landed() and time.monotonic() < deadline:
+                    while not (item.packing or item.write.landed() or time.monotonic() > deadline):
                         time.sleep(1e-4)
-                item.write.release()
+                item.release_write()
         self._in_flight.clear()
         self._agents.close_all()
         del self._staging, self._agents
 
-    def _poll_packing(self, item: InFlight) -> Iterator[SendEvent]:
-        if not item.packing.done():
-            if self._clock() >= item.deadline and item.peer in self._receivers:
-                error = TransferError("a kernel has not finished packing", cause="timeout")
+    def _poll_packing(self, item: InFlight, packing: Pending) -> Iterator[SendEvent]:
+        if item.write is None and item.peer in self._receivers:
+            # The host would otherwise only wait for the kernel.
+            sub_chunk = item.sub_chunk
+            try:
+                item.agent.connect(item.peer, self._receivers[item.peer])
+                item.write = item.agent.prepare(sub_chunk.extent, item.peer, sub_chunk.offset)
+            except AltKVError as error:
                 yield WriteFailed(item.peer, error)
+        if not packing.done():
+            if self._clock() >= item.deadline and item.peer in self._receivers:
+                late = TransferError("a kernel has not finished packing", cause="timeout")
+                yield WriteFailed(item.peer, late)
             return
-        sub_chunk = item.sub_chunk
-        yield Packed(sub_chunk, item.packing.checksum())
-        if item.peer not in self._receivers:
-            yield self._end(item, landed=False)
+        item.packing = None
+        yield Packed(item.sub_chunk, packing.checksum())
+        if item.write is None or item.peer not in self._receivers:
+            yield from self._end(item, landed=False)
             return
-        item.agent = self._agents.current
         item.deadline = self._clock() + self._write_seconds
         try:
-            item.agent.connect(item.peer, self._receivers[item.peer])
-            item.write = item.agent.write(sub_chunk.extent, item.peer, sub_chunk.offset)
-        except AltKVError as error:
+            item.write.start()
+        except TransferError as error:
             item.may_still_land = True
             yield WriteFailed(item.peer, error)
 
@@ -148,17 +158,19 @@ class StagedSendPath:
             yield WriteFailed(item.peer, error)
             return
         if landed:
-            yield self._end(item, landed=True)
+            yield from self._end(item, landed=True)
 
     def _end_writes_in_doubt(self) -> Iterator[SendEvent]:
-        in_doubt = [item.agent for item in self._in_flight if item.may_still_land and item.agent]
+        in_doubt = [item.agent for item in self._in_flight if item.may_still_land]
         self._agents.retire(in_doubt)
         for agent in list(self._agents.retired):
             items = [item for item in self._in_flight if item.agent is agent]
             if all(item.may_still_land for item in items):
-                endings = [self._end(item, landed=False) for item in items]
+                for item in items:
+                    item.release_write()
                 self._agents.close(agent)
-                yield from endings
+                for item in items:
+                    yield from self._end(item, landed=False)
 
     def _forget_quiet_peers(self) -> Iterator[SendEvent]:
         for peer in self._leaving - {item.peer for item in self._in_flight}:
@@ -167,9 +179,7 @@ class StagedSendPath:
             self._leaving.remove(peer)
             yield Quiet(peer)
 
-    def _end(self, item: InFlight, *, landed: bool) -> WriteEnded:
-        if item.write:
-            item.write.release()
-            item.write = None
+    def _end(self, item: InFlight, *, landed: bool) -> Iterator[SendEvent]:
         self._in_flight.remove(item)
-        return WriteEnded(item.sub_chunk, landed)
+        yield WriteEnded(item.sub_chunk, landed)
+        item.release_write()  # afterwards, so that the receiver hears sooner

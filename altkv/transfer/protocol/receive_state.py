@@ -354,16 +354,16 @@ class ReceiveState:
             if request.is_waiting():
                 return
             self._clear(request)  # if it needed no chunk
+        # Its future ends only when no kernel can still touch its blocks. It goes before the
+        # messages, which are then made while its waiter wakes.
+        if not request.unpacking and not request.future.done():
+            self.guard.release(request)
+            if request.error:
+                request.future.set_exception(fresh(request.error))
+            else:
+                request.future.set_result(request.nbytes)
         if request in self._requests.get(request.claim.ticket, ()):
             self._close(request)
-        # Its future ends only when no kernel can still touch its blocks.
-        if request.unpacking or request.future.done():
-            return
-        self.guard.release(request)
-        if request.error:
-            request.future.set_exception(fresh(request.error))
-        else:
-            request.future.set_result(request.nbytes)
 
     def _close(self, request: Request) -> None:
         ticket = request.claim.ticket

@@ -109,6 +109,8 @@ class WriteGuard:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._taken: dict[int, npt.NDArray[np.bool_]] = {}  # by section: [block, token]
+        self._holders: set[Request] = set()
+        self._unmarked: Request | None = None  # a lone holder, which has no other to collide with
 
     def reserve(self, request: Request, wanted: Sequence[tuple[int, HostSlots]]) -> None:
         """Add slots, each with its section's number, to those that `request` holds.
@@ -117,17 +119,34 @@ class WriteGuard:
             AltKVError: Another request holds one of them. `release` must still be called.
         """
         with self._lock:
-            for section, slots in wanted:
-                if slots:
+            if not self._holders:
+                self._unmarked = request
+            self._holders.add(request)
+            if self._unmarked is request:
+                request.reserved += wanted
+                return
+            if self._unmarked:
+                for section, slots in self._unmarked.reserved:
                     self._mark(section, slots, taken=True)
-                    request.reserved.append((section, slots))
+                self._unmarked = None
+            for section, slots in wanted:
+                self._mark(section, slots, taken=True)
+                request.reserved.append((section, slots))
 
     def release(self, request: Request) -> None:
+        """Give up all that `request` holds."""
         with self._lock:
-            while request.reserved:
-                self._mark(*request.reserved.pop(), taken=False)
+            self._holders.discard(request)
+            if self._unmarked is request:
+                self._unmarked = None
+            else:
+                for section, slots in request.reserved:
+                    self._mark(section, slots, taken=False)
+            request.reserved.clear()
 
     def _mark(self, section: int, slots: HostSlots, *, taken: bool) -> None:
+        if not slots:
+            return
         blocks = slots.blocks[slots.used]
         try:
             rows = self._taken[section][blocks]

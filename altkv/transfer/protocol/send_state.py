@@ -388,7 +388,8 @@ class SendState:
 def _objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
     """Return why the offer cannot serve this request, if it cannot."""
     facts = opening.facts if IDENTITY in peer.info.features else {}
-    difference = first_difference(offer.digest, Identity(opening.digest, facts))
+    same = opening.digest == offer.digest.name and facts == offer.digest.facts
+    difference = None if same else first_difference(offer.digest, Identity(opening.digest, facts))
     if difference and difference.field is None:
         return "the ticket is for another prompt (the digests differ): send both the same one"
     if difference:
