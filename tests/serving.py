@@ -17,9 +17,10 @@ import torch
 import ranks
 from altkv.deploy.models import find_model
 from altkv.deploy.sides import parse_side
-from altkv.harness.engine import Engine, Server, stop_all, wait_until_ready
+from altkv.harness.engine import Server, stop_all, wait_until_ready
 from altkv.harness.router import hand_over
 from altkv.harness.small_engines import small_arguments, small_environment
+from forked_engines import start_engine
 from models import save_model
 
 GPT2 = "distilbert/distilgpt2"
@@ -110,7 +111,8 @@ def start_gpt2(
         "ALTKV_SECRET": SECRET,
         "VLLM_LOG_STATS_INTERVAL": "3",
     }
-    return Engine(name, GPT2, arguments, environment | (env or {}), folder / f"{name}.log", port)
+    environment |= env or {}
+    return start_engine(name, GPT2, arguments, environment, folder / f"{name}.log", port)
 
 
 @contextlib.contextmanager
@@ -131,7 +133,7 @@ def run_pair(folder, model, common, sides):
             env = dict(word.split("=") for word in words if "=" in word)
             flags = [word for word in words if "=" not in word]
             flags += ["--max-num-seqs", "4", "--kv-transfer-config", json.dumps(connector)]
-            engines.append(Engine(name, path, flags, env, folder / f"{name}.log"))
+            engines.append(start_engine(name, path, flags, env, folder / f"{name}.log"))
         wait_until_ready(engines, lambda message: None)
         yield path, engines
 

@@ -40,6 +40,16 @@ class AltKVCpuPlatform(CpuPlatform):
                 torch.library.define(f"_C::{name}", "(Tensor(a!) out, Tensor input) -> ()")
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """Inspect a model's class in this process.
+
+        vLLM would import itself again in another, only so as not to initialise CUDA in this one.
+        """
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:

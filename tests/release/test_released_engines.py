@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import altkv
-from altkv.harness.engine import CPU_ENVIRONMENT, Engine, wait_until_ready
+from altkv.harness.engine import CPU_ENVIRONMENT, wait_until_ready
 from altkv.harness.router import hand_over
+from forked_engines import start_engine
 from models import save_adapter
 from serving import (
     SECRET,
@@ -58,7 +59,7 @@ def engines(released_package, tmp_path_factory):
         ]:
             env = common | {"PYTHONPATH": path, "VLLM_KV_CACHE_LAYOUT": layout}
             arguments = [*flags, "--block-size", block]
-            servers.append(Engine(name, MODEL, arguments, env, folder / f"{name}.log"))
+            servers.append(start_engine(name, MODEL, arguments, env, folder / f"{name}.log"))
         wait_until_ready(servers, lambda message: None)
         yield {server.name: server for server in servers}
 

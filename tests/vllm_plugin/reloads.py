@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from altkv.harness.engine import Engine, wait_until_ready
+from altkv.harness.engine import wait_until_ready
 from altkv.harness.router import hand_over
+from forked_engines import start_engine
 from models import save_model
 from serving import alone, assert_same_answer, connect, received, running, scored
 
@@ -72,7 +73,7 @@ def run_scaled_pair(folder, sides, variables, settings):
     with running() as engines:
         for mode, side in zip(("layerwise", "direct"), sides, strict=True):
             env = variables | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_RELOAD_MODE": mode}
-            engines.append(Engine(mode, model, [*flags, *side], env, folder / f"{mode}.log"))
+            engines.append(start_engine(mode, model, [*flags, *side], env, folder / f"{mode}.log"))
         wait_until_ready(engines, lambda message: None)
         yield model, engines
 

@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 import altkv
-from altkv.harness.engine import CPU_ENVIRONMENT, Engine, wait_until_ready
+from altkv.harness.engine import CPU_ENVIRONMENT, wait_until_ready
 from altkv.harness.model import save_seeded
 from altkv.harness.router import hand_over
+from forked_engines import start_engine
 from models import SMALL, save_adapter
 from serving import (
     answer,
@@ -65,7 +66,7 @@ def start(folder, name, path, length, *flags, layout="HND", **settings):
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_SERVER_DEV_MODE": "1",  # for /pause
     }
-    return Engine(name, str(path), arguments, env, folder / f"{name}.log")
+    return start_engine(name, str(path), arguments, env, folder / f"{name}.log")
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,55 @@
+"""`vllm serve` for tests: on the CPU, a fork of `fork_server`."""
+
+import atexit
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from altkv.harness.engine import ENVIRONMENT, Engine, Server
+from ranks import wait_for
+
+FORK_SERVER = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
+
+
+def start_engine(name, model, arguments, env, log, port=0):
+    """Takes and gives what `Engine` does."""
+    kind = ForkedEngine if env.get("ALTKV_CPU") == "1" else Engine
+    return kind(name, model, arguments, env, log, port)
+
+
+@functools.cache
+def fork_server():
+    """The socket of the server that `ALTKV_FORK_SERVER` names, or of one for this process."""
+    if given := os.environ.get("ALTKV_FORK_SERVER"):
+        return given
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+    command = [*FORK_SERVER, "serve", path]
+    stack.enter_context(
+        subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | ENVIRONMENT)
+    )
+    wait_for(lambda: os.path.exists(path), "the fork server's socket")
+    return path
+
+
+class ForkedEngine(Engine):
+    def __init__(self, name, model, arguments, env, log, port=0):
+        self._session_file = log.with_suffix(".session")
+        self._session_file.unlink(missing_ok=True)
+        command = [*FORK_SERVER, "run", fork_server(), "vllm.entrypoints.cli.main", "serve"]
+        env = env | {"FORK_SESSION_FILE": str(self._session_file)}
+        Server.__init__(self, name, [*command, model, *arguments], env, log, port)
+
+    def processes(self):
+        """They descend from the fork server, and not from the watchdog."""
+        with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+            if super().processes():
+                return psutil.Process(int(os.readlink(self._session_file))).children(recursive=True)
+        return []
