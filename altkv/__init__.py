@@ -7,6 +7,7 @@ from altkv.backends.watch import PallasRun, watch_pallas
 from altkv.core.groups import MixedSpec, StateSpec
 from altkv.core.identity import Identity
 from altkv.core.layout import layout_from_stride_order, stride_order_of
+from altkv.core.opaque import OpaquePages
 from altkv.core.plan import Piece, Plan, plan_transfer
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError, TransferError
@@ -49,6 +50,7 @@ __all__ = [
     "Identity",
     "MixedCache",
     "MixedSpec",
+    "OpaquePages",
     "PagedCache",
     "PallasRun",
     "Piece",

@@ -50,7 +50,8 @@ def view_regions(
     if num_blocks < shape.blocks:
         raise AltKVError(f"the tensors have no blocks: axis B of {axes} has size {num_blocks}")
     regions = []
-    for name, views, width in zip("KV", parts, shape.widths, strict=False):
+    for number, (views, width) in enumerate(zip(parts, shape.widths, strict=True)):
+        name = "KV"[number] if len(parts) <= 2 else f"plane {number}"
         sizes = {"B": num_blocks, "N": shape.block_size, "H": shape.heads, "D": width}
         if "H" not in axes and shape.heads > 1:
             raise AltKVError(f"this rank holds {shape.heads} heads, so the axes must include H")
@@ -164,8 +165,9 @@ def _split_layers(
     entries = _entries(tensors)
     joined = "K" in axes or "C" in axes or parts == 1
     for entry in entries:
-        if len(entry) != (1 if joined else 2):
-            wanted = "one tensor" if joined else "a (key, value) pair, as it has neither K nor C"
+        if len(entry) != (1 if joined else parts):
+            apart = "a (key, value) pair" if parts == 2 else f"a tensor for each of {parts} planes"
+            wanted = "one tensor" if joined else f"{apart}, as it has neither K nor C"
             raise AltKVError(f"axes={axes!r} describes {wanted}, but an entry has {len(entry)}")
         for tensor in entry:
             if tensor.dim() != len(axes):

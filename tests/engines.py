@@ -34,8 +34,16 @@ def heads_of(spec, rank):
 
 def first_live(spec, count):
     """The last token at which every rank starts a block, and that the next token still sees."""
-    if not spec.window:
+    if not (spec.window or spec.attention_chunk):
         return 0
+    if spec.window:
+        seen = max(0, count + 1 - spec.window)
+    else:
+        seen = min(
+            t
+            for t in range(count + 1)
+            if t // spec.attention_chunk == count // spec.attention_chunk
+        )
 
     def starts_blocks(t):
         counts = {len(owned(spec, rank, t)) for rank in range(spec.dcp)}
@@ -45,7 +53,7 @@ def first_live(spec, count):
             and (spec.dcp == 1 or t % (spec.interleave * spec.dcp) == 0)
         )
 
-    return max(filter(starts_blocks, range(max(0, count + 1 - spec.window) + 1)))
+    return max(filter(starts_blocks, range(seen + 1)))
 
 
 class Engine:
@@ -66,14 +74,17 @@ class Engine:
         self.device = device
         self.section = {name: s for s in sections_of(spec) for name in s.spec.names}
         self.scales = {
-            name: [draw.choice([0.5, 1, 7]) if s.spec.scaled else 1 for _ in s.spec.widths]
+            name: [
+                draw.choice([0.5, 1, 7]) if s.spec.dtype in FLOATS[3:] else 1 for _ in s.spec.widths
+            ]
             for name, s in self.section.items()
         } | (scales or {})
         self.tables = []
         pools = []
         for group in groups_of(spec):
             state = isinstance(group, altkv.StateSpec)
-            needed = 1 if state else math.ceil(len(owned(group, 0, count)) / group.block_size)
+            slots = 0 if state else len(owned(group, 0, math.ceil(count / group.tokens_per_slot)))
+            needed = 1 if state else math.ceil(slots / group.block_size)
             pools.append(needed + draw.randint(1, 3))
             self.tables.append(draw.sample(range(pools[-1]), needed))
         mixed = isinstance(spec, altkv.MixedSpec)
@@ -81,7 +92,9 @@ class Engine:
         self.caches = []
         for rank in range(spec.ranks):
             groups = [self._blank(*pair, rank) for pair in zip(groups_of(spec), pools, strict=True)]
-            self.caches.append(altkv.MixedCache(groups) if mixed else groups[0])
+            self.caches.append(
+                altkv.MixedCache(groups, rank=rank, device=device) if mixed else groups[0]
+            )
 
     def _blank(self, group, pool, rank):
         if not sections_of(group)[0].spec.stage_layers(rank):
@@ -98,7 +111,9 @@ class Engine:
     def rows(self, name):
         """How many tokens a layer has, or for state, rows."""
         section = self.section[name]
-        return section.spec.block_size if section.state else self.count
+        return (
+            section.spec.block_size if section.state else self.count // section.spec.tokens_per_slot
+        )
 
     def slots(self, name):
         """Every slot of the request's blocks in a layer."""
@@ -129,6 +144,10 @@ class Engine:
                         part[tokens[dropped:]][:, heads].to(self.device)
                         for part in self.values(name)
                     ]
+                    planes = len(parts) // len(held.spec.channels)
+                    parts = [
+                        torch.cat(parts[n : n + planes], 2) for n in range(0, len(parts), planes)
+                    ]
                     value = parts[1] if len(parts) > 1 else None
                     slots = self.slots(name)[dropped : len(tokens)]
                     altkv.write(held, layer, parts[0], value, slots, backend="torch")
@@ -156,14 +175,16 @@ class Engine:
             slots = self.slots(name)
             heads = heads_of(spec, rank)
             tokens = owned(spec, rank, self.rows(name))
-            first_needed = max(0 if section.state else start, first_live(spec, self.count))
+            first_asked = 0 if section.state else start // spec.tokens_per_slot
+            first_needed = max(first_asked, first_live(spec, self.count))
             first_sent = math.inf  # of a draft layer that only this engine has
             if name in src.section:
                 first_sent = max(first_needed, first_live(src.section[name].spec, self.count))
             for part, bits in enumerate(parts):
                 unpadded = bits[:, : len(heads), : spec.widths[part]]
                 if cleared:
-                    unpadded[slots[len(tokens) :]] = 0
+                    begun = math.ceil(len(owned(spec, 0, self.rows(name))) / spec.block_size)
+                    unpadded[slots[len(tokens) : begun * spec.block_size]] = 0
                 if name in src.section:
                     values = oracle.bits(self._converted(src, name, part))
                 for slot, token in zip(slots, tokens, strict=False):

@@ -68,9 +68,9 @@ class JaxCache(Cache[int]):
     framework = "jax"
 
     def __init__(self, static: _Static, arrays: Any) -> None:
-        parts = len(static.regions)
+        count = static.spec.scale_count
         layers = len(static.regions[0].offsets)
-        scales = np.frombuffer(static.scales, np.float32).reshape(parts, layers, -1)
+        scales = np.frombuffer(static.scales, np.float32).reshape(count, layers, -1)
         super().__init__(static.spec, static.rank, static.num_blocks, static.regions, scales)
         self.arrays = arrays
         self._static = static

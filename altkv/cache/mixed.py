@@ -7,7 +7,7 @@ import torch
 
 from altkv.cache.aliasing import SharedMemory, find_shared_memory
 from altkv.cache.base import Cache, SectionedCache
-from altkv.cache.paged import PagedCache, cache_footprints
+from altkv.cache.paged import PagedCache, cache_footprints, check_device
 from altkv.cache.state import StateCache
 from altkv.cache.tables import Blocks, Tables
 from altkv.core.groups import MixedSpec, StateSpec, has_layers, sections_of
@@ -27,7 +27,8 @@ class MixedCache(SectionedCache):
 
     Args:
         groups: A `PagedCache` or a `StateCache` for each group. For a group of which this rank's
-            pipeline stage has no layer, give its spec. The stage must have a layer of some group.
+            pipeline stage has no layer, give its spec.
+        rank, device: Needed only if the stage has no cache at all. It still takes part in transfers.
 
     Attributes:
         spec: The `MixedSpec` of the groups.
@@ -39,16 +40,27 @@ class MixedCache(SectionedCache):
 
     spec: MixedSpec
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        *,
+        rank: int | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
         self.groups = as_tuple("groups", groups)
         caches = [group for group in self.groups if not isinstance(group, CacheSpec | StateSpec)]
-        if not caches or not all(isinstance(group, PagedCache | StateCache) for group in caches):
+        is_placed = caches or (rank is not None and device is not None)
+        if not is_placed or not all(isinstance(one, PagedCache | StateCache) for one in caches):
             raise AltKVError(
                 "groups must list this rank's PagedCache or StateCache for each group, and at "
-                "least one (a JaxCache cannot be a group)"
+                "least one unless rank and device are given (a JaxCache cannot be a group)"
             )
         self.spec = MixedSpec([_spec_of(group) for group in self.groups])
         locations = {(cache.rank, cache.device) for cache in caches}
+        if rank is not None or device is not None:
+            given_rank = caches[0].rank if rank is None else self.sections[0].spec.check_rank(rank)
+            given_device = caches[0].device if device is None else _with_index(device)
+            locations.add((given_rank, given_device))
         if len(locations) > 1:
             raise AltKVError(f"the groups must be of one rank and on one device, not {locations}")
         self.rank, self.device = locations.pop()
@@ -83,7 +95,7 @@ class MixedCache(SectionedCache):
                 return StateCache.allocate(group, rank, num_blocks=num_blocks, device=device)
             return PagedCache.allocate(group, rank, num_blocks=num_blocks, device=device)
 
-        return cls([allocate_group(group) for group in spec.groups])
+        return cls([allocate_group(group) for group in spec.groups], rank=rank, device=device)
 
     @property
     def held_sections(self) -> Mapping[int, Cache[Any]]:
@@ -124,6 +136,11 @@ class MixedCache(SectionedCache):
                     f"memory, and {name} gives them blocks that lie on each other: "
                     "give each group blocks of its own"
                 )
+
+
+def _with_index(device: str | torch.device) -> torch.device:
+    """Return the device as its tensors name it: "cuda" becomes the current GPU."""
+    return torch.empty(0, device=check_device(device)).device
 
 
 def _spec_of(group: Group) -> CacheSpec | StateSpec:

@@ -110,7 +110,7 @@ class PagedCache(Cache[torch.Tensor]):
             spec: The cache of the whole engine.
             tensors: A tensor for each layer, a `(key, value)` pair for each layer, or one tensor
                 with an L axis. They may be permuted views with gaps. With `kernel_block`, axis B
-                counts those.
+                counts those. In a planar format, give a tensor for each plane in place of a pair.
             axes: What each dimension of a tensor means, such as `"BHNC"` for vLLM 0.35. It is
                 required, as a layout is never guessed from a shape, unless the layout is packed:
                 that fixes the dimensions itself.
@@ -166,7 +166,7 @@ class PagedCache(Cache[torch.Tensor]):
         Raises:
             AltKVError: A scale is invalid, or a CUDA graph is being captured. Nothing has changed.
         """
-        if v_scale is None and len(self.regions) > 1:
+        if v_scale is None and len(self.spec.channels) > 1:
             raise AltKVError("this cache has keys and values: give v_scale too")
         self.live_scales.set(k_scale, 1.0 if v_scale is None else v_scale)
 

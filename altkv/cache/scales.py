@@ -29,7 +29,7 @@ def scale_table(spec: CacheSpec, rank: int, k_scale: Scale, v_scale: Scale) -> S
         raise AltKVError(f"the pipeline stage of rank {rank} has none of this spec's layers")
     k_table = _spread("k_scale", k_scale, spec, rank)
     v_table = _spread("v_scale", v_scale, spec, rank)
-    is_latent = len(spec.widths) == 1
+    is_latent = spec.scale_count == 1
     if is_latent and (v_table != 1).any():
         raise AltKVError("a latent has one scale, k_scale: leave v_scale out")
     table = np.stack([k_table] if is_latent else [k_table, v_table])
@@ -46,9 +46,20 @@ def select_scales(scales: Scales, held: Shard, shard: Shard) -> Scales:
 def conversion_between(
     src: CacheSpec, src_scales: Scales, dst: CacheSpec, dst_scales: Scales
 ) -> Conversion | None:
-    """Return how values change from `src` to `dst`, or None if the same bits mean the same."""
+    """Return how values change from `src` to `dst`, or None if the same bits mean the same.
+
+    Raises:
+        AltKVError: The scales differ, and the format is one that altkv does not convert.
+    """
     if src.dtype == dst.dtype and np.array_equal(src_scales, dst_scales):
         return None
+    if src.number_format.opaque:
+        where = tuple(np.argwhere(src_scales != dst_scales)[0])
+        raise AltKVError(
+            f"a {('k_scale', 'v_scale')[where[0]]} is {src_scales[where]} at the source and "
+            f"{dst_scales[where]} at the destination: {src.dtype} values are never converted, so "
+            "give both the same scales"
+        )
     return Conversion(
         source=src.dtype,
         target=dst.dtype,

@@ -21,7 +21,7 @@ from altkv.core.spec import CacheSpec
 from altkv.core.validate import as_tuple, check_int, check_type
 from altkv.errors import AltKVError
 
-StateTensors: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]
+StateTensors: TypeAlias = Sequence[tuple[torch.Tensor, ...]]
 
 
 class StateCache(SectionedCache):
@@ -31,7 +31,8 @@ class StateCache(SectionedCache):
 
     Attributes:
         spec, rank, num_blocks, device: As for a `PagedCache`.
-        tensors: `(conv, ssm)` for each of this rank's layers, to read and write directly.
+        tensors: `(conv, ssm)` for each of this rank's layers, to read and write directly. Where
+            the spec has only one of the two, so has each tuple.
     """
 
     spec: StateSpec
@@ -63,8 +64,8 @@ class StateCache(SectionedCache):
             AltKVError: An argument is invalid, or the device has too little memory.
         """
         check_type("spec", spec, StateSpec, "a StateSpec")
-        *conv_specs, ssm_spec = spec.section_specs
-        num_layers = len(ssm_spec.stage_layers(rank))
+        last_section = spec.section_specs[-1]
+        num_layers = len(last_section.stage_layers(rank))
         num_blocks = check_int("num_blocks", num_blocks, 1, MAX_CACHE_BLOCKS)
 
         def zeros(dtype_name: str, *block_shape: int) -> torch.Tensor:
@@ -74,10 +75,13 @@ class StateCache(SectionedCache):
             memory = allocate_bytes(size, check_device(device), remedy="use fewer blocks")
             return memory.view(dtype).view(shape)
 
-        channels = sum(_channels(conv_spec, rank) for conv_spec in conv_specs)
-        conv_states = zeros(spec.conv_dtype, *_conv_shape(spec, channels))
-        ssm_states = zeros(spec.ssm_dtype, len(ssm_spec.heads(rank)), spec.ssm_width)
-        return cls.adopt(spec, list(zip(conv_states, ssm_states, strict=True)), rank=rank)
+        states = []
+        if spec.conv_sections:
+            channels = sum(_conv_channels(spec, rank))
+            states.append(zeros(spec.conv_dtype, *_conv_shape(spec, channels)))
+        if spec.ssm_heads:
+            states.append(zeros(spec.ssm_dtype, len(last_section.heads(rank)), spec.ssm_width))
+        return cls.adopt(spec, list(zip(*states, strict=True)), rank=rank)
 
     @classmethod
     def adopt(cls, spec: StateSpec, tensors: StateTensors, *, rank: int = 0) -> "StateCache":
@@ -87,6 +91,7 @@ class StateCache(SectionedCache):
             spec: The state of the whole engine.
             tensors: `(conv, ssm)` for each layer. `conv` is `[blocks, rows, channels]`, or with
                 `conv_order="DN"`, `[blocks, channels, rows]`. `ssm` is `[blocks, heads, ...]`.
+                Where the spec has only one of the two, give `(conv,)` or `(ssm,)`.
             rank: The rank whose layers and heads the tensors hold.
 
         Raises:
@@ -112,21 +117,27 @@ class StateCache(SectionedCache):
 def _section_views(spec: StateSpec, rank: int, pair: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Cut one layer's tensors into a `[blocks, rows, heads, channels]` view for each section."""
     types = [type(entry).__name__ for entry in as_tuple("each entry of tensors", pair)]
-    if len(pair) != 2 or not all(isinstance(entry, torch.Tensor) for entry in pair):
-        raise AltKVError(f"each entry of tensors must be (conv, ssm) tensors, not {types}")
-    conv, ssm = pair
-    *conv_specs, ssm_spec = spec.section_specs
-    channels = [_channels(conv_spec, rank) for conv_spec in conv_specs]
-    pieces = _conv_rows(spec, conv, sum(channels)).split_with_sizes(channels, 2)
-    views = [
-        piece.unflatten(2, (-1, conv_spec.head_dim))
-        for piece, conv_spec in zip(pieces, conv_specs, strict=True)
-    ]
-    return [*views, _ssm_rows(ssm_spec, ssm, len(ssm_spec.heads(rank)))]
+    wanted = [name for name, has in (("conv", spec.conv_sections), ("ssm", spec.ssm_heads)) if has]
+    if len(pair) != len(wanted) or not all(isinstance(entry, torch.Tensor) for entry in pair):
+        raise AltKVError(
+            f"each entry of tensors must be ({', '.join(wanted)}) tensors, not {types}"
+        )
+    views = []
+    if spec.conv_sections:
+        channels = _conv_channels(spec, rank)
+        pieces = _conv_rows(spec, pair[0], sum(channels)).split_with_sizes(channels, 2)
+        for piece, (_, width) in zip(pieces, spec.conv_sections, strict=True):
+            views.append(piece.unflatten(2, (-1, width)))
+    if spec.ssm_heads:
+        ssm_spec = spec.section_specs[-1]
+        views.append(_ssm_rows(ssm_spec, pair[-1], len(ssm_spec.heads(rank))))
+    return views
 
 
-def _channels(conv_spec: CacheSpec, rank: int) -> int:
-    return len(conv_spec.heads(rank)) * conv_spec.head_dim
+def _conv_channels(spec: StateSpec, rank: int) -> list[int]:
+    """Return the channels that a rank has of each conv section."""
+    convs = spec.section_specs[: len(spec.conv_sections)]
+    return [len(conv.heads(rank)) * conv.head_dim for conv in convs]
 
 
 def _conv_shape(spec: StateSpec, channels: int) -> tuple[int, int]:

@@ -41,7 +41,7 @@ class BackendSubject:
         arguments: tuple[Any, ...]
         if source:
             operation = reshard
-            arguments = (*source.arguments(), *target.arguments(), range(*case.tokens))
+            arguments = (*source.arguments(), *target.arguments(), case.request_tokens)
         else:
             operation = write
             arguments = (target.groups[0], case.layer, inputs.key, inputs.value, inputs.slots)
@@ -116,11 +116,11 @@ class _RankCaches:
         spec = StateSpec(
             layers=memories[0].case.layers,
             conv_sections=state.conv,
-            conv_rows=state.rows,
+            conv_rows=state.rows if state.conv else 0,
             conv_order=order,
             conv_dtype=memories[0].dtype_name,
             ssm_heads=state.heads,
-            ssm_width=state.width,
+            ssm_width=state.width if state.heads else 0,
             ssm_dtype=memories[-1].dtype_name,
             tp=wanted.tp,
             pp=len(wanted.stages) or 1,
@@ -130,14 +130,18 @@ class _RankCaches:
             spec, wanted.engine_rank, num_blocks=wanted.blocks, device=images[0].device
         )
         arranged = [memory.arrange(image) for memory, image in zip(memories, images, strict=True)]
-        for layer, (conv, ssm) in enumerate(cache.tensors):
+        for layer, tensors in enumerate(cache.tensors):
             # Each is [block, row, head, channel], and the conv sections lie side by side.
-            *sections, ssm_section = (section[layer, 0] for section in arranged)
-            rows = conv.view(sections[0].dtype).permute(0, *(order.index(a) + 1 for a in "ND"))
-            pieces = rows.split([section[0, 0].numel() for section in sections], dim=2)
-            for section, piece in zip(sections, pieces, strict=True):
-                self._stand_in(section, piece.unflatten(2, section.shape[2:]))
-            self._stand_in(ssm_section[:, 0], ssm.view(ssm_section.dtype))
+            sections = [section[layer, 0] for section in arranged]
+            if state.heads:
+                ssm_section = sections.pop()
+                self._stand_in(ssm_section[:, 0], tensors[-1].view(ssm_section.dtype))
+            if state.conv:
+                axes = (order.index(axis) + 1 for axis in "ND")
+                rows = tensors[0].view(sections[0].dtype).permute(0, *axes)
+                pieces = rows.split([section[0, 0].numel() for section in sections], dim=2)
+                for section, piece in zip(sections, pieces, strict=True):
+                    self._stand_in(section, piece.unflatten(2, section.shape[2:]))
         return cache
 
 

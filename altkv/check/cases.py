@@ -1,6 +1,7 @@
 """A test case as a value. Its fields are the JSON of `--case`, so their names must not change."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
@@ -14,6 +15,16 @@ FP8 = ("fp8_e4m3", "fp8_e5m2")
 # What a format with inline scales adds to a row of one byte for each channel. The oracle states
 # this itself, apart from the table of formats.
 INLINE_BYTES = {"int8_per_token_head": 4, "fp8_per_token_head": 4, "fp8_ds_mla": 80}
+# For each other format, the bytes in each part that a row of so many channels takes.
+PART_BYTES: dict[str, Callable[[int], tuple[int, ...]]] = {
+    "int4_per_token_head": lambda channels: (channels // 2 + 4,),
+    "nvfp4": lambda channels: (channels // 2, channels // 16),
+    "nvfp4_ds_mla": lambda channels: (352,),
+    "fp8_ds_mla_v4": lambda channels: (576, 8),
+    "fp8_indexer": lambda channels: (channels, channels // 32),
+    "mxfp8_indexer": lambda channels: (channels, channels // 32),
+    "mxfp4_indexer": lambda channels: (channels // 2, channels // 32),
+}
 
 Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
@@ -86,7 +97,7 @@ class StateCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     conv: tuple[tuple[Size, Size], ...] = ((1, 8),)  # each section's heads and channels
     rows: Size = 3
-    heads: Size = 1  # of the SSM state
+    heads: Count = 1  # of the SSM state, or 0 if there is none
     width: Size = 8
     orders: tuple[ConvOrder, ConvOrder] = ("ND", "ND")
     dtypes: tuple[str, str] = ("float32", "float32")  # of the SSM state; the conv state is bf16
@@ -127,6 +138,8 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     window: Size | None = None
     groups: tuple[GroupCase, ...] = ()
     state: StateCase | None = None
+    attention_chunk: Size | None = None
+    tokens_per_slot: Size = 1  # `tokens` then counts slots
 
     @property
     def caches(self) -> list[CacheCase]:
@@ -142,8 +155,26 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def widths(self) -> tuple[int, ...]:
         """The elements in a row of each part."""
         v_head_size = self.head_size if self.v_head_size is None else self.v_head_size
-        extra = INLINE_BYTES.get(self.dtype, 0)
-        return tuple(size + extra for size in (self.head_size, v_head_size) if size)
+        sizes = [size for size in (self.head_size, v_head_size) if size]
+        if self.dtype in PART_BYTES:
+            return tuple(width for size in sizes for width in PART_BYTES[self.dtype](size))
+        return tuple(size + INLINE_BYTES.get(self.dtype, 0) for size in sizes)
+
+    @property
+    def planes(self) -> int:
+        """The parts that a key, a value or a latent is in."""
+        return len(self.widths) // (1 if self.v_head_size == 0 else 2)
+
+    @property
+    def request_tokens(self) -> range:
+        """What a reshard is asked for. In a compressed cache, some of them fill no slot yet."""
+        start, stop = (slot * self.tokens_per_slot for slot in self.tokens)
+        return range(start, stop + self.seed % self.tokens_per_slot)
+
+    def part_name(self, part: int) -> str:
+        """Return a part's name, for a report."""
+        side, plane = divmod(part, self.planes)
+        return "KV"[side] + ("'s scales" if plane else "")
 
     @property
     def real_slots(self) -> tuple[int, ...]:
@@ -178,7 +209,10 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             "kernel blocks": any(cache.kernel_block for cache in self.caches),
             "conversion": self.source and self.converts,
             "a packed layout": any(cache.layout in PACKED for cache in self.caches),
-            "inline scales": self.dtype in INLINE_BYTES,
+            "inline scales": self.dtype in INLINE_BYTES | PART_BYTES,
+            "planes": self.planes > 1,
+            "chunked attention": self.attention_chunk,
+            "compression": self.tokens_per_slot > 1,
             "latents": self.v_head_size == 0,
         }
         return [name for name, present in features.items() if present]
@@ -198,9 +232,10 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 sections[f"conv section {number}"] = self._state_case(
                     self.source, heads, width, rows=state.rows, dtypes=("bfloat16", "bfloat16")
                 )
-            sections["SSM state"] = self._state_case(
-                self.source, state.heads, state.width, rows=1, dtypes=state.dtypes
-            )
+            if state.heads:
+                sections["SSM state"] = self._state_case(
+                    self.source, state.heads, state.width, rows=1, dtypes=state.dtypes
+                )
         return sections
 
     def dtype_of(self, cache: CacheCase) -> str:
@@ -223,6 +258,8 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             block_size=cache.block_size,
             kernel_block=cache.kernel_block,
             window=self.window,
+            attention_chunk=self.attention_chunk,
+            tokens_per_slot=self.tokens_per_slot,
             tp=cache.tp,
             pp=len(cache.stages) or 1,
             stages=cache.stages or None,
@@ -251,6 +288,10 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             shape += " of latents"
         if self.window:
             shape += f", window {self.window}"
+        if self.attention_chunk:
+            shape += f", attention in chunks of {self.attention_chunk}"
+        if self.tokens_per_slot > 1:
+            shape += f", {self.tokens_per_slot} tokens in a slot"
         if self.other_sections:
             shape += f"; beside {', '.join(self.other_sections)}"
         target = self.cache.describe()
@@ -276,6 +317,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             head_size=group.head_size,
             v_head_size=group.v_head_size,
             window=group.window,
+            attention_chunk=None,
             v_scale=1.0,  # since the group may be of latents
             source_scales=(self.source_scales[0], 1.0),
             groups=(),

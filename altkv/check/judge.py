@@ -85,7 +85,8 @@ def _misplaced(oracle: Oracle, actual: torch.Tensor, entry: int) -> str:
 
 def _name(oracle: Oracle, entry: int) -> str:
     layer, part, token, head, channel = oracle.moved[entry].tolist()
-    return f"{'KV'[part]} of layer {layer}, token {token}, head {head}, channel {channel}"
+    name = oracle.case.part_name(part)
+    return f"{name} of layer {layer}, token {token}, head {head}, channel {channel}"
 
 
 def _number(oracle: Oracle, bits: torch.Tensor) -> str:

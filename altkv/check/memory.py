@@ -130,7 +130,8 @@ class GuardedMemory:
         if len(matches):
             layer, part, block, token, head, channel = matches[0].tolist()
             slot = block * self._sizes["N"] + token
-            return f"{'KV'[part]} of layer {layer}, slot {slot}, head {head}, channel {channel}"
+            name = self.case.part_name(part)
+            return f"{name} of layer {layer}, slot {slot}, head {head}, channel {channel}"
         row = position // self.before.shape[1]
         if row < self._cache_rows.start:
             return "memory before the start of the cache"
@@ -161,7 +162,9 @@ class GuardedMemory:
         else:
             steps = number * (number % 2)
         given = (case.k_scale, case.v_scale) if self._is_target else case.source_scales
-        return torch.tensor(given[: len(case.widths)]).view(-1, 1, 1) * (1 + steps / 4)
+        return torch.tensor(given[: len(case.widths) // case.planes]).view(-1, 1, 1) * (
+            1 + steps / 4
+        )
 
     def _rocm_tensors(self, image: torch.Tensor) -> list[torch.Tensor]:
         return packed.rocm_tensors(

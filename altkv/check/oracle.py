@@ -37,9 +37,11 @@ class Oracle:
         self.expected = self.target.before.flatten().index_put((self.positions,), self.bits)
 
     def new_tokens(self, device: torch.device) -> list[torch.Tensor]:
-        """Return each part of a write's rows on a device, with the strides that the case asks."""
+        """Return a write's keys and values on a device, with the strides that the case asks."""
         case = self.case
         parts = [part[..., :width] for part, width in zip(self.rows, case.widths, strict=True)]
+        planes = case.planes
+        parts = [torch.cat(parts[n : n + planes], 2) for n in range(0, len(parts), planes)]
         parts = [part.contiguous().to(device, copy=True) for part in parts]
         if case.rows == "dense":
             return parts

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from altkv.cache.paged import check_device, hardware_name
 from altkv.check.cases import Case
 from altkv.check.causes import last_resort, needed_feature
-from altkv.check.draw import draw_case
 from altkv.check.judge import MISPLACED, Verdict
+from altkv.check.kinds import draw_cases
 from altkv.check.report import CheckFailed, Failure, Report, Tally
 from altkv.check.scope import Scope, parse_case
 from altkv.check.shrink import shrink
@@ -30,7 +30,7 @@ from altkv.core.layout import Layout
 from altkv.core.validate import cdiv, check_int
 from altkv.errors import AltKVError
 
-BACKEND_CASES = 40
+BACKEND_CASES = 53  # enough for the special cases to meet each of their formats
 KERNEL_CASES = 200
 MAX_CASES = 1_000_000
 MAX_PROCESSES = 16
@@ -123,7 +123,7 @@ def run_check(
         list(map_runners(lambda runner: [runner.scope(target) for target in targets], runners))
         scope = _narrowed(runners[0].scope(targets[0]), dtype_names, layout_names)
         if replay is None:
-            chosen = [draw_case(seed, index, scope) for index in range(count)]
+            chosen = draw_cases(seed, count, scope)
         else:
             chosen = [parse_case(replay, scope)]
         results = _run_all(targets, chosen, runners, map_runners, progress)
@@ -147,14 +147,21 @@ def _listed(values: Sequence[object], parse: Callable[..., str]) -> tuple[str, .
 
 
 def _narrowed(scope: Scope, dtypes: tuple[str, ...], layouts: tuple[str, ...]) -> Scope:
+    special = scope.special_dtypes if scope.features else ()
     for kind, names, allowed in (
-        ("dtype", dtypes, scope.dtypes),
+        ("dtype", dtypes, scope.dtypes + special),
         ("layout", layouts, scope.layouts),
     ):
         for name in names:
             if name not in allowed:
                 raise AltKVError(f"{kind} {name} cannot be tried here: use {', '.join(allowed)}")
-    return replace(scope, dtypes=dtypes or scope.dtypes, layouts=layouts or scope.layouts)
+    if dtypes:
+        scope = replace(
+            scope,
+            dtypes=tuple(name for name in dtypes if name not in special),
+            special_dtypes=tuple(name for name in dtypes if name in special),
+        )
+    return replace(scope, layouts=layouts or scope.layouts)
 
 
 @contextlib.contextmanager

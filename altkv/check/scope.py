@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from altkv.check.cases import FLOATS, FP8, CacheCase, Case
-from altkv.core.formats import FLOAT_FORMATS, FORMATS
+from altkv.check.cases import FLOATS, FP8, INLINE_BYTES, PART_BYTES, CacheCase, Case
+from altkv.core.formats import FLOAT_FORMATS
 from altkv.core.layout import PACKED, VLLM_LAYOUTS, Layout
 from altkv.errors import AltKVError
 
@@ -24,6 +24,7 @@ class Scope(msgspec.Struct, frozen=True):
     """What cases are drawn from. The defaults are everything that altkv's operations take.
 
     Attributes:
+        special_dtypes: With `features`, the formats that `altkv.check.kinds` draws.
         row_dtypes: What an fp8 cache is quantised from.
         head_sizes, block_sizes: A size that is listed twice is drawn twice as often.
         short_padding: The least padding after a block, or before a cache, in elements.
@@ -39,7 +40,8 @@ class Scope(msgspec.Struct, frozen=True):
     """
 
     layouts: tuple[str, ...] = (*ORDERS, *PACKED)
-    dtypes: tuple[str, ...] = tuple(FORMATS)
+    dtypes: tuple[str, ...] = (*FLOAT_FORMATS, *INLINE_BYTES)
+    special_dtypes: tuple[str, ...] = tuple(PART_BYTES)
     row_dtypes: tuple[str, ...] = FLOATS
     head_sizes: tuple[int, ...] = (1, 7, 46, 64, 64, 80, 96, 128, 128, 128, 256, 576)
     block_sizes: tuple[int, ...] = (1, 3, 4, 16, 16, 17, 32)
@@ -97,7 +99,8 @@ def _require(holds: object, rule: str) -> None:
 
 def _check_names(case: Case) -> None:
     dtypes = {case.dtype, case.source_dtype or case.dtype}
-    _require(dtypes <= set(FORMATS), f"a dtype must be one of {', '.join(FORMATS)}")
+    known = (*FLOAT_FORMATS, *INLINE_BYTES, *PART_BYTES)
+    _require(dtypes <= set(known), f"a dtype must be one of {', '.join(known)}")
     _require(len(dtypes) == 1 or dtypes <= set(FLOAT_FORMATS), "inline scales cannot be converted")
     _require(case.quantise_from in FLOATS, f"quantise_from must be one of {', '.join(FLOATS)}")
     _require(case.slot_dtype in ("int64", "int32"), "slot_dtype must be int64 or int32")
@@ -150,9 +153,12 @@ def _check_reshard(case: Case, scope: Scope) -> None:
     if not case.source:
         fields = case.source_dtype, case.source_scales, case.window, case.groups, case.state
         _require(fields == (None, (1, 1), None, (), None), "this case needs a source")
+        _require(not case.attention_chunk and case.tokens_per_slot == 1, "this case needs a source")
+    if case.tokens_per_slot > 1:
+        _require(not case.other_sections, "a compressed cache is checked by itself")
     if case.state:
-        usable = case.state.conv and set(case.state.dtypes) <= set(FLOATS)
-        _require(usable, "state needs a conv section, and float dtypes")
+        usable = (case.state.conv or case.state.heads) and set(case.state.dtypes) <= set(FLOATS)
+        _require(usable, "state needs a conv section or SSM heads, and float dtypes")
     sections = case.other_sections
     limit = MAX_OTHER_SECTIONS
     _require(len(sections) <= limit, f"a case may have {limit} more sections")

@@ -33,10 +33,13 @@ def held_tokens(cache: CacheCase) -> torch.Tensor:
 
 def first_live_token(case: Case, cache: CacheCase) -> int:
     """Return the start of the block that has the oldest token which the next one attends to."""
-    if case.window is None:
+    if case.window is None and case.attention_chunk is None:
         return 0
     span = cache.block_size
     if cache.dcp > 1:  # a block is dropped only where it ends on all ranks
         span = math.lcm(cache.block_size, cache.interleave) * cache.dcp
-    oldest = max(0, case.tokens[1] + 1 - case.window)
+    if case.window:
+        oldest = max(0, case.tokens[1] + 1 - case.window)
+    else:
+        oldest = max(range(0, case.tokens[1] + 1, case.attention_chunk or 1))
     return max(range(0, oldest + 1, span))

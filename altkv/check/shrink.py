@@ -49,7 +49,7 @@ def _without_a_feature(case: Case, scope: Scope) -> Iterator[Case]:
     def without(field: str) -> Case:
         return replace(case, **{field: getattr(PLAIN, field)})
 
-    yield from map(without, ("state", "groups", "window"))
+    yield from map(without, ("state", "groups", "window", "attention_chunk", "tokens_per_slot"))
     for side, cache in _sides(case):
         yield _with_cache(case, side, far=False)
         tp, rank = cache.tp // cache.dcp, cache.rank // cache.dcp

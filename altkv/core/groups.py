@@ -12,7 +12,15 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from altkv.core.formats import UNQUANTISED, dtype_name
-from altkv.core.retention import AllTokens, Retention, SlidingWindow, Snapshot
+from altkv.core.retention import (
+    AllTokens,
+    ChunkedAttention,
+    Compressed,
+    Retention,
+    SlidingWindow,
+    Snapshot,
+    WholePages,
+)
 from altkv.core.spec import LIMITS, CacheSpec, set_field
 from altkv.core.validate import as_tuple, check_int
 from altkv.errors import AltKVError
@@ -46,12 +54,22 @@ class Section:
         spec = self.spec
         if self.state:
             return Snapshot(rows=spec.block_size)
-        if spec.window is None:
-            return AllTokens()
+        if spec.opaque:
+            pages = spec.opaque
+            tokens = _attention_retention(spec, step=pages.tokens or 1)
+            return WholePages(tokens, pages.tokens, spec.block_size, pages.prefix_cached)
         step = spec.block_size
         if spec.dcp > 1:  # the number of tokens after which every rank starts a new block
             step = math.lcm(spec.block_size, spec.interleave) * spec.dcp
+        return _attention_retention(spec, step)
+
+
+def _attention_retention(spec: CacheSpec, step: int) -> Retention:
+    if spec.window:
         return SlidingWindow(spec.window, step)
+    if spec.attention_chunk:
+        return ChunkedAttention(spec.attention_chunk, step)
+    return Compressed(spec.tokens_per_slot) if spec.tokens_per_slot > 1 else AllTokens()
 
 
 Sections: TypeAlias = tuple[Section, ...]
@@ -59,7 +77,10 @@ Sections: TypeAlias = tuple[Section, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class StateSpec:
-    """The recurrent state of Mamba 2 or gated delta net layers: one block for each request.
+    """The state of recurrent layers, such as Mamba 2's or a delta net's: one block for a request.
+
+    For layers with no conv state, as in plain linear attention, leave out the four `conv_` fields.
+    For layers with only that, as in LFM2, leave out the three `ssm_` fields.
 
     Attributes:
         layers, layer_names, tp, pp, stages: As in `CacheSpec`.
@@ -76,12 +97,12 @@ class StateSpec:
     """
 
     layers: int
-    conv_sections: Sequence[tuple[int, int]]
-    conv_rows: int
-    conv_dtype: str
-    ssm_heads: int
-    ssm_width: int
-    ssm_dtype: str
+    conv_sections: Sequence[tuple[int, int]] = ()
+    conv_rows: int = 0
+    conv_dtype: str = ""
+    ssm_heads: int = 0
+    ssm_width: int = 0
+    ssm_dtype: str = ""
     conv_order: str = ""
     layer_names: Sequence[str] | None = None
     tp: int = 1
@@ -89,31 +110,49 @@ class StateSpec:
     stages: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.conv_order, str) or self.conv_order not in CONV_LAYOUTS:
+        set_field(self, "conv_sections", as_tuple("conv_sections", self.conv_sections))
+        has_conv = bool(self.conv_sections or self.conv_rows)
+        has_ssm = bool(self.ssm_heads or self.ssm_width)
+        if not (has_conv or has_ssm):
             raise AltKVError(
-                f"conv_order must be 'ND' for [rows, channels] or 'DN' for the reverse, "
-                f"not {self.conv_order!r}"
+                "a state needs conv_sections and conv_rows, or ssm_heads and ssm_width"
             )
-        conv_sections = as_tuple("conv_sections", self.conv_sections)
-        pairs = tuple(as_tuple("a conv section", pair) for pair in conv_sections)
-        if not pairs or any(len(pair) != 2 for pair in pairs):
-            raise AltKVError(f"conv_sections must be (heads, channels) pairs, not {pairs!r:.200}")
-        set_field(self, "conv_sections", pairs)
-        for field, limit in (("conv_rows", LIMITS["block_size"]), ("ssm_width", MAX_SSM_WIDTH)):
-            set_field(self, field, check_int(field, getattr(self, field), 1, limit))
-        for field in ("conv_dtype", "ssm_dtype"):
-            name = dtype_name(getattr(self, field))
-            if name not in UNQUANTISED:
-                raise AltKVError(f"{field} must be float32, float16 or bfloat16, not {name}")
-            set_field(self, field, name)
+        if has_conv:
+            self._check_conv()
+        if has_ssm:
+            set_field(self, "ssm_width", check_int("ssm_width", self.ssm_width, 1, MAX_SSM_WIDTH))
+            self._check_dtype("ssm_dtype")
 
         # Each CacheSpec checks the fields that it is made from, and has them as plain values.
         base = self._base()
         for field in ("layers", "layer_names", "tp", "pp", "stages"):
             set_field(self, field, getattr(base, field))
-        *convs, ssm = self.section_specs
+        convs = self.section_specs[: len(self.conv_sections)]
         set_field(self, "conv_sections", tuple((conv.kv_heads, conv.head_dim) for conv in convs))
-        set_field(self, "ssm_heads", ssm.kv_heads)
+        if has_ssm:
+            set_field(self, "ssm_heads", self.section_specs[-1].kv_heads)
+
+    def _check_conv(self) -> None:
+        if not isinstance(self.conv_order, str) or self.conv_order not in CONV_LAYOUTS:
+            raise AltKVError(
+                f"conv_order must be 'ND' for [rows, channels] or 'DN' for the reverse, "
+                f"not {self.conv_order!r}"
+            )
+        pairs = tuple(as_tuple("a conv section", pair) for pair in self.conv_sections)
+        if not pairs or any(len(pair) != 2 for pair in pairs):
+            raise AltKVError(f"conv_sections must be (heads, channels) pairs, not {pairs!r:.200}")
+        set_field(self, "conv_sections", pairs)
+        set_field(
+            self, "conv_rows", check_int("conv_rows", self.conv_rows, 1, LIMITS["block_size"])
+        )
+        self._check_dtype("conv_dtype")
+
+    def _check_dtype(self, field: str) -> None:
+        given = getattr(self, field)
+        name = dtype_name(given) if given else "left out"
+        if name not in UNQUANTISED:
+            raise AltKVError(f"{field} must be float32, float16 or bfloat16, not {name}")
+        set_field(self, field, name)
 
     @property
     def ranks(self) -> int:
@@ -143,20 +182,23 @@ class StateSpec:
             )
             for number, (heads, channels) in enumerate(self.conv_sections)
         ]
+        if not self.ssm_width:
+            return convs
         row = math.gcd(self.ssm_width, SSM_ROW)
+        rows = self.ssm_width // row
         ssm = section(
-            "ssm", kv_heads=self.ssm_heads, head_dim=row, block_size=self.ssm_width // row
+            "ssm", kv_heads=self.ssm_heads, head_dim=row, block_size=rows, dtype=self.ssm_dtype
         )
         return [*convs, ssm]
 
     def _base(self) -> CacheSpec:
-        """What every section has in common, with the SSM state's dtype and layout."""
+        """What every section has in common, with the SSM state's layout."""
         return CacheSpec(
             layers=self.layers,
             kv_heads=1,
             head_dim=1,
             v_head_dim=0,
-            dtype=self.ssm_dtype,
+            dtype="float32",
             layout="HND",
             layer_names=self.layer_names,
             tp=self.tp,

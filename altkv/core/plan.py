@@ -17,12 +17,15 @@ from altkv.core.tokens import Stripes, common_stripes
 from altkv.core.validate import check_tokens
 from altkv.errors import AltKVError
 
+_OPAQUE_FIELDS = ("tp", "layout", "block_size", "kernel_block", "window", "attention_chunk")
+
 
 @dataclass(frozen=True)
 class Piece:
     """Some of what one sender rank sends to one receiver rank. Heads are numbered as in the model.
 
     For recurrent state, layers are named as in "7:conv0" and "7:ssm", and `tokens` counts rows.
+    It counts rows of opaque pages too, and slots of a compressed cache.
     """
 
     sender: int
@@ -228,6 +231,7 @@ def _check_pair(source: Section, target: Section) -> None:
     kind, *other_retention_facts = source.retention.pairing_facts(target.retention)
     facts = [
         kind,
+        *_opaque_facts(src, dst),
         PairingFact("kv_heads", src.kv_heads, dst.kv_heads, SAME_MODEL),
         PairingFact("head_dim", src.head_dim, dst.head_dim, SAME_MODEL),
         PairingFact("v_head_dim", _value_channels(src), _value_channels(dst), SAME_MODEL),
@@ -241,6 +245,23 @@ def _check_pair(source: Section, target: Section) -> None:
                 f"{fact.field} is {fact.source} at the source and {fact.target} at the "
                 f"destination: {fact.remedy}"
             )
+
+
+def _opaque_facts(src: CacheSpec, dst: CacheSpec) -> list[PairingFact]:
+    """Nothing is known of opaque pages, so all that describes them must be equal."""
+    if not (src.opaque and dst.opaque):
+        return []
+    first, second = (
+        {
+            **pages.facts,
+            "a page's tokens": pages.tokens,
+            "prefix_cached": pages.prefix_cached,
+            **{field: getattr(spec, field) for field in _OPAQUE_FIELDS},
+        }
+        for spec, pages in ((src, src.opaque), (dst, dst.opaque))
+    )
+    remedy = "altkv moves this layer as opaque pages, so give both the same"
+    return [PairingFact(key, first.get(key), second.get(key), remedy) for key in first | second]
 
 
 def _value_channels(spec: CacheSpec) -> int:

@@ -5,12 +5,14 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from altkv.core.formats import FORMATS, NumberFormat, dtype_name
-from altkv.core.layout import Layout, Shape
+from altkv.core.formats import FORMATS, OPAQUE, NumberFormat, dtype_name
+from altkv.core.layout import PACKED, Layout, Shape
+from altkv.core.opaque import OpaquePages
 from altkv.core.validate import (
     MAX_REQUEST_TOKENS,
     as_tuple,
     check_int,
+    check_type,
     divisors,
     plain_text,
     suggest_number,
@@ -27,12 +29,14 @@ LIMITS = {
     "block_size": 1 << 20,
     "kernel_block": 1 << 20,
     "window": MAX_REQUEST_TOKENS,
+    "attention_chunk": MAX_REQUEST_TOKENS,
+    "tokens_per_slot": 1 << 20,
     "interleave": 1 << 20,
     "tp": MAX_RANKS,
     "pp": MAX_RANKS,
     "dcp": MAX_RANKS,
 }
-OPTIONAL = ("v_head_dim", "kernel_block", "window")
+OPTIONAL = ("v_head_dim", "kernel_block", "window", "attention_chunk")
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class CacheSpec:
         kv_heads: KV heads in the model, over all ranks. An MLA latent is one head.
         head_dim: Channels in a key, or in a latent.
         dtype: `float32`, `float16`, `bfloat16`, `fp8_e4m3` or `fp8_e5m2`; or a format with inline
-            scales: `int8_per_token_head`, `fp8_per_token_head` or `fp8_ds_mla`.
+            scales, such as `int8_per_token_head`, `nvfp4` or `fp8_ds_mla`.
         layout: The axis order in memory, or a name for one. It has no default.
         block_size: Tokens in a block of a block table.
         tp: Tensor-parallel ranks. Heads are replicated when there are more ranks than heads.
@@ -86,6 +90,10 @@ class CacheSpec:
         dcp: Decode context parallelism: this many neighbouring ranks hold the same heads and deal
             the tokens among themselves, `interleave` at a time.
         draft_layers: Names of layers that the other side need not have.
+        attention_chunk: For chunked local attention, the tokens in each run that attends to itself.
+        tokens_per_slot: For a compressed cache, the tokens that one slot stands for. `block_size`
+            and `kernel_block` then count slots.
+        opaque: For `dtype="opaque"`, what is known of the pages.
 
     Raises:
         AltKVError: A field is out of range, or the fields do not fit each other.
@@ -107,6 +115,9 @@ class CacheSpec:
     dcp: int = 1
     interleave: int = 1
     draft_layers: Sequence[str] = ()
+    attention_chunk: int | None = None
+    tokens_per_slot: int = 1
+    opaque: OpaquePages | None = None
 
     def __post_init__(self) -> None:
         for field, limit in LIMITS.items():
@@ -123,14 +134,52 @@ class CacheSpec:
                 f"kernel_block={self.kernel_block} must divide the block size, {self.block_size}"
                 + suggest_number(self.kernel_block, divisors(self.block_size))
             )
-        latent = self.number_format.latent_channels
+        self._check_format()
+        self._check_kind()
+        self._check_ranks()
+        self._check_layers()
+        layout.dense(self.shape(1))  # refuses sizes that the layout cannot hold
+
+    def _check_format(self) -> None:
+        number_format = self.number_format
+        latent = number_format.latent_channels
         if latent and (self.head_dim, self.v_head_dim) != (latent, 0):
             raise AltKVError(
                 f"{self.dtype} is for MLA latents: give head_dim={latent} and v_head_dim=0"
             )
-        self._check_ranks()
-        self._check_layers()
-        layout.dense(self.shape(1))  # refuses sizes that the layout cannot hold
+        for channels in self.channels:
+            if channels % number_format.channel_multiple:
+                raise AltKVError(
+                    f"{self.dtype} stores channels in groups of {number_format.channel_multiple}, "
+                    f"so a head cannot have {channels}"
+                )
+        order = Layout.parse(self.layout).orders[0]
+        if number_format.planar and (self.layout in PACKED or order.index("D") < order.index("K")):
+            raise AltKVError(
+                f"{self.dtype} has planes of different widths, which layout {self.layout} cannot "
+                "hold: give an order with K before D, such as LBKHND"
+            )
+
+    def _check_kind(self) -> None:
+        kinds = {
+            "window": self.window,
+            "attention_chunk": self.attention_chunk,
+            "tokens_per_slot": self.tokens_per_slot > 1,
+        }
+        given = [field for field, value in kinds.items() if value]
+        if len(given) > 1:
+            raise AltKVError(f"a layer cannot have both {given[0]} and {given[1]}: leave one out")
+        if self.tokens_per_slot > 1 and self.dcp > 1:
+            raise AltKVError(f"a compressed cache needs dcp=1, not {self.dcp}")
+        if self.opaque is None and self.dtype != OPAQUE:
+            return
+        check_type(f"with dtype={OPAQUE!r}, opaque", self.opaque, OpaquePages, "an OpaquePages")
+        is_plain = self.dcp == self.tokens_per_slot == 1 and not self.kv_heads % self.tp
+        if self.dtype != OPAQUE or not is_plain:
+            raise AltKVError(
+                f"opaque pages need dtype={OPAQUE!r}, dcp=1, tokens_per_slot=1, and kv_heads that "
+                "are a multiple of tp, as each rank's pages are its own"
+            )
 
     def _check_ranks(self) -> None:
         if self.ranks > MAX_RANKS:
@@ -192,10 +241,29 @@ class CacheSpec:
         return self.number_format.scaled
 
     @property
+    def channels(self) -> tuple[int, ...]:
+        """The channels of K and then of V, or only of a latent."""
+        value_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
+        return (self.head_dim, value_dim) if value_dim else (self.head_dim,)
+
+    @property
     def widths(self) -> tuple[int, ...]:
-        """Elements in a head's row of each part of a page: K and then V, or only a latent."""
+        """Elements in a head's row of each part of a page: K and then V, or only a latent.
+
+        In a planar format, each plane of those is a part.
+        """
         value_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
         return _row_widths(self.dtype, self.head_dim, value_dim)
+
+    @property
+    def row_widths(self) -> tuple[int, ...]:
+        """Elements in a head's key and value, or in a latent, with all of their planes."""
+        return tuple([self.number_format.row_elements(count) for count in self.channels])
+
+    @property
+    def scale_count(self) -> int:
+        """How many scales a layer and head has: K's and V's, or a latent's one."""
+        return 2 if self.opaque else len(self.channels)
 
     @property
     def ranks(self) -> int:
@@ -250,7 +318,9 @@ class CacheSpec:
 
 @functools.lru_cache(maxsize=1024)
 def _row_widths(dtype: str, *channels: int) -> tuple[int, ...]:
-    return tuple(FORMATS[dtype].row_elements(count) for count in channels if count)
+    return tuple(
+        width for count in channels if count for width in FORMATS[dtype].part_widths(count)
+    )
 
 
 def set_field(spec: object, field: str, value: object) -> None:

@@ -21,7 +21,7 @@ from altkv.core.formats import UNQUANTISED
 from altkv.core.layout import Slots
 from altkv.core.validate import check_type
 from altkv.errors import AltKVError
-from altkv.ops.checks import check_layer, check_not_past_end, check_rows, new_rows
+from altkv.ops.checks import check_layer, check_not_past_end, check_rows, new_rows, split_planes
 from altkv.ops.launch_cache import PreparedWrite, RowBytes, WriteLaunchCache
 from altkv.ops.prepared_reshard import prepared_reshard
 
@@ -68,8 +68,9 @@ def write(
         key, value: `[tokens, this rank's heads, channels]`, whatever the cache's layout, with any
             strides. They have the cache's dtype, or any float dtype if the cache is fp8: they are
             then divided by its scales, clamped and rounded. A latent is a `key` whose `value` is
-            None. A format with inline scales takes its rows' bytes, as uint8. If they are views of
-            the cache itself, what they held before the call is stored.
+            None. A format with inline scales takes its rows' bytes, as uint8, one plane after
+            another. If they are views of the cache itself, what they held before the call is
+            stored.
         slots: `block * block_size + offset` for each token, all different. A slot that is
             negative or past the end is skipped, as are rows after the last slot. `jit` itself
             cuts an int64 argument to 32 bits unless x64 is on, so pass it int32.
@@ -112,15 +113,37 @@ def _checked_write(
     backend: str | None,
 ) -> PreparedWrite | None:
     cache.check_memory()
+    number_format = cache.spec.number_format
+    if number_format.planar:
+        # A copy, since the rows may be views of a plane that is written before they are read.
+        planes = split_planes(cache, [_copy_if_tensor(row) for row in rows])
+        slots = slots.clone()
+        for number, plane in enumerate(planes):
+            regions = cache.regions[number :: len(planes)]
+            write_regions(
+                regions,
+                plane,
+                slots,
+                layer=layer,
+                num_slots=cache.num_slots,
+                scales=None,
+                backend=backend,
+            )
+        return None
+    scales = None if number_format.opaque else cache.device_scales
     return write_regions(
         cache.regions,
         rows,
         slots,
         layer=layer,
         num_slots=cache.num_slots,
-        scales=cache.device_scales[layer] if cache.device_scales else None,
+        scales=scales[layer] if scales else None,
         backend=backend,
     )
+
+
+def _copy_if_tensor(rows: Any) -> Any:
+    return rows.clone() if isinstance(rows, torch.Tensor) else rows
 
 
 def write_regions(
@@ -229,7 +252,7 @@ def read(
     cache.live_scales.current()
 
     count = len(wanted)
-    widths = cache.spec.widths
+    widths = cache.spec.row_widths
     heads = len(cache.holding.heads)
     out = torch.empty(count, heads, sum(widths), dtype=cache.dtype, device=cache.device)
     if count:
@@ -281,7 +304,7 @@ def reshard(
     """Copy `tokens` of the layers and heads that both caches hold. No other byte changes.
 
     Values are converted where the dtypes or scales differ. Under DCP only the tokens that both
-    ranks hold are copied, and of a sliding window only the live blocks.
+    ranks hold are copied, and of a window or a chunk only the live blocks.
 
     Args:
         src, dst: Two caches on one device, in one framework. Torch's memory is changed in place.

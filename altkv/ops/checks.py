@@ -1,5 +1,6 @@
 """Checks on the operations' arguments that hold whichever framework has the cache."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,12 +24,28 @@ def check_layer(cache: Cache[Any], layer: int) -> int:
 
 
 def new_rows(cache: Cache[Any], key: Any, value: Any) -> tuple[Any, ...]:
-    """Return what `write` was given for each part of a page. Refuse a value for a latent."""
-    if len(cache.regions) == 2:
+    """Return what `write` was given as K and V, or as a latent. Refuse a value for a latent."""
+    if cache.spec.v_head_dim != 0:
         return key, value
     if value is not None:
         raise AltKVError("this cache holds only latents: pass them as key, and None as value")
     return (key,)
+
+
+def split_planes(cache: Cache[Any], rows: Sequence[Any]) -> list[list[Any]]:
+    """Return each plane of a planar format's new rows. Refuse rows of another width."""
+    spec = cache.spec
+    planes = []
+    for name, array, channels in zip(("key", "value"), rows, spec.channels, strict=False):
+        *starts, width = itertools.accumulate(spec.number_format.part_widths(channels), initial=0)
+        shape = tuple(getattr(array, "shape", ()))
+        if shape[2:] != (width,):
+            raise AltKVError(
+                f"{name} has shape {shape}, but {spec.dtype} needs [tokens, heads, {width} bytes]: "
+                "each row's planes, one after another"
+            )
+        planes.append([array[..., a:b] for a, b in itertools.pairwise([*starts, width])])
+    return [list(plane) for plane in zip(*planes, strict=True)]
 
 
 def check_rows(

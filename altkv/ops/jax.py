@@ -21,7 +21,7 @@ from altkv.core.layout import Region, Slots
 from altkv.core.tokens import Stripes, local_range
 from altkv.core.validate import check_tokens
 from altkv.errors import AltKVError
-from altkv.ops.checks import check_not_past_end, check_rows, common_overlaps, new_rows
+from altkv.ops.checks import check_not_past_end, check_rows, common_overlaps, new_rows, split_planes
 from altkv.pallas_kernels import BITS, Buffer, Cast
 
 FLOATS = tuple(map(jax_dtype, UNQUANTISED))
@@ -34,23 +34,29 @@ def write(cache: JaxCache, layer: int, key: Any, value: Any, slots: Any) -> JaxC
         check_array(name, rows)
     slots = _slots(slots, cache)
     dtype = jax_dtype(cache.spec.dtype)
-    convertible = FLOATS if cache.spec.scaled else ()
-    check_rows(cache.regions, parts, len(slots), dtype=dtype, convertible=convertible)
+    number_format = cache.spec.number_format
+    convertible = FLOATS if number_format.scaled and not number_format.opaque else ()
+    planes = split_planes(cache, parts) if number_format.planar else [list(parts)]
+    for number, plane in enumerate(planes):
+        regions = cache.regions[number :: len(planes)]
+        check_rows(regions, plane, len(slots), dtype=dtype, convertible=convertible)
     device_of([*cache.leaves, *parts])  # refuses arrays on several devices
     if not len(slots):
         return cache
 
     buffers = cache.buffers()
-    regions = _layer(cache, layer, buffers)
-    copied = _copied_bytes(regions)
-    lowerings = pallas_kernels.write(
-        regions,
-        [_tokens_as_blocks(Buffer(rows, buffers[0].chip)) for rows in parts],
-        slots,
-        num_slots=cache.num_slots,
-        cast=None if key.dtype == dtype else Cast(dtype_name(key.dtype), cache.spec.dtype),
-        scales=list(cache.scales[:, layer]),
-    )
+    targets = _layer(cache, layer, buffers)
+    copied = _copied_bytes(targets)
+    lowerings: set[str] = set()
+    for number, plane in enumerate(planes):
+        lowerings |= pallas_kernels.write(
+            targets[number :: len(planes)],
+            [_tokens_as_blocks(Buffer(rows, buffers[0].chip)) for rows in plane],
+            slots,
+            num_slots=cache.num_slots,
+            cast=None if key.dtype == dtype else Cast(dtype_name(key.dtype), cache.spec.dtype),
+            scales=list(cache.scales[:, layer]),
+        )
     record("write", lowerings, copied)
     return cache.holding_buffers(buffers)
 
@@ -75,7 +81,7 @@ def read(cache: JaxCache, layer: int, slots: Any, dtype: Any) -> tuple[Any, Any]
         record("reshard", lowerings, 0)
 
     stored = lax.bitcast_convert_type(out.array, jax_dtype(spec.dtype))
-    parts = jnp.split(stored, shape.widths[:-1], axis=2)
+    parts = jnp.split(stored, spec.row_widths[:-1], axis=2)
     if dtype is not None:
         scaled = zip(parts, cache.scales[:, layer, :, None], strict=True)
         parts = [(part.astype(jnp.float32) * scale).astype(dtype) for part, scale in scaled]

@@ -132,7 +132,8 @@ class Sender(Endpoint):
         identity = check_digest(digest)
         num_tokens = check_int("num_tokens", num_tokens, 0, MAX_REQUEST_TOKENS)
         self._check_cache(range(num_tokens))
-        offer = self._start(ticket, {}, num_tokens, identity, published={} if num_tokens else None)
+        has_work = num_tokens and self._cache.held_sections
+        offer = self._start(ticket, {}, num_tokens, identity, published={} if has_work else None)
         check_tables = partial(self._prepare, written=False)
         publish = partial(self._publish, ticket, offer)
         return CheckedStream(offer.future, num_tokens, self._layers, check_tables, publish)

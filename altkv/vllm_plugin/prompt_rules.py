@@ -5,7 +5,7 @@ rewrites a row. But a recurrent state would take the token in twice, and a slidi
 reach one token further back than vLLM has kept. For such models prefill stops a token short.
 """
 
-from altkv.core.retention import SlidingWindow, window_start
+from altkv.core.retention import LocalAttention
 from altkv.vllm_plugin.compat.scheduling import BlockTables, SchedulingConfig
 
 
@@ -24,7 +24,7 @@ class PromptRules:
         self._windows = {
             index: retention
             for index, retention in enumerate(retentions)
-            if isinstance(retention, SlidingWindow)
+            if isinstance(retention, LocalAttention)
         }
         # This engine may keep every token of a model for which the other keeps only windows.
         stops_short = config.model_has_window or any(one.must_end_at_offer for one in retentions)
@@ -56,7 +56,7 @@ class PromptRules:
         """
         blocks = {}
         for index, window in self._windows.items():
-            first_needed = window_start(stop, window.size)
+            first_needed = window.first_needed(stop)
             block_start = window.live(range(stop)).start
             if block_start < min(first_needed, kept_from):
                 blocks[index] = block_start // window.step

@@ -21,7 +21,7 @@ import faulty_kernels
 from altkv.backends import numpy_copy, reference
 from altkv.cache import base, state, tables
 from altkv.check import worker
-from altkv.check.cases import FLOATS, FP8, INLINE_BYTES, Case
+from altkv.check.cases import FLOATS, FP8, INLINE_BYTES, PART_BYTES, Case
 from altkv.check.causes import needed_feature
 from altkv.check.draw import draw_case
 from altkv.check.run import BACKEND_CASES, run_check
@@ -320,10 +320,10 @@ def test_the_default_seed_draws_the_cases_that_the_release_drew(scope, digest):
 
 
 def test_the_oracle_knows_the_size_of_every_number_format():
-    known = {*FLOATS, *FP8, *INLINE_BYTES}
-    assert known == set(FORMATS)
+    known = {*FLOATS, *FP8, *INLINE_BYTES, *PART_BYTES}
+    assert known == set(FORMATS) - {"opaque"}  # whose rows are bytes with no meaning
     for dtype in known:
-        case = Case(dtype=dtype, head_size=576, v_head_size=0)
+        case = Case(dtype=dtype, head_size=FORMATS[dtype].latent_channels or 128, v_head_size=0)
         assert case.widths == case.spec(case.cache).widths
 
 

@@ -12,6 +12,8 @@ from altkv import Identity
 from altkv.core.groups import sections_of
 from altkv.core.plan import match_sections, sends
 from altkv.transfer.protocol import messages as m
+from altkv.transfer.protocol.handshake import negotiate
+from altkv.transfer.protocol.ranks import RankInfo
 from pairs import WAIT
 from simulation import ENGINES, OLDER, World, engine
 
@@ -180,3 +182,22 @@ def test_older_receiver_is_never_served_under_scales_that_it_has_not_heard_of():
     world.run_dry()
     assert "fp8 scales have changed" in str(request.future.exception(0))
     assert not world.received(request)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"attention_chunk": 8}, {"tokens_per_slot": 4}, {"dtype": "int4_per_token_head"}]
+)
+def test_a_kind_of_cache_that_an_older_peer_would_misread_is_refused(fields):
+    def rank(features, **fields):
+        sections = sections_of(oracle.spec(**fields))
+        return RankInfo(Identity("m"), sections, 0, (b"",), 1 << 16, True, features)
+
+    new, old = rank(m.FEATURES, **fields), rank(m.FEATURES - {m.KINDS})
+    greeted = new.peer_from(new.hello(m.StagingInfo(b"", 0, None)))
+    assert greeted.sections == new.sections
+    assert negotiate(new, greeted)
+    for peer, pair in [("receiver", (new, old)), ("sender", (old, new))]:
+        with pytest.raises(
+            altkv.AltKVError, match=f"has {next(iter(fields))}=.*upgrade the {peer}"
+        ):
+            negotiate(*pair)

@@ -1,6 +1,7 @@
 """Layouts as axis orders, their names, and the strides of a dense cache in each."""
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Shape(NamedTuple):
     blocks: int
     heads: int
     block_size: int
-    widths: tuple[int, ...]  # channels of K and of V, or of a latent alone
+    widths: tuple[int, ...]  # elements in a row of each part: K and V, a latent, or their planes
     itemsize: int
 
     @property
@@ -45,8 +46,9 @@ class Shape(NamedTuple):
 class Layout:
     """The order of the axes in memory, outermost first, for each part of a page.
 
-    The two orders agree up to the K axis, and a page of one part takes the first. An N or a D that
-    appears twice is split, and its inner half is `RUN_BYTES` long.
+    The two orders agree up to the K axis, and a page of one part takes the first. In a planar
+    format the K axis steps over planes. An N or a D that appears twice is split, and its inner half
+    is `RUN_BYTES` long.
     """
 
     name: str
@@ -131,7 +133,7 @@ class Layout:
         insides = []
         starts = []
         end = 0
-        for order, width in zip(self.orders, room.widths, strict=False):
+        for order, width in zip(itertools.cycle(self.orders), room.widths):
             axes, extent = self._nest(order.partition("K")[2], sizes | {"D": width}, run, 1)
             insides.append(axes)
             starts.append(end)

@@ -1,7 +1,7 @@
 """The address model. Every layout reduces to these values, and kernels see nothing else.
 
-A page has parts: K then V, or a latent alone. Each is a `[block, token, head, channel]`
-array with strides of its own. Strides and offsets count elements, not bytes.
+A page has parts: K then V, or a latent alone, or each plane of those. Each is a
+`[block, token, head, channel]` array with strides of its own. Strides and offsets count elements.
 """
 
 from collections.abc import Sequence

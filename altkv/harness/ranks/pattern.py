@@ -3,6 +3,7 @@
 The check uses no kernel, stride or plan of altkv's, so a fault in one cannot cancel itself out.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,7 @@ _MULTIPLIERS = 0x2545F4914F6CDD1D, 0x61C8864680B583EB  # odd, so each round is a
 
 def scale_of(spec: CacheSpec, layer: str, part: int) -> float:
     """Return an fp8 scale that varies with the layer and from K to V, and is no power of two."""
-    if not spec.scaled or part >= len(spec.widths):
+    if not spec.scaled or part >= spec.scale_count:
         return 1.0
     return 0.375 * (1 + (zlib.crc32(layer.encode()) + part) % 4)
 
@@ -87,18 +88,23 @@ class Pattern:
         return wrong
 
     def _tokens(self, section: Section, rank: int) -> torch.Tensor:
-        """Return the positions that a rank holds. A state's rows stand in for tokens."""
+        """Return the positions that a rank holds. Rows of state, or slots, stand in for tokens."""
         spec = section.spec
-        tokens = torch.arange(spec.block_size if section.state else self.num_tokens)
+        tokens = torch.arange(
+            spec.block_size if section.state else self.num_tokens // spec.tokens_per_slot
+        )
         return tokens[tokens // spec.interleave % spec.dcp == rank % spec.dcp].to(self.device)
 
     def _first_live_token(self, section: Section) -> int:
-        """Return the first token of the first block that a sliding window still needs."""
+        """Return the first token of the first block that a window or a chunk still needs."""
         spec = section.spec
-        if not spec.window:
-            return 0
+        oldest = 0
+        if spec.window:
+            oldest = max(0, self.num_tokens + 1 - spec.window)
+        elif spec.attention_chunk:
+            oldest = self.num_tokens - self.num_tokens % spec.attention_chunk
         step = math.lcm(spec.block_size, spec.interleave if spec.dcp > 1 else 1) * spec.dcp
-        return max(0, self.num_tokens + 1 - spec.window) // step * step
+        return oldest // step * step
 
     def _values(self, layer: str, tokens: torch.Tensor, heads: range) -> list[torch.Tensor]:
         """Hash each value's place in the model to any bits, or to a number if it is converted."""
@@ -106,7 +112,7 @@ class Pattern:
         head_numbers = torch.arange(heads.start, heads.stop, device=self.device)
         parts = []
         for part, width in enumerate(spec.widths):
-            index = ((zlib.crc32(layer.encode()) * 2 + part) << _TOKEN_BITS) + tokens
+            index = ((zlib.crc32(layer.encode()) * 4 + part) << _TOKEN_BITS) + tokens
             index = index[..., None] * spec.kv_heads + head_numbers
             index = index[..., None] * width + torch.arange(width, device=self.device)
             for multiplier in _MULTIPLIERS:
@@ -143,7 +149,7 @@ def paged_layers(cache: PagedCache) -> Iterator[list[torch.Tensor]]:
     memory = memory.view(*(sizes.get(axis, shape.widths[0]) for axis in outer_axes), -1)
     pieces = memory.split([memory.shape[-1] * w // sum(shape.widths) for w in shape.widths], -1)
     parts = []
-    for piece, order, width in zip(pieces, layout.orders, shape.widths, strict=False):
+    for piece, order, width in zip(pieces, itertools.cycle(layout.orders), shape.widths):
         inner_axes = order.partition("K")[2]
         inner_sizes = []
         for index, axis in enumerate(inner_axes):
@@ -167,10 +173,12 @@ def state_layers(cache: StateCache, section: int) -> Iterator[list[torch.Tensor]
     specs = cache.spec.section_specs
     heads = len(specs[section].heads(cache.rank))
     width = specs[section].head_dim
-    for conv, ssm in cache.tensors:
-        if section == len(specs) - 1:  # the SSM state comes after the conv state's sections
-            rows = ssm.unflatten(2, (-1, width)).transpose(1, 2)
+    convs = specs[: len(cache.spec.conv_sections)]
+    for tensors in cache.tensors:
+        if section == len(convs):  # the SSM state comes after the conv state's sections
+            rows = tensors[-1].unflatten(2, (-1, width)).transpose(1, 2)
         else:
-            channels = [len(spec.heads(cache.rank)) * spec.head_dim for spec in specs[:-1]]
-            rows = (conv if cache.spec.conv_order == "ND" else conv.mT).split(channels, 2)[section]
+            conv = tensors[0] if cache.spec.conv_order == "ND" else tensors[0].mT
+            channels = [len(spec.heads(cache.rank)) * spec.head_dim for spec in convs]
+            rows = conv.split(channels, 2)[section]
         yield [rows.reshape(-1, heads, width).view(BITS[rows.element_size()])]

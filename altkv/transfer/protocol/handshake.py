@@ -14,7 +14,7 @@ from altkv.core.layout import Conversion
 from altkv.core.plan import check_covered, check_layers, match_sections
 from altkv.core.spec import Shard
 from altkv.errors import AltKVError
-from altkv.transfer.protocol.messages import ROTATION, broken
+from altkv.transfer.protocol.messages import FIRST_DTYPES, KINDS, ROTATION, broken
 from altkv.transfer.protocol.ranks import SCALE_DTYPE, RankInfo
 
 REMEMBERED_BANDS = 256  # of each format. One that is remembered keeps its kernels' arguments too
@@ -78,6 +78,9 @@ def negotiate(sender: RankInfo, receiver: RankInfo) -> tuple[NegotiatedFormat, .
         AltKVError: The two do not fit. The message names the field, both values and the remedy.
     """
     _check_models(sender.model, receiver.model)
+    if KINDS not in sender.features & receiver.features:
+        _check_kinds_are_old(sender, peer="receiver")
+        _check_kinds_are_old(receiver, peer="sender")
     matches = match_sections(sender.sections, receiver.sections)
     # A pipeline stage may have described only its own layers.
     if fills_every_stage(receiver.sections):
@@ -155,6 +158,22 @@ def _check_models(sender: Identity, receiver: Identity) -> None:
     )
 
 
+def _check_kinds_are_old(info: RankInfo, peer: str) -> None:
+    """Refuse a cache that a peer without the feature `KINDS` would misread."""
+    for section in info.sections:
+        spec = section.spec
+        is_new = {
+            "attention_chunk": spec.attention_chunk is not None,
+            "tokens_per_slot": spec.tokens_per_slot > 1,
+            "dtype": spec.dtype not in FIRST_DTYPES,
+        }
+        for name in filter(is_new.get, is_new):
+            raise AltKVError(
+                f"layer {spec.names[0]!r} has {name}={getattr(spec, name)}, which the {peer}'s "
+                f"release of altkv does not know (protocol feature {KINDS!r}): upgrade the {peer}"
+            )
+
+
 def _with_conversion(
     chunk_format: ChunkFormat, sender: RankInfo, receiver: RankInfo
 ) -> NegotiatedFormat:
@@ -172,10 +191,10 @@ def _with_conversion(
 def _read_scales(info: RankInfo, section: int, shard: Shard) -> Scales:
     spec = info.sections[section].spec
     if not spec.scaled:
-        return np.ones((len(spec.widths), len(shard.layers), len(shard.heads)), np.float32)
+        return np.ones((spec.scale_count, len(shard.layers), len(shard.heads)), np.float32)
     data = info.scales[section]
     held = spec.holding(info.rank)
-    shape = (len(spec.widths), len(held.layers), len(held.heads))
+    shape = (spec.scale_count, len(held.layers), len(held.heads))
     if len(data) != 4 * np.prod(shape):
         raise broken(f"sent {len(data)} bytes for scales of shape {shape}")
     scales = np.frombuffer(data, SCALE_DTYPE).reshape(shape)

@@ -41,7 +41,22 @@ ROTATION = "rotation"  # every replica of a head can be asked for it
 SCALES = "scales"  # `scales` in Ready
 GPU_EXPORT = "gpu-export"  # `export` in StagingInfo
 STREAM = "stream"  # `watermarks` in Ready, Published, `layers` and `early` in Pull, Declined
-FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM})
+KINDS = "kinds"  # a SpecRecord's fields that have defaults, and dtypes beyond `FIRST_DTYPES`
+FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM, KINDS})
+
+# Those that every peer knows.
+FIRST_DTYPES = frozenset(
+    {
+        "float32",
+        "float16",
+        "bfloat16",
+        "fp8_e4m3",
+        "fp8_e5m2",
+        "int8_per_token_head",
+        "fp8_per_token_head",
+        "fp8_ds_mla",
+    }
+)
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
@@ -53,8 +68,16 @@ Facts: TypeAlias = Annotated[dict[FactText, FactText], msgspec.Meta(max_length=M
 Watermarks: TypeAlias = list[list[Count]] | None
 
 
-class SpecRecord(msgspec.Struct, frozen=True):
-    """A `CacheSpec`, with the fields that version 1 has."""
+class OpaqueRecord(msgspec.Struct, frozen=True):
+    """An `OpaquePages`."""
+
+    tokens: int | None
+    facts: Facts
+    prefix_cached: bool
+
+
+class SpecRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A `CacheSpec`. Every peer knows the fields that have no default."""
 
     layers: int
     kv_heads: int
@@ -72,6 +95,9 @@ class SpecRecord(msgspec.Struct, frozen=True):
     dcp: int
     interleave: int
     draft_layers: tuple[str, ...]
+    attention_chunk: int | None = None
+    tokens_per_slot: int = 1
+    opaque: OpaqueRecord | None = None
 
 
 class SectionRecord(msgspec.Struct, frozen=True):

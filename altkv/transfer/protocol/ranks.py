@@ -7,6 +7,7 @@ import msgspec
 
 from altkv.core.groups import Section, Sections, check_sections
 from altkv.core.identity import Identity
+from altkv.core.opaque import OpaquePages
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 from altkv.transfer.protocol.framing import malformed
@@ -14,6 +15,7 @@ from altkv.transfer.protocol.messages import (
     FEATURES,
     IDENTITY,
     Hello,
+    OpaqueRecord,
     RankRecord,
     SectionRecord,
     SpecRecord,
@@ -105,9 +107,14 @@ class RankInfo:
 
 def _section_record(section: Section) -> SectionRecord:
     fields = {name: getattr(section.spec, name) for name in SpecRecord.__struct_fields__}
+    pages = section.spec.opaque
+    if pages:
+        fields["opaque"] = OpaqueRecord(pages.tokens, dict(pages.facts), pages.prefix_cached)
     return SectionRecord(SpecRecord(**fields), section.group, section.state)
 
 
 def _read_section(record: SectionRecord) -> Section:
-    spec = CacheSpec(**msgspec.structs.asdict(record.spec))
-    return Section(spec, record.group, state=record.state)
+    fields = msgspec.structs.asdict(record.spec)
+    if record.spec.opaque:
+        fields["opaque"] = OpaquePages(**msgspec.structs.asdict(record.spec.opaque))
+    return Section(CacheSpec(**fields), record.group, state=record.state)
