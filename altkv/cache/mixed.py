@@ -28,7 +28,7 @@ class MixedCache(SectionedCache):
     Args:
         groups: A `PagedCache` or a `StateCache` for each group. For a group of which this rank's
             pipeline stage has no layer, give its spec.
-        rank, device: Needed only if the stage has no cache at all. It still takes part in transfers.
+        rank, device: Needed only if the stage has no cache. It still takes part in transfers.
 
     Attributes:
         spec: The `MixedSpec` of the groups.

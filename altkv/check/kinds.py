@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from altkv.check.cases import Case, StateCase
+from altkv.check.cases import Case, ConvOrder, StateCase
 from altkv.check.draw import draw_case
 from altkv.check.scope import Scope, is_valid
 from altkv.errors import AltKVError
 
 PLAIN_CASES = 40  # with which a run starts. After them the two series alternate
 ATTEMPTS = 200  # at a case whose layouts can hold a format, and that a kind can be added to
+FEWEST_TOKENS = 4  # in a reshard, so that a fault in which tokens move shows
 LATENT_CHANNELS = {"nvfp4_ds_mla": 576, "fp8_ds_mla_v4": 512}
 
 
@@ -57,9 +58,13 @@ def draw_special_case(seed: int, index: int, scope: Scope) -> Case | None:
         if dtype:
             case = _in_format(case, dtype, draw)
         special = kind(case, draw)
-        if special and is_valid(special, scope):
+        if special and is_valid(special, scope) and _moves_enough(special):
             return special
     return None
+
+
+def _moves_enough(case: Case) -> bool:
+    return not case.source or len(range(*case.tokens)) >= FEWEST_TOKENS
 
 
 def _in_format(case: Case, dtype: str, draw: random.Random) -> Case:
@@ -84,7 +89,8 @@ def _compressed(case: Case, draw: random.Random) -> Case:
 
 
 def _conv_state_alone(case: Case, draw: random.Random) -> Case:
-    orders = (draw.choice(("ND", "DN")), draw.choice(("ND", "DN")))
+    choices: tuple[ConvOrder, ...] = ("ND", "DN")
+    orders = (draw.choice(choices), draw.choice(choices))
     return replace(case, state=StateCase(conv=((48, 8),), rows=2, heads=0, orders=orders))
 
 

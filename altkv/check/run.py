@@ -122,10 +122,7 @@ def run_check(
         progress(f"Loading {', '.join(target.name for target in targets)}")
         list(map_runners(lambda runner: [runner.scope(target) for target in targets], runners))
         scope = _narrowed(runners[0].scope(targets[0]), dtype_names, layout_names)
-        if replay is None:
-            chosen = draw_cases(seed, count, scope)
-        else:
-            chosen = [parse_case(replay, scope)]
+        chosen = draw_cases(seed, count, scope) if replay is None else [parse_case(replay, scope)]
         results = _run_all(targets, chosen, runners, map_runners, progress)
 
         report = Report(seed, hardware_name(device))

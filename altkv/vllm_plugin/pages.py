@@ -1,12 +1,13 @@
 """vLLM's page format: each layer is a `[blocks, heads, block size, K then V channels]` view."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
 import torch
 
 from altkv.bridge.views import strides_of
-from altkv.core.formats import dtype_name
+from altkv.core.formats import FORMATS, dtype_name
 from altkv.core.layout import Region, Strides
 from altkv.errors import AltKVError
 
@@ -15,13 +16,14 @@ AXES = "BHNC"
 
 def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> str:
     """Return altkv's name for what `--kv-cache-dtype` stores, or raise `AltKVError`."""
-    try:
-        return dtype_name(model_dtype if kv_cache_dtype == "auto" else kv_cache_dtype)
-    except AltKVError:
-        raise AltKVError(
-            f"altkv does not know the page format of --kv-cache-dtype {kv_cache_dtype}: "
-            "use auto, fp8, int8_per_token_head or fp8_per_token_head"
-        ) from None
+    with contextlib.suppress(AltKVError):
+        name = dtype_name(model_dtype if kv_cache_dtype == "auto" else kv_cache_dtype)
+        if not FORMATS[name].planar:
+            return name
+    raise AltKVError(
+        f"altkv does not know the page format of --kv-cache-dtype {kv_cache_dtype}: "
+        "use auto, fp8, int8_per_token_head or fp8_per_token_head"
+    )
 
 
 def layer_regions(kv_cache: torch.Tensor, widths: tuple[int, int]) -> list[Region[torch.Tensor]]:

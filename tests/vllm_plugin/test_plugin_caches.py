@@ -30,7 +30,6 @@ def move(source, target, src_blocks, dst_blocks, tokens):
         (group(FULL, replace(PAGE, tokens_per_state=2)), "one row for each token and head"),
         (group(FULL, PAGE, enable_kv_transfer=False), "vLLM rebuilds that group"),
         (group(WINDOW.replace_params(bounded_replay=True), PAGE), "vLLM rebuilds that group"),
-        (group(RECURRENT, replace(STATE, shapes=((3, 8),))), "one conv state and one SSM state"),
     ],
 )
 def test_groups_that_cannot_be_moved_are_refused(one, match):
@@ -48,7 +47,7 @@ def test_engines_that_cannot_be_described_are_refused():
         (engine(group(FULL, PAGE), dtype="nvfp4"), "format of --kv-cache-dtype nvfp4"),
         (engine(group(FULL, PAGE), dtype="fp8_e5m2"), "TRITON_ATTN stores e4m3"),
         (engine(group(FULL, PAGE), tp=2), "2 KV heads on each of 2 ranks but 2 in the model"),
-        (engine(group(RECURRENT, STATE)), "state of Mamba 2.* but a is a Layer"),
+        (engine(group(RECURRENT, STATE)), "the state of a, a Layer"),
     ]:
         with pytest.raises(altkv.AltKVError, match=match):
             adopted(*configs)

@@ -4,25 +4,20 @@ vLLM groups the layers that share a block table, and altkv those that are alike.
 groups can become several.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
 from altkv.core.groups import StateSpec
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
-from altkv.vllm_plugin.compat.support import check_attention_backend
+from altkv.vllm_plugin.compat.recurrent import state_fields, state_tensors
+from altkv.vllm_plugin.compat.support import check_attention_backend, local_attention
 from altkv.vllm_plugin.pages import AXES, cache_dtype
-
-# The heads, and the channels of one head, in each section of a conv state.
-ConvSections = tuple[tuple[int, int], ...]
 
 
 class LayerScales(NamedTuple):
@@ -46,34 +41,7 @@ class RecurrentGroup(NamedTuple):
 
     origin: int  # vLLM's group, whose block table they use
     spec: StateSpec
-    states: list[tuple[torch.Tensor, torch.Tensor]]  # each layer's conv and SSM state
-
-
-class RecurrentKind(NamedTuple):
-    """A row of `RECURRENT_LAYERS`."""
-
-    description: str
-    conv_sections: Callable[[Any], ConvSections]  # of a layer, over all ranks
-
-
-def _mamba2_sections(layer: Any) -> ConvSections:
-    """x, B and C."""
-    # `layer.n_groups` counts the replicas of a single group too. The norm's size does not.
-    groups = (layer.intermediate_size // layer.norm.group_size, layer.ssm_state_size)
-    return (layer.num_heads, layer.head_dim), groups, groups
-
-
-def _delta_net_sections(layer: Any) -> ConvSections:
-    """Q, K and V."""
-    keys = (layer.num_k_heads, layer.head_k_dim)
-    return keys, keys, (layer.num_v_heads, layer.head_v_dim)
-
-
-# By the name of vLLM's class. A subclass may keep something else, so it needs a row of its own.
-RECURRENT_LAYERS = {
-    "MambaMixer2": RecurrentKind("Mamba 2", _mamba2_sections),
-    "QwenGatedDeltaNetAttention": RecurrentKind("Qwen's gated delta nets", _delta_net_sections),
-}
+    states: list[tuple[torch.Tensor, ...]]  # for each layer
 
 
 def layers_by_name(vllm_config: Any) -> Mapping[str, Any]:
@@ -101,12 +69,13 @@ def read_groups(
         AltKVError: If the bytes of some layer cannot be described exactly.
     """
     layers = layers_by_name(vllm_config)
+    parallel = vllm_config.parallel_config
     alike: dict[Any, list[str]] = defaultdict(list)
     for origin, group in enumerate(kv_cache_config.kv_cache_groups):
         for name, page in group.kv_cache_specs.items():
             is_recurrent = isinstance(page, MambaSpec)
             if is_recurrent:
-                fields = _state_fields(name, layers[name], page)
+                fields = _state_fields(name, layers[name], page, parallel.tensor_parallel_size)
             else:
                 check_attention_backend(name, layers[name])
                 fields = _attention_fields(name, layers[name], page, group, vllm_config)
@@ -114,7 +83,6 @@ def read_groups(
                 fields["kernel_block"] = tensors[name].shape[AXES.index("N")]
             alike[origin, is_recurrent, tuple(fields.items()), tensors[name].stride()].append(name)
 
-    parallel = vllm_config.parallel_config
     groups: list[AttentionGroup | RecurrentGroup] = []
     for (origin, is_recurrent, items, _), names in alike.items():
         stages = [0] * parallel.pipeline_parallel_size
@@ -122,7 +90,8 @@ def read_groups(
         fields = dict(items, layers=len(names), layer_names=names, stages=stages)
         fields |= {"tp": parallel.tensor_parallel_size, "pp": parallel.pipeline_parallel_size}
         if is_recurrent:
-            states = [layers[name].kv_cache for name in names]
+            pages = kv_cache_config.kv_cache_groups[origin].kv_cache_specs
+            states = [state_tensors(layers[name], pages[name]) for name in names]
             groups.append(RecurrentGroup(origin, StateSpec(**fields), states))
         else:
             drafts = [name for name in names if layers[name].is_draft_layer]
@@ -138,15 +107,13 @@ def _attention_fields(
     parallel = vllm_config.parallel_config
     dcp = parallel.decode_context_parallel_size if group.dcp_sharded else 1
     is_latent = isinstance(page, MLAAttentionSpec)
-    is_windowed = group.manager_cls is SlidingWindowManager
     return {
         "kv_heads": 1 if is_latent else _kv_heads(name, layer, page.num_kv_heads, vllm_config),
         "head_dim": page.head_size,
         "v_head_dim": page.head_size_v,
         "dtype": cache_dtype(layer.kv_cache_dtype, page.dtype),
         "block_size": group.block_size,
-        # vLLM counts the tokens before the current one, and altkv that one too.
-        "window": group.sliding_window_reach + 1 if is_windowed else None,
+        **local_attention(group),
         "dcp": dcp,
         "interleave": parallel.cp_kv_cache_interleave_size if dcp > 1 else 1,
     }
@@ -173,23 +140,11 @@ def _kv_heads(name: str, layer: Any, rank_heads: int, vllm_config: Any) -> int:
     return total
 
 
-def _state_fields(name: str, layer: Any, page: Any) -> dict[str, Any]:
-    class_name = type(layer).__name__
-    if class_name not in RECURRENT_LAYERS:
-        known = " and of ".join(kind.description for kind in RECURRENT_LAYERS.values())
+def _state_fields(name: str, layer: Any, page: Any, tp: int) -> dict[str, Any]:
+    fields = state_fields(layer, page, tp)
+    if fields is None:
         raise AltKVError(
-            f"AltKVConnector knows the state of {known}, but {name} is a {class_name}: "
+            f"AltKVConnector does not know the state of {name}, a {type(layer).__name__}: "
             "use another connector for this model"
         )
-    conv_shape, ssm_shape = page.shapes
-    conv_dtype, ssm_dtype = page.dtypes
-    channels_first = is_conv_state_dim_first()
-    return {
-        "conv_sections": RECURRENT_LAYERS[class_name].conv_sections(layer),
-        "conv_rows": conv_shape[1] if channels_first else conv_shape[0],
-        "conv_order": "DN" if channels_first else "ND",
-        "conv_dtype": conv_dtype,
-        "ssm_heads": ssm_shape[0] * layer.tp_size,
-        "ssm_width": math.prod(ssm_shape[1:]),
-        "ssm_dtype": ssm_dtype,
-    }
+    return fields

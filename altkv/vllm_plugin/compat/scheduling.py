@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
-from altkv.core.retention import AllTokens, Retention, SlidingWindow, Snapshot
+from altkv.core.retention import AllTokens, ChunkedAttention, Retention, SlidingWindow, Snapshot
+from altkv.vllm_plugin.compat.support import local_attention
 from altkv.vllm_plugin.metadata import WorkerReport
 
 BlockTables = Sequence[list[int]]  # a request's, one for each of vLLM's cache groups
@@ -24,7 +25,7 @@ class SchedulingConfig(NamedTuple):
     """What decides which of a prompt's tokens move.
 
     Attributes:
-        model_has_window: Whether it has sliding windows, even if this engine keeps every token.
+        model_has_window: Whether it has windows or chunks, even if this engine keeps every token.
         recomputed_tokens: How many of a prompt's last tokens a drafter needs to run again.
         speculates: Whether the engine has speculative decoding.
     """
@@ -57,18 +58,23 @@ class StepResults(NamedTuple):
 
 def read_scheduling_config(vllm_config: Any, kv_cache_config: Any) -> SchedulingConfig:
     """Return what the scheduler needs of a `VllmConfig` and a `KVCacheConfig`."""
+    model = vllm_config.model_config
+    chunk_size = getattr(model, "attention_chunk_size", None)
     groups = kv_cache_config.kv_cache_groups
     return SchedulingConfig(
         groups=[CacheGroup(_retention(group), group.block_size) for group in groups],
-        model_has_window=bool(vllm_config.model_config.get_sliding_window()),
+        model_has_window=bool(model.get_sliding_window() or chunk_size),
         recomputed_tokens=vllm_config.num_reprefillable_tokens,
         speculates=vllm_config.speculative_config is not None,
     )
 
 
 def _retention(group: Any) -> Retention:
-    if group.manager_cls is SlidingWindowManager:
-        return SlidingWindow(size=group.sliding_window_reach + 1, step=group.block_size)
+    local = local_attention(group)
+    if "window" in local:
+        return SlidingWindow(size=local["window"], step=group.block_size)
+    if "attention_chunk" in local:
+        return ChunkedAttention(size=local["attention_chunk"], step=group.block_size)
     if group.manager_cls is MambaManager:
         return Snapshot(rows=1)  # a scheduler knows a state only as a whole
     return AllTokens()

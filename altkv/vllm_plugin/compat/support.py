@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
     FullAttentionManager,
     MambaManager,
     SlidingWindowManager,
@@ -15,6 +16,7 @@ from altkv.errors import AltKVError
 PAGE_TYPES = {
     FullAttentionManager: (AttentionSpec, MLAAttentionSpec),
     SlidingWindowManager: (AttentionSpec, MLAAttentionSpec),
+    ChunkedLocalAttentionManager: (AttentionSpec,),
     MambaManager: (MambaSpec,),
 }
 
@@ -78,16 +80,27 @@ def _obstacle(group: Any, page: Any) -> str | None:
     if group.host_resident or not group.enable_kv_transfer or not group.prefix_cacheable:
         return "vLLM rebuilds that group or keeps it off the device"
     if isinstance(page, MambaSpec):
-        if len(page.shapes) != 2 or page.tp_replicated:
-            return f"its state {page.shapes} is not one conv state and one SSM state, split by TP"
-    elif page.tokens_per_state != 1 or page.num_head_slots is not None:
+        return None
+    if page.tokens_per_state != 1 or page.num_head_slots is not None:
         return "its pages do not have one row for each token and head"
     return None
+
+
+def local_attention(group: Any) -> dict[str, int]:
+    """Return a group's `window` or `attention_chunk`, as a `CacheSpec` has it, if it has one."""
+    if issubclass(group.manager_cls, SlidingWindowManager):
+        # vLLM counts the tokens before the current one, and altkv that one too.
+        return {"window": group.sliding_window_reach + 1}
+    if issubclass(group.manager_cls, ChunkedLocalAttentionManager):
+        return {"attention_chunk": group.manager_config.params.attention_chunk_size}
+    return {}
 
 
 def check_attention_backend(name: str, layer: Any) -> None:
     """Raise `AltKVError` unless altkv knows the bytes that this layer's backend stores."""
     backend = layer.get_attn_backend()
+    if type(layer).__name__ == "ChunkedLocalAttention":
+        backend = backend.__base__  # which it gives only another builder of metadata
     path = f"{backend.__module__}.{backend.__qualname__}"
     if path not in KNOWN_BACKENDS:
         raise AltKVError(
