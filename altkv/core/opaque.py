@@ -18,7 +18,8 @@ class OpaquePages:
     Attributes:
         tokens: The tokens that a block of the table stands for. With None a request has one block.
         facts: Whatever else could affect the bytes, such as the engine's version, as text by field.
-            The limits are those of an `Identity`.
+            The limits are those of an `Identity`. A peer whose layer is not opaque is told the
+            first two.
         prefix_cached: Whether a receiver that asks only for a request's later tokens has the pages
             of the earlier ones. If not, all live pages move.
 

@@ -229,6 +229,10 @@ def check_covered(dst: Sections, receiver: int, arriving: Iterable[Overlap]) -> 
 def _check_pair(source: Section, target: Section) -> None:
     src, dst = source.spec, target.spec
     kind, *other_retention_facts = source.retention.pairing_facts(target.retention)
+    pages = src.opaque or dst.opaque
+    if pages and kind.source != kind.target:
+        chosen = ", ".join(f"{field} {value}" for field, value in list(pages.facts.items())[:2])
+        kind = kind._replace(remedy=f"give both the same settings. The opaque side has {chosen}")
     facts = [
         kind,
         *_opaque_facts(src, dst),

@@ -7,11 +7,13 @@ import torch
 
 from altkv.cache.mixed import MixedCache
 from altkv.cache.paged import PagedCache
+from altkv.cache.scales import scale_table
 from altkv.cache.state import StateCache
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
+from altkv.vllm_plugin.compat.engine import worker_gpu
 from altkv.vllm_plugin.compat.layers import AttentionGroup, LayerScales, RecurrentGroup, read_groups
-from altkv.vllm_plugin.pages import AXES
+from altkv.vllm_plugin.pages import AXES, page_regions
 
 
 class EngineCache:
@@ -20,9 +22,11 @@ class EngineCache:
     Attributes:
         cache: vLLM's tensors, in place.
         layer_names: The layers that it holds.
+        opaque_layers: Those of them that may be read only once a prompt's last step is over.
     """
 
     def __init__(self, groups: Sequence[AttentionGroup | RecurrentGroup], rank: int) -> None:
+        self.opaque_layers: set[str] = set()
         self.layer_names = [name for group in groups for name in group.spec.layer_names or ()]
         self._origins = [group.origin for group in groups]
         # By layer, where the format has scales: its group's cache, and all of that group's scales.
@@ -32,9 +36,10 @@ class EngineCache:
             if isinstance(group, RecurrentGroup):
                 caches.append(StateCache.adopt(group.spec, group.states, rank=rank))
                 continue
-            tables = _scale_tables(group.spec, rank, group.scales)
-            paged = PagedCache.adopt(group.spec, group.pages, axes=AXES, rank=rank, **tables)
+            paged = _adopt_pages(group, rank)
             caches.append(paged)
+            if group.spec.opaque:
+                self.opaque_layers.update(group.spec.names)
             if group.scales:
                 scales = dict(zip(group.spec.layer_names or (), group.scales, strict=True))
                 self._scaled |= dict.fromkeys(scales, (paged, scales))
@@ -59,6 +64,34 @@ class EngineCache:
             scales[layer] = new_scales
 
 
+class EmptyStageCache(EngineCache):
+    """A pipeline stage in which no layer has a cache. Its ranks still answer for every request.
+
+    A spec must have a layer, and this stage does not know the others'. So it names one that no peer
+    need have, in another stage.
+    """
+
+    def __init__(self, tp: int, pp: int, rank: int, device: torch.device) -> None:
+        stages = [0] * pp
+        stages[rank // tp - 1] = 1
+        names = ["(no cache)"]
+        spec = CacheSpec(
+            layers=1,
+            kv_heads=1,
+            head_dim=1,
+            dtype="float32",
+            layout="HND",
+            layer_names=names,
+            draft_layers=names,
+            tp=tp,
+            pp=pp,
+            stages=stages,
+        )
+        self.cache = MixedCache([spec], rank=rank, device=device)
+        self.layer_names, self.opaque_layers = [], set()
+        self._origins, self._scaled = [0], {}
+
+
 def adopt_cache(
     vllm_config: Any,
     kv_cache_config: Any,
@@ -70,15 +103,29 @@ def adopt_cache(
     """Return the cache of one worker, given the tensors that vLLM registers.
 
     Raises:
-        AltKVError: If the stage has no cache, or one that cannot be described exactly.
+        AltKVError: If the model has no cache at all, or a scale is not positive and finite.
     """
+    parallel = vllm_config.parallel_config
+    tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    rank = stage * tp + tp_rank
     groups = read_groups(vllm_config, kv_cache_config, tensors, stage)
-    if not groups:
-        raise AltKVError(
-            f"pipeline stage {stage} has no layer with a cache, which AltKVConnector needs: "
-            "use fewer stages, or set VLLM_PP_LAYER_PARTITION"
-        )
-    return EngineCache(groups, rank=stage * groups[0].spec.tp + tp_rank)
+    if groups:
+        return EngineCache(groups, rank)
+    if pp == 1:
+        raise AltKVError("this model has no cache for AltKVConnector to move: leave it out")
+    return EmptyStageCache(tp, pp, rank, worker_gpu() or torch.device("cpu"))
+
+
+def _adopt_pages(group: AttentionGroup, rank: int) -> PagedCache:
+    spec = group.spec
+    scales = _scale_tables(spec, rank, group.scales)
+    if group.shape is None:
+        return PagedCache.adopt(spec, group.pages, axes=AXES, rank=rank, **scales)
+    regions = page_regions(spec, rank, group.pages, group.shape)
+    num_blocks = len(group.pages[0]) // spec.shape(1, rank).blocks
+    paged = PagedCache(spec, rank, num_blocks, regions, scale_table(spec, rank, **scales))
+    paged.set_scales(**scales)
+    return paged
 
 
 def _scale_tables(spec: CacheSpec, rank: int, scales: Sequence[LayerScales]) -> dict[str, Any]:
@@ -86,11 +133,11 @@ def _scale_tables(spec: CacheSpec, rank: int, scales: Sequence[LayerScales]) -> 
     heads = len(spec.heads(rank))
 
     def for_each_head(values: list[float]) -> list[float]:
-        return values * heads if len(values) == 1 else values
+        return [value for value in values for _ in range(heads // len(values))]
 
     tables: dict[str, Any] = {"k_scale": 1.0, "v_scale": 1.0}
     if scales:
         tables["k_scale"] = [for_each_head(layer.key) for layer in scales]
-        if spec.v_head_dim:  # a latent has only K's
+        if spec.scale_count > 1:  # a latent has only K's
             tables["v_scale"] = [for_each_head(layer.value) for layer in scales]
     return tables

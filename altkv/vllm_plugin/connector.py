@@ -115,6 +115,10 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         count = self._scheduler.tokens_to_load(self._view(request), num_computed_tokens)
         return count, bool(count)
 
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """A load restores windows that vLLM would otherwise rebuild by replay."""
+        return tuple(self._kv_cache_config.transfer_group_ids)
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         tables = scheduling.read_block_tables(blocks)
         self._scheduler.allocated(self._view(request), tables, num_external_tokens)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import torch
+from vllm.config import AttentionConfig
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
@@ -10,6 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
+import altkv
 from altkv.vllm_plugin.caches import adopt_cache
 
 FULL = managers.FullAttentionManager.config()
@@ -33,8 +35,9 @@ def group(policy, page, *names, **options):
 class Layer(torch.nn.Module):
     """The part of vLLM's `Attention` that the connector reads."""
 
-    def __init__(self, kv_cache_dtype, is_draft_layer):
+    def __init__(self, kv_cache_dtype, is_draft_layer=False, backend=TritonAttentionBackend):
         super().__init__()
+        self.backend = backend
         self.kv_cache_dtype = kv_cache_dtype
         self.is_draft_layer = is_draft_layer
         self.sliding_window = None
@@ -42,41 +45,63 @@ class Layer(torch.nn.Module):
         self.register_buffer("_v_scale", torch.tensor(4.0))
 
     def get_attn_backend(self):
-        return TritonAttentionBackend
+        return self.backend
 
     def process_weights_after_loading(self):
         pass
 
 
-def engine(*groups, tp=1, heads=2, layout="LBHNC", dtype="auto", drafts="", pcp=1):
+def engine(
+    *groups,
+    tp=1,
+    heads=2,
+    layout="LBHNC",
+    dtype="auto",
+    drafts="",
+    backend=TritonAttentionBackend,
+    layers=None,
+    num_blocks=16,
+    **sizes,
+):
     """The part of a `VllmConfig` that the connector reads, and vLLM's plan for these groups."""
-    layers = {name: Layer(dtype, name in drafts) for one in groups for name in one.layer_names}
-    sizes = {"tensor": tp, "pipeline": 1, "decode_context": 1, "prefill_context": pcp, "data": 1}
+    names = [name for one in groups for name in one.layer_names]
+    layers = {name: Layer(dtype, name in drafts, backend) for name in names} | (layers or {})
+    sizes = {
+        "tensor": tp,
+        "pipeline": sizes.get("pp", 1),
+        "decode_context": sizes.get("dcp", 1),
+        "prefill_context": sizes.get("pcp", 1),
+        "data": 1,
+    }
     config = SimpleNamespace(
         parallel_config=SimpleNamespace(
             **{f"{k}_parallel_size": n for k, n in sizes.items()},
             enable_elastic_ep=False,
             data_parallel_index=0,
+            cp_kv_cache_interleave_size=1,
         ),
         model_config=SimpleNamespace(
             model_arch_config=SimpleNamespace(total_num_kv_heads=heads, per_layer_overrides=None),
+            hf_text_config=SimpleNamespace(model_type="llama"),
             model="first/path",
+            dtype=torch.float16,
             enforce_eager=False,
         ),
         cache_config=SimpleNamespace(
             get_resolved_kv_cache_layout=lambda: KVCacheLayout[layout],
             prefix_cache_retention_interval=None,
+            cache_dtype=dtype,
         ),
-        attention_config=SimpleNamespace(hisparse_config=None),
+        attention_config=AttentionConfig(),
         compilation_config=SimpleNamespace(static_forward_context=layers),
         speculative_config=None,
     )
-    plan = get_kv_cache_config_from_groups(config, list(groups), 16)
-    plan.kv_cache_layout, plan.hash_block_size = layout, groups[0].block_size
+    plan = get_kv_cache_config_from_groups(config, list(groups), num_blocks)
+    plan.kv_cache_layout, plan.hash_block_size = layout, groups[0].block_size if groups else None
     return config, plan
 
 
-def adopted(config, plan, rank=0, kernel_block=None):
+def adopted(config, plan, rank=0, kernel_block=None, stage=0):
     """vLLM's tensors, full of random bytes, and the connector's view of them."""
 
     def noise(size):
@@ -84,10 +109,28 @@ def adopted(config, plan, rank=0, kernel_block=None):
 
     layout, sizes = KVCacheLayout[plan.kv_cache_layout], kernel_block and [kernel_block]
     tensors = allocate_kv_cache(plan, torch.device("cpu"), layout, sizes, allocate=noise)
-    return tensors, adopt_cache(config, plan, tensors, stage=0, tp_rank=rank)
+    for name, tensor in tensors.items():
+        bind = getattr(
+            config.compilation_config.static_forward_context[name], "bind_kv_cache", None
+        )
+        if bind:
+            bind(tensor)
+    return tensors, adopt_cache(config, plan, tensors, stage=stage, tp_rank=rank)
 
 
 def rows(tensor, blocks, block_size):
     """`[heads, tokens, channels]`, of whole blocks of a table."""
     pages = tensor.unflatten(0, (-1, block_size // tensor.shape[2]))[blocks]
     return pages.flatten(0, 1).transpose(0, 1).flatten(1, 2)
+
+
+def move(source, target, src_blocks, dst_blocks, tokens):
+    """Reshard between two `EngineCache`s of one of vLLM's groups."""
+    tables = source.tables([src_blocks]), target.tables([dst_blocks])
+    altkv.reshard(source.cache, tables[0], target.cache, tables[1], range(tokens))
+
+
+def storage_of(tensors):
+    """The one allocation that all of an engine's layers lie in."""
+    storage = next(iter(tensors.values())).untyped_storage()
+    return torch.empty(0, dtype=torch.uint8).set_(storage)

@@ -19,11 +19,10 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 import altkv
 import oracle
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.vllm_cpu.attention import TorchBackend, TorchImpl
+from altkv.vllm_cpu.attention import TorchImpl
 from altkv.vllm_cpu.mla import TorchMLAImpl
 from altkv.vllm_plugin.compat import version
 from altkv.vllm_plugin.compat.engine import read_roles, read_settings
-from altkv.vllm_plugin.compat.support import check_attention_backend
 from altkv.vllm_plugin.pages import AXES
 from cache_plans import CHANGES, Layer
 
@@ -134,21 +133,6 @@ def test_settings():
     assert "hunter2" not in str(refusal.value)
     with pytest.raises(altkv.AltKVError, match="allowed_peers must list"):
         pools("kv_producer", allowed_peers=["prefill.invalid"])
-
-
-def test_backend_with_unknown_pages_is_refused_by_name():
-    class Unknown(TorchBackend):
-        pass
-
-    check_attention_backend(
-        "a", SimpleNamespace(get_attn_backend=lambda: TorchBackend, kv_cache_dtype="auto")
-    )
-    with pytest.raises(
-        altkv.AltKVError, match=r"page format of attention backend test_plugin.*Unknown"
-    ):
-        check_attention_backend(
-            "a", SimpleNamespace(get_attn_backend=lambda: Unknown, kv_cache_dtype="auto")
-        )
 
 
 @pytest.mark.parametrize(

@@ -1,56 +1,27 @@
 """The connector against vLLM's real cache groups and tensors."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import (
-    HiddenStateCacheSpec,
-    get_kv_quant_mode,
-)
+from vllm.v1.kv_cache_interface import KVCacheGroup, get_kv_quant_mode
 
 import altkv
 from altkv.vllm_plugin.compat.support import check_supported
-from cache_plans import FULL, PAGE, RECURRENT, STATE, WINDOW, adopted, engine, group, rows
+from cache_plans import FULL, PAGE, adopted, engine, group, move, rows
+from engines import connected
+from pairs import WAIT
 
 
-def move(source, target, src_blocks, dst_blocks, tokens):
-    tables = source.tables([src_blocks]), target.tables([dst_blocks])
-    altkv.reshard(source.cache, tables[0], target.cache, tables[1], range(tokens))
-
-
-@pytest.mark.parametrize(
-    ("one", "match"),
-    [
-        (group(managers.CrossAttentionManager.config(), PAGE), "under CrossAttentionManager"),
-        (group(FULL, HiddenStateCacheSpec(**vars(PAGE))), "know HiddenStateCacheSpec"),
-        (group(FULL, replace(PAGE, num_head_slots=4)), "one row for each token and head"),
-        (group(FULL, replace(PAGE, tokens_per_state=2)), "one row for each token and head"),
-        (group(FULL, PAGE, enable_kv_transfer=False), "vLLM rebuilds that group"),
-        (group(WINDOW.replace_params(bounded_replay=True), PAGE), "vLLM rebuilds that group"),
-    ],
-)
-def test_groups_that_cannot_be_moved_are_refused(one, match):
-    config, plan = engine(group(FULL, PAGE), group(WINDOW, PAGE, "b"))
-    check_supported(config, plan)
-    plan.kv_cache_groups.append(one)
-    with pytest.raises(altkv.AltKVError, match=f"cache group 2, as .*{match}"):
-        check_supported(config, plan)
-
-
-def test_engines_that_cannot_be_described_are_refused():
+def test_engines_that_cannot_be_served_are_refused():
     with pytest.raises(altkv.AltKVError, match="prefill_context_parallel_size=1, not 2"):
         check_supported(*engine(group(FULL, PAGE), pcp=2))
-    for configs, match in [
-        (engine(group(FULL, PAGE), dtype="nvfp4"), "format of --kv-cache-dtype nvfp4"),
-        (engine(group(FULL, PAGE), dtype="fp8_e5m2"), "TRITON_ATTN stores e4m3"),
-        (engine(group(FULL, PAGE), tp=2), "2 KV heads on each of 2 ranks but 2 in the model"),
-        (engine(group(RECURRENT, STATE)), "the state of a, a Layer"),
-    ]:
-        with pytest.raises(altkv.AltKVError, match=match):
-            adopted(*configs)
+    with pytest.raises(altkv.AltKVError, match="HiSparse keeps its cache in host memory"):
+        check_supported(*engine(group(FULL, PAGE, host_resident=True)))
+    with pytest.raises(altkv.AltKVError, match="this model has no cache"):
+        adopted(*engine())
 
 
 def test_elastic_ep_is_refused_unless_it_captures_no_graphs():
@@ -67,6 +38,7 @@ def test_elastic_ep_is_refused_unless_it_captures_no_graphs():
     [
         ("int8_per_token_head", torch.int8, 8),
         ("fp8_per_token_head", torch.uint8, 8),
+        ("int4_per_token_head", torch.uint8, 8),
         ("auto", torch.float16, 4),
     ],
 )
@@ -97,3 +69,55 @@ def test_layers_scales_apply_and_a_draft_layer_is_left_alone():
     expected = (sent["a"][5] / scales).to(torch.float8_e4m3fn)
     assert torch.equal(got["a"][9], expected.view(torch.uint8))
     assert torch.equal(got["d"], draft)
+
+
+def nemotron_nas(tp, rank):
+    """Layer 0 has 2 KV heads, layer 1 has no attention, and layer 2 has 4."""
+    counts = {"layers.0.attn": 2, "layers.2.attn": 4}
+    pages = {name: replace(PAGE, num_kv_heads=max(1, n // tp)) for name, n in counts.items()}
+    config, plan = engine(KVCacheGroup(pages, FULL, PAGE.block_size), tp=tp, layout="BLHNC")
+    blocks = [SimpleNamespace(attention=SimpleNamespace(n_heads_in_group=n)) for n in (4, None, 2)]
+    config.model_config.hf_text_config = SimpleNamespace(
+        model_type="nemotron-nas", num_attention_heads=8, block_configs=blocks
+    )
+    return adopted(config, plan, rank)
+
+
+def test_layers_with_their_own_head_counts_cross_tp():
+    sent, source = nemotron_nas(1, 0)
+    for rank in range(4):
+        got, target = nemotron_nas(4, rank)
+        move(source, target, [5], [9], 4)
+        assert torch.equal(got["layers.0.attn"][9, 0], sent["layers.0.attn"][5, rank // 2])
+        assert torch.equal(got["layers.2.attn"][9, 0], sent["layers.2.attn"][5, rank])
+
+
+def test_heads_that_the_config_does_not_explain_count_as_each_ranks_own():
+    sent, source = adopted(*engine(group(FULL, PAGE), tp=2), rank=1)
+    got, target = adopted(*engine(group(FULL, PAGE), tp=2), rank=1)
+    move(source, target, [5], [9], 4)
+    assert torch.equal(got["a"][9], sent["a"][5])
+    _, whole = adopted(*engine(group(FULL, PAGE)))  # so the two ranks held replicas
+    with pytest.raises(altkv.AltKVError, match="kv_heads is 4 at the source and 2"):
+        move(source, whole, [5], [9], 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("empty", [(0, 1), (1, 1)])
+def test_a_pipeline_stage_with_no_cache_answers_for_its_requests(empty):
+    def stages(empty_stage):
+        groups = [[] if stage == empty_stage else [group(FULL, PAGE)] for stage in range(2)]
+        return zip(*(adopted(*engine(*groups[n], pp=2), stage=n) for n in range(2)), strict=True)
+
+    (sent, sources), (got, targets) = map(stages, empty)
+    caches = ([one.cache for one in side] for side in (sources, targets))
+    with connected(*caches) as (senders, receivers):
+        leases = [s.offer("t", c.tables([[5]]), 4) for s, c in zip(senders, sources, strict=True)]
+        addresses = [sender.address for sender in senders]
+        futures = [
+            receiver.receive("t", addresses, target.tables([[9]]), range(4))
+            for receiver, target in zip(receivers, targets, strict=True)
+        ]
+        assert [future.result(WAIT) for future in futures] == [PAGE.page_size_bytes, 0]
+        assert [lease.result(WAIT) for lease in leases] == [None, None]
+    assert torch.equal(got[0]["a"][9], sent[1 - empty[0]]["a"][5])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+from altkv.errors import AltKVError
+
 # The heads, and the channels of one head, in each section of a conv state. Every rank has the whole
 # of a section with one head.
 ConvSections = tuple[tuple[int, int], ...]
@@ -77,11 +79,15 @@ RECURRENT_LAYERS = {
 }
 
 
-def state_fields(layer: Any, page: Any, tp: int) -> dict[str, Any] | None:
-    """Return the fields that describe a layer's `MambaSpec`, or None if the table has no row."""
+def state_fields(layer: Any, page: Any, tp: int) -> dict[str, Any]:
+    """Return the fields that describe a layer's `MambaSpec`.
+
+    Raises:
+        AltKVError: The table has no row for it.
+    """
     kind = RECURRENT_LAYERS.get(type(layer).__name__)
     if kind is None or len(page.shapes) != (kind.conv_sections is not None) + kind.has_ssm:
-        return None
+        raise AltKVError(f"altkv does not know the state of this {type(layer).__name__}")
     fields: dict[str, Any] = {}
     if kind.conv_sections:
         order = kind.conv_order or ("DN" if is_conv_state_dim_first() else "ND")

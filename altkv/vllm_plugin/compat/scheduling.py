@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
 from altkv.core.retention import AllTokens, ChunkedAttention, Retention, SlidingWindow, Snapshot
-from altkv.vllm_plugin.compat.support import local_attention
+from altkv.core.validate import MAX_REQUEST_TOKENS
+from altkv.vllm_plugin.compat.support import has_one_block, local_attention
 from altkv.vllm_plugin.metadata import WorkerReport
 
 BlockTables = Sequence[list[int]]  # a request's, one for each of vLLM's cache groups
@@ -62,7 +63,7 @@ def read_scheduling_config(vllm_config: Any, kv_cache_config: Any) -> Scheduling
     chunk_size = getattr(model, "attention_chunk_size", None)
     groups = kv_cache_config.kv_cache_groups
     return SchedulingConfig(
-        groups=[CacheGroup(_retention(group), group.block_size) for group in groups],
+        groups=[CacheGroup(_retention(group), _block_tokens(group)) for group in groups],
         model_has_window=bool(model.get_sliding_window() or chunk_size),
         recomputed_tokens=vllm_config.num_reprefillable_tokens,
         speculates=vllm_config.speculative_config is not None,
@@ -75,9 +76,15 @@ def _retention(group: Any) -> Retention:
         return SlidingWindow(size=local["window"], step=group.block_size)
     if "attention_chunk" in local:
         return ChunkedAttention(size=local["attention_chunk"], step=group.block_size)
-    if group.manager_cls is MambaManager:
+    if has_one_block(group):
         return Snapshot(rows=1)  # a scheduler knows a state only as a whole
     return AllTokens()
+
+
+def _block_tokens(group: Any) -> int:
+    """A ring's one block serves every token."""
+    is_ring = issubclass(group.manager_cls, CircularBufferManager)
+    return MAX_REQUEST_TOKENS if is_ring else int(group.block_size)
 
 
 def read_step(scheduler_output: Any) -> ScheduledStep:
