@@ -15,11 +15,13 @@ from altkv.bench.timing import Call, Progress
 from altkv.bench.workload import LLAMA
 from altkv.bridge.pages import page_index, page_view
 from altkv.cache.paged import PagedCache
+from altkv.core.formats import FORMATS
 from altkv.core.layout import Slots
 from altkv.core.spec import CacheSpec
 from altkv.ops.api import reshard
 
 TOKENS = {"cuda": 8192, "cpu": 256}
+FORMAT_TOKENS = {"cuda": 65536, "cpu": 256}  # these formats take few bytes a token
 BLOCK_SIZES = 16, 64  # of the source and the destination
 SCALES = 0.7, 1.3  # likewise, of K in fp8. V's are twice these
 POSTPROCESSING = "vLLM's post-processing"
@@ -49,6 +51,25 @@ SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "DeepSeek-V3 latents": (MLA, MLA),
     "DeepSeek-V3 latents, fp8_ds_mla": (FP8_MLA, FP8_MLA),
 }
+# Formats that move only to their like, with the fields of a model that has each.
+INDEXER = MLA | {"head_dim": 128}
+FORMAT_MODELS: dict[str, dict[str, Any]] = {
+    "int4_per_token_head": {},
+    "nvfp4": {},
+    "nvfp4_ds_mla": MLA,
+    "fp8_ds_mla_v4": MLA | {"head_dim": 512},
+    "fp8_indexer": INDEXER,
+    "mxfp8_indexer": INDEXER,
+    "mxfp4_indexer": INDEXER,
+}
+FORMAT_SIDES = {
+    f"format {dtype}": (
+        fields | {"dtype": dtype, "layout": "LBKHND" if FORMATS[dtype].planar else "HND"},
+        fields | {"dtype": dtype, "layout": "BLKNHD" if FORMATS[dtype].planar else "NHD"},
+    )
+    for dtype, fields in FORMAT_MODELS.items()
+}
+SIDES |= FORMAT_SIDES
 PAGES: dict[str, Any] = {"layout": sglang.PAGES_LAYOUT}
 STAGING: dict[str, Any] = {"layout": sglang.STAGING_LAYOUT}
 # SGLang's gather waits for the GPU, so these are compared by device time alone.
@@ -98,7 +119,7 @@ def measure_case(case: ReshardCase, device: torch.device, missing: dict[str, str
     Raises:
         TransferError: A contender gave the wrong bytes.
     """
-    tokens = TOKENS[device.type]
+    tokens = (FORMAT_TOKENS if case.sides in FORMAT_SIDES else TOKENS)[device.type]
     src_fields, dst_fields = (SIDES | STAGED)[case.sides]
     src = _allocate(src_fields, BLOCK_SIZES[0], SCALES[0], tokens, device)
     dst = _allocate(dst_fields, BLOCK_SIZES[1], SCALES[1], tokens, device)
@@ -150,7 +171,8 @@ def _allocate(
     else:
         pool = 2 * used
         blocks = random.Random(block_size).sample(range(pool), used)
-    scales: dict[str, Any] = {"k_scale": scale, "v_scale": 2 * scale} if spec.scaled else {}
+    converts = spec.scaled and not spec.number_format.opaque
+    scales: dict[str, Any] = {"k_scale": scale, "v_scale": 2 * scale} if converts else {}
     cache = PagedCache.allocate(spec, spec.tp - 1, num_blocks=pool, device=device, **scales)
     return _CacheAndBlocks(cache, blocks)
 
@@ -161,8 +183,9 @@ def _indexing(src: _CacheAndBlocks, dst: _CacheAndBlocks, tokens: int) -> Call:
     region_pairs = zip(src.cache.select(dst.cache.holding), dst.cache.regions, strict=True)
     for part, regions in enumerate(region_pairs):
         indices = [side.page_indices(part, tokens) for side in (src, dst)]
+        k_or_v = part * len(src.cache.scales) // len(src.cache.regions)  # planes share a scale
         scales = [
-            torch.tensor(side.cache.scales[part, 0, :1], device=side.cache.device)
+            torch.tensor(side.cache.scales[k_or_v, 0, :1], device=side.cache.device)
             for side in (src, dst)
         ]
         for layer in range(dst.cache.spec.layers):

@@ -15,6 +15,8 @@ import oracle
 from altkv.bench import BENCHMARKS, reshard, sglang, transfer, write
 from altkv.bench.descriptors import contiguous_runs
 from altkv.bench.report import BenchReport, BenchRow, Timing
+from altkv.core.formats import FORMATS, OPAQUE
+from altkv.transfer.protocol.messages import FIRST_DTYPES
 
 CPU = torch.device("cpu")
 
@@ -143,3 +145,12 @@ def test_host_time_is_of_a_call_that_writes_as_vllm_would(case, monkeypatch):
     assert torch.equal(
         work.result_of(write._altkv_in_vllm(work, {})), work.result_of(work.with_indexing)
     )
+
+
+def test_every_format_that_only_moves_to_its_like_has_a_row(monkeypatch):
+    measured = {fields.get("dtype") for sides in reshard.SIDES.values() for fields in sides}
+    newer = {name for name, row in FORMATS.items() if row.opaque} - FIRST_DTYPES - {OPAQUE}
+    assert newer <= measured
+    monkeypatch.setitem(reshard.FORMAT_TOKENS, "cpu", 64)
+    row = reshard.measure_case(reshard.ReshardCase("format nvfp4"), CPU, {})
+    assert row.nbytes == 64 * 32 * 8 * 2 * (64 + 8)
