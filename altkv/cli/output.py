@@ -19,6 +19,7 @@ from altkv.deploy.sides import Side
 FAILED = 1  # the exit status for a mismatch, a failed transfer or a problem found
 REFUSED = 2  # for bad input
 PLAIN_PROGRESS_SECONDS = 10
+KINDS_IN_A_LINE = 2  # of cache. A model with more gets a line for each
 TABLE_WIDTH = 250  # a narrow terminal must not cut figures
 
 # Names from users are printed as they are, never as markup.
@@ -69,8 +70,11 @@ def show_result(
 
 def heading(model: Model, sides: tuple[Side, Side]) -> dict[str, str]:
     """Return the rows that describe the model and each side."""
-    geometry = "; ".join(f"{len(layers)} layers, {kind}" for kind, layers in model.groups.items())
-    return {"model": f"{model.name} ({geometry})"} | {side.role: str(side) for side in sides}
+    kinds = [f"{len(layers)} layers, {kind}" for kind, layers in model.groups.items()]
+    text = f"{model.name} ({'; '.join(kinds)})"
+    if len(kinds) > KINDS_IN_A_LINE:
+        text = "\n- ".join([model.name, *kinds])
+    return {"model": text} | {side.role: str(side) for side in sides}
 
 
 def show_rows(rows: Mapping[str, str]) -> None:

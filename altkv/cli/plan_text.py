@@ -86,16 +86,21 @@ def _spans(numbers: Iterable[int]) -> str:
 
 
 def layer_spans(names: Iterable[str]) -> str:
-    """Return layers' numbers as ranges. A state's sections are named as in "7:conv0"."""
+    """Return layers' numbers as ranges. A name may be as in "7:conv0" or "7:indexer"."""
     return _spans(int(name.partition(":")[0]) for name in names)
 
 
 def _tokens(piece: PieceRow) -> str:
+    part = piece.layers[0].partition(":")[2]
     if piece.state:
-        return f"{piece.layers[0].partition(':')[2]} state"
+        return f"{part} state"
     tokens = piece.tokens
-    whole = f"{tokens.first}-{tokens.last}" if tokens.count > 1 else str(tokens.first)
-    return whole if tokens.count > tokens.last - tokens.first else f"{tokens.count:,} of {whole}"
+    text = f"{tokens.first}-{tokens.last}" if tokens.count > 1 else str(tokens.first)
+    if tokens.count <= tokens.last - tokens.first:
+        text = f"{tokens.count:,} of {text}"
+    if piece.tokens_per_slot > 1:
+        text = f"slots {text}"
+    return f"{text}, {part}" if part else text
 
 
 def _chunks(result: DeploymentPlan) -> str:

@@ -39,7 +39,8 @@ def count_descriptors(overlap: Overlap, sender: int, receiver: int, tokens: rang
         return None
     holders = ((src, sender % src.dcp), (dst, receiver % dst.dcp))
     total = 0
-    for src_part, dst_part, key_and_value in _parts(_dense(src, sender), _dense(dst, receiver)):
+    parts = list(_parts(_dense(src, sender), _dense(dst, receiver)))
+    for src_part, dst_part, key_and_value in parts:
         src_axes, dst_axes = src_part.strides, dst_part.strides
         within_token = [
             *key_and_value,
@@ -54,7 +55,17 @@ def count_descriptors(overlap: Overlap, sender: int, receiver: int, tokens: rang
         stretches = _stretches(holders, units, overlap.stripes, overlap.span(tokens))
         for length, count in stretches.items():
             total += count * _runs([*within_token, *_dimensions(*token_axes, length)])
+    if len(parts) > 1 and src.heads(sender) == dst.heads(receiver) and len(set(units)) == 1:
+        total -= stretches[units[0]] * _joins(src, dst, len(parts), len(overlap.shard.layers))
     return total
+
+
+def _joins(src: CacheSpec, dst: CacheSpec, parts: int, layers: int) -> int:
+    """How often a run passes from one part to the next, in a block that both sides hold whole."""
+    outer_axes = {spec.layout[:3] for spec in (src, dst)}
+    if outer_axes == {"BLK"}:
+        return parts * layers - 1
+    return (parts - 1) * layers if outer_axes <= {"LBK", "BLK"} else 0
 
 
 def _layer_stride(part: Part) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.deploy.configs import Model
+from altkv.deploy.configs import Model, Recurrent
 from altkv.deploy.sides import Side
 
 VLLM_SERIES = "0.35"  # whose rules these are
@@ -34,9 +34,9 @@ class _ModelTraits:
     def of(cls, model: Model) -> "_ModelTraits":
         attention = model.attention
         return cls(
-            mla=any(cache.latent for cache in attention),
+            mla=any(cache.latent and not cache.dtype for cache in attention),
             recurrent=model.recurrent,
-            hybrid=model.recurrent or any(cache.window for cache in attention),
+            hybrid=model.recurrent or any(c.window or c.attention_chunk for c in attention),
             kv_heads=max((cache.kv_heads for cache in attention), default=1),
         )
 
@@ -53,13 +53,18 @@ def judge(prefill: Side, decode: Side) -> NixlVerdict:
         return NixlVerdict(
             None, ["vLLM enlarges each side's blocks to hold a state, and they must fit"]
         )
+    if prefill.model.needs.kernels and len(shapes) > 1:
+        return NixlVerdict(None, ["vLLM may pad this model's pages, and then needs equal shapes"])
     return NixlVerdict(True, [])
 
 
 def _at_start(model: _ModelTraits, side: Side) -> Iterator[str]:
     if side.layout not in VLLM_LAYOUTS:
         yield f"vLLM has no layout {side.layout}"
-    if model.recurrent and side.conv != "DN":
+    states = [cache for cache in side.model.groups if isinstance(cache, Recurrent)]
+    if not all(state.conv_sections and state.ssm_heads for state in states):
+        yield "it moves only recurrent layers that have both a conv state and an SSM state"
+    elif states and side.conv != "DN":
         yield "it needs conv=DN, which vLLM calls DS"
     if side.pp > 1 and side.role == "decode":
         yield "it has no pipeline parallelism on decode"
@@ -87,6 +92,8 @@ def _in_handshake(model: _ModelTraits, prefill: Side, decode: Side) -> Iterator[
             f"to be a multiple of prefill's, {prefill_block}"
         )
     dcp = max(prefill.dcp, decode.dcp) > 1
+    if model.recurrent and prefill.dcp != decode.dcp:
+        yield "with recurrent layers it needs equal dcp"
     if dcp and prefill.block != decode.block:
         yield "with DCP it needs equal blocks"
     blocks_first = [side.layout.startswith("B") for side in (prefill, decode)]
@@ -109,6 +116,9 @@ def _of_heads(
     splits = prefill.tp != decode.tp and not replicated
     if splits and prefill.layout == decode.layout and decode.layout not in SPLITTABLE:
         yield f"it cannot split heads between unequal tp in layout {decode.layout}"
+    rank_heads = {max(1, model.kv_heads // side.tp) for side in (prefill, decode)}
+    if decode.dtype == "nvfp4" and len(rank_heads) > 1:
+        yield "it cannot split the heads of an nvfp4 cache between unequal tp"
     if prefill.tp > decode.tp and not model.recurrent:
         if replicated:
             yield "it cannot gather from a larger tp that has more ranks than KV heads"

@@ -37,6 +37,7 @@ class PieceRow:
     model_heads: int
     state: bool  # if so, its tokens are the rows of a recurrent state
     tokens: TokenSpan
+    tokens_per_slot: int  # above 1, the cache is compressed, and its tokens are slots
     bytes: int
     wire_dtype: str
     wire_layout: str
@@ -85,7 +86,7 @@ def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Deployme
 
     serve = {}
     for side in sides:
-        problems = list(side_problems(side, device))
+        problems = list(dict.fromkeys(side_problems(side, device)))
         command = None if problems else serve_command(side, sides, device, num_tokens)
         serve[side.role] = ServeCommand(command, problems)
     verdict = judge(prefill, decode)
@@ -122,6 +123,7 @@ def _pieces(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[P
                 model_heads=match.src.spec.kv_heads,
                 state=match.src.state,
                 tokens=TokenSpan(piece.tokens[0], piece.tokens[-1], len(piece.tokens)),
+                tokens_per_slot=match.src.spec.tokens_per_slot,
                 bytes=piece.nbytes,
                 wire_dtype=match.wire_spec.dtype,
                 wire_layout=chunk_format.layout,

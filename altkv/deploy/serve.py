@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from altkv.core.chunks import STAGING_BYTES
 from altkv.core.formats import FORMATS, UNQUANTISED
-from altkv.core.groups import fills_every_stage, sections_of
+from altkv.core.groups import sections_of
 from altkv.core.layout import VLLM_LAYOUTS
 from altkv.core.spec import Shard
-from altkv.deploy.configs import Layer, Recurrent
+from altkv.deploy.configs import Cache, Layer, Recurrent
 from altkv.deploy.sides import CONV_NAMES, Side, staging_bytes
 
 ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -28,6 +28,12 @@ DEFAULTS = {
     ("--decode-context-parallel-size", "1"),
     ("--cp-kv-cache-interleave-size", "1"),
     ("--kv-cache-dtype", "auto"),
+    ("--attention-backend", "auto"),
+}
+VLLM_DTYPES = {"fp8_ds_mla_v4": "fp8_ds_mla"}  # where its name is not altkv's
+# The attention backend that writes each format with inline scales, in a model of keys and values.
+WRITERS = {"nvfp4": "FLASHINFER"} | {
+    f"{values}_per_token_head": "TRITON_ATTN" for values in ("int4", "int8", "fp8")
 }
 NOT_EXTENSIBLE = ("LHBNC", "BHLNC")  # with a connector, vLLM refuses to grow a cache in these
 LINE_WIDTH = 92
@@ -47,9 +53,6 @@ def side_arguments(side: Side, staging: int | None = None) -> list[str]:
     connector: dict[str, object] = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
     if staging:
         connector["kv_connector_extra_config"] = {"staging_bytes": staging}
-    auto = side.dtype in UNQUANTISED and not side.model.quantised_cache
-    # altkv's kernel does not work out inline scales.
-    backend = "TRITON_ATTN" if FORMATS[side.dtype].opaque else "CUSTOM"
     return [
         *("--tensor-parallel-size", str(side.tp)),
         *("--pipeline-parallel-size", str(side.pp)),
@@ -57,16 +60,32 @@ def side_arguments(side: Side, staging: int | None = None) -> list[str]:
         *("--cp-kv-cache-interleave-size", str(side.interleave)),
         *("--block-size", str(side.block)),
         *("--dtype", side.compute_dtype),
-        *("--kv-cache-dtype", "auto" if auto else side.dtype),
-        *("--attention-backend", backend),
+        *("--kv-cache-dtype", _vllm_dtype(side)),
+        *("--attention-backend", _attention_backend(side)),
         *("--kv-transfer-config", json.dumps(connector)),
     ]
 
 
+def _vllm_dtype(side: Side) -> str:
+    if side.dtype in UNQUANTISED and not side.model.quantised_cache:
+        return "auto"
+    return VLLM_DTYPES.get(side.dtype, side.dtype)
+
+
+def _attention_backend(side: Side) -> str:
+    """altkv's writer works out no inline scales, and knows nothing of sparse attention."""
+    if side.model.needs.kernels:
+        return "auto"
+    return WRITERS.get(side.dtype, "CUSTOM")
+
+
 def side_environment(side: Side) -> dict[str, str]:
     """Return the part of a side for which vLLM has no flags. An empty value means the default."""
+    # Without this, vLLM keeps every token of a chunked layer, and so all of them move.
+    chunked = any(cache.attention_chunk for cache in side.model.attention)
     return {
         "VLLM_KV_CACHE_LAYOUT": side.layout,
+        **({"VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1"} if chunked else {}),
         "VLLM_SSM_CONV_STATE_LAYOUT": CONV_NAMES[side.conv],
         "ALTKV_BACKEND": side.backend or "",
         "ALTKV_KERNEL_BLOCK": str(side.kernel_block or ""),
@@ -148,12 +167,14 @@ def on_device(side: Side, device: str) -> Side:
     if device != "cpu":
         return side
 
-    def widened(layer: Layer) -> Layer:
-        if isinstance(layer, tuple):
-            return layer[0], replace(layer[1], ssm_dtype=CPU_SSM_DTYPE)
-        return replace(layer, ssm_dtype=CPU_SSM_DTYPE) if isinstance(layer, Recurrent) else layer
+    def widened(cache: Cache) -> Cache:
+        return replace(cache, ssm_dtype=CPU_SSM_DTYPE) if isinstance(cache, Recurrent) else cache
 
-    return replace(side, model=side.model._replace(layers=tuple(map(widened, side.model.layers))))
+    layers: list[Layer] = [
+        tuple(map(widened, layer)) if isinstance(layer, tuple) else layer and widened(layer)
+        for layer in side.model.layers
+    ]
+    return replace(side, model=side.model._replace(layers=tuple(layers)))
 
 
 def quoted(word: str) -> str:
@@ -181,6 +202,7 @@ def _wrapped(words: list[str]) -> str:
 def side_problems(side: Side, device: str) -> Iterator[str]:
     """Yield what vLLM cannot be told of `side`, or would refuse only after a slow start."""
     yield from _shape_problems(side)
+    yield from _own_kernel_problems(side)
     yield from _dtype_problems(side, device)
     yield from _cpu_problems(side) if device == "cpu" else _gpu_problems(side)
 
@@ -191,10 +213,6 @@ def _shape_problems(side: Side) -> Iterator[str]:
         yield f"vLLM has no layout {side.layout}: use HND, NHD, {', '.join(VLLM_LAYOUTS)}"
     if model.heads % side.tp:
         yield f"tp={side.tp} does not divide the model's {model.heads} attention heads"
-    if model.needs.one_rank and side.tp > 1:
-        yield "the connector cannot split layers whose numbers of KV heads differ: use tp=1"
-    if not fills_every_stage(sections_of(side.spec)):
-        yield f"with pp={side.pp}, a stage has no layer with a cache: use fewer stages"
     if side.block % side.interleave:
         yield f"vLLM needs interleave={side.interleave} to divide block={side.block}"
     if side.kernel_block not in (None, side.block) and not side.layout.startswith("LB"):
@@ -202,18 +220,39 @@ def _shape_problems(side: Side) -> Iterator[str]:
     if side.dcp == 1:
         return
     for cache in model.attention:
-        if cache.window:
-            yield "vLLM has no DCP for sliding windows: leave dcp out"
+        if cache.window or cache.attention_chunk:
+            yield "vLLM has no DCP for sliding windows or chunks: leave dcp out"
         least = cache.kv_heads * side.dcp
         if side.tp < least:
             yield f"vLLM needs tp={least} for dcp={side.dcp} on {cache.kv_heads} KV heads"
 
 
+def _own_kernel_problems(side: Side) -> Iterator[str]:
+    kernels = side.model.needs.kernels
+    if kernels is None:
+        return
+    if side.layout in VLLM_LAYOUTS and side.layout not in kernels.layouts:
+        yield f"this model's kernels cannot read {side.layout}: use {', '.join(kernels.layouts)}"
+    splits = side.layout.startswith("LB") and side.block % kernels.block == 0
+    fits = splits or side.block == kernels.block
+    if not fits or side.kernel_block not in (None, kernels.block):
+        yield f"this model's kernels read blocks of {kernels.block}: use block={kernels.block}"
+
+
 def _dtype_problems(side: Side, device: str) -> Iterator[str]:
-    if side.dtype == "fp8_ds_mla":
-        yield "vLLM keeps fp8_ds_mla only for sparse attention, which altkv cannot move: use fp8"
-    if FORMATS[side.dtype].opaque and (device != "cuda" or side.kernel_block):
-        yield f"only vLLM's TRITON_ATTN writes {side.dtype}: use a GPU, and no kernel_block"
+    kernels = side.model.needs.kernels
+    if kernels:
+        if side.dtype not in kernels.dtypes:
+            known = ", ".join(kernels.dtypes)
+            yield f"this model's kernels cannot read {side.dtype}: use {known}"
+    elif side.dtype in WRITERS:
+        writer = WRITERS[side.dtype]
+        if device != "cuda" or side.kernel_block:
+            yield f"only vLLM's {writer} writes {side.dtype}: use a GPU, and no kernel_block"
+        if any(cache.latent for cache in side.model.attention):
+            yield f"vLLM cannot keep an MLA latent in {side.dtype}: use fp8"
+    elif FORMATS[side.dtype].opaque:
+        yield f"vLLM keeps {side.dtype} only for sparse attention: use fp8"
     if side.dtype == "float16" and side.model.needs.wide_range:
         yield "vLLM does not run this model in float16, which it overflows: use bf16"
     if side.dtype == "float32" and side.model.quantised_cache:

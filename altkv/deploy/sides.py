@@ -9,12 +9,13 @@ from typing import Any
 
 from altkv.backends import check_backend
 from altkv.core.chunks import CHUNKS, STAGING_BYTES
-from altkv.core.formats import UNQUANTISED, dtype_name
-from altkv.core.groups import AnySpec, MixedSpec, StateSpec, sections_of
+from altkv.core.formats import FORMATS, UNQUANTISED, dtype_name
+from altkv.core.groups import AnySpec, MixedSpec, StateSpec, fills_every_stage, sections_of
 from altkv.core.layout import Layout
 from altkv.core.spec import CacheSpec, Shard
 from altkv.core.validate import check_int, choose, folded, suggest, whole_number
-from altkv.deploy.configs import Attention, Model, Recurrent
+from altkv.deploy.configs import Attention, Cache, Model, Recurrent
+from altkv.deploy.configs.shapes import BLOCK_COMPACT
 from altkv.errors import AltKVError
 
 KEYS = (
@@ -87,33 +88,66 @@ class Side:
     def spec(self) -> AnySpec:
         """The engine's cache. Raises `AltKVError` if the model cannot be split this way."""
         groups = [self._group(cache, layers) for cache, layers in self.model.groups.items()]
-        return groups[0] if len(groups) == 1 else MixedSpec(groups)
+        is_plain = len(groups) == 1 and fills_every_stage(sections_of(groups[0]))
+        return groups[0] if is_plain else MixedSpec(groups)
 
-    def _group(self, cache: Attention | Recurrent, layers: list[int]) -> CacheSpec | StateSpec:
+    def _group(self, cache: Cache, layers: list[int]) -> CacheSpec | StateSpec:
         stage_of = _layer_stages(len(self.model.layers), self.pp)
         stages = [0] * self.pp
         for layer in layers:
             stages[stage_of[layer]] += 1
         common: dict[str, Any] = {
-            **asdict(cache),
             "layers": len(layers),
-            "layer_names": [str(layer) for layer in layers],
             "tp": self.tp,
             "pp": self.pp,
             "stages": stages,
         }
         if isinstance(cache, Recurrent):
-            common["ssm_dtype"] = cache.ssm_dtype or self.compute_dtype
-            return StateSpec(**common, conv_dtype=self.compute_dtype, conv_order=self.conv)
-        return CacheSpec(
-            **common,
-            dtype=self.dtype,
-            layout=self.layout,
-            block_size=self.block,
-            kernel_block=self.kernel_block,
-            dcp=self.dcp,
-            interleave=self.interleave,
-        )
+            return StateSpec(**common, **self._state(cache), layer_names=list(map(str, layers)))
+        names = [f"{layer}:{cache.part}" if cache.part else str(layer) for layer in layers]
+        return CacheSpec(**common, **self._pages(cache), layer_names=names)
+
+    def _state(self, cache: Recurrent) -> dict[str, Any]:
+        state = asdict(cache) | {"ssm_dtype": cache.ssm_dtype or self.compute_dtype}
+        return state | {"conv_dtype": self.compute_dtype, "conv_order": self.conv}
+
+    def _pages(self, cache: Attention) -> dict[str, Any]:
+        dtype = cache.dtype or self.dtype
+        block, kernel_block = (cache.block, None) if cache.block else self._blocks
+        ratio = cache.tokens_per_slot
+        for key, tokens in (("block", block), ("kernel_block", kernel_block or 0)):
+            if tokens % ratio:
+                raise AltKVError(
+                    f"{key}={tokens} must be a multiple of {ratio}, as some of the model's layers "
+                    "compress that many tokens into one slot"
+                )
+        return {
+            "kv_heads": cache.kv_heads,
+            "head_dim": cache.head_dim,
+            "v_head_dim": cache.v_head_dim,
+            "window": cache.window,
+            "attention_chunk": cache.attention_chunk,
+            "tokens_per_slot": ratio,
+            "dtype": dtype,
+            "layout": _with_planes(self.layout) if FORMATS[dtype].planar else self.layout,
+            "block_size": block // ratio,
+            "kernel_block": kernel_block and kernel_block // ratio,
+            "dcp": self.dcp,
+            "interleave": self.interleave,
+        }
+
+    @property
+    def _blocks(self) -> tuple[int, int | None]:
+        """The tokens of a table's block, and of one in memory if vLLM or the user splits it."""
+        kernels = self.model.needs.kernels
+        if kernels and not self.kernel_block and self.block % kernels.block == 0:
+            return self.block, kernels.block
+        return self.block, self.kernel_block
+
+
+def _with_planes(layout: str) -> str:
+    """Within a page, vLLM keeps each plane of a format whole: all the values, then the scales."""
+    return f"{layout[:2]}K{layout[2:4]}D" if layout in BLOCK_COMPACT else layout
 
 
 def _layer_stages(layers: int, pp: int) -> list[int]:
@@ -131,10 +165,11 @@ def parse_side(role: str, text: str, model: Model) -> Side:
     """
     try:
         given = _fields(text, model)
+        kernels = model.needs.kernels
         defaults = {
             "tp": given.get("dcp", 1),
-            "layout": DEFAULT_LAYOUT,
-            "block": DEFAULT_BLOCK,
+            "layout": kernels.layouts[0] if kernels else DEFAULT_LAYOUT,
+            "block": kernels.block if kernels else DEFAULT_BLOCK,
             "dtype": model.cache_dtype,
         }
         side = Side(role, model, **defaults | given)
@@ -187,7 +222,9 @@ def _value(key: str, text: str, model: Model) -> str | int:
         case "layout":
             return Layout.parse(text).name
         case "dtype":
-            return model.cache_dtype if folded(text) == "auto" else dtype_name(text)
+            dtype = model.cache_dtype if folded(text) == "auto" else dtype_name(text)
+            stored = model.needs.kernels.spellings if model.needs.kernels else {}
+            return stored.get(text.lower()) or stored.get(dtype, dtype)
         case "backend":
             return check_backend(text)
         case "conv":

@@ -1,6 +1,9 @@
 """A small config of each family that `plan` knows, and changes that each may read its own way."""
 
-from altkv.deploy.configs.families import FAMILIES, WRAPPERS
+import json
+
+from altkv.deploy.configs.families import FAMILIES
+from altkv.deploy.configs.wrappers import WRAPPERS
 
 DEPTH = 7  # no period of windows divides it
 SIZES = {"num_hidden_layers": DEPTH, "num_attention_heads": 32, "hidden_size": 2048}
@@ -22,6 +25,16 @@ NAS_BLOCKS = [
     }
     for group in (8, 8, None, 4, None, 8, 8)
 ]
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+LATENT |= {"q_lora_rank": 256}
+BAILING = {"num_experts": 4, "num_experts_per_tok": 2, "num_shared_experts": 1, "use_bias": False}
+BAILING |= {"moe_intermediate_size": 64, "use_qkv_bias": False, "embedding_dropout": 0}
+BAILING |= {"norm_topk_prob": True, "first_k_dense_replace": 1}
+BAILING |= {"moe_shared_expert_intermediate_size": 64, "n_group": 1, "topk_group": 1}
+BAILING |= {"routed_scaling_factor": 1.0}
+KIMI_DELTA = {"num_heads": 4, "head_dim": 128, "short_conv_kernel_size": 4}
+KIMI_DELTA |= {"kda_layers": [1, 2, 4, 5, 6], "full_attn_layers": [3, 7]}
+SPARSE_M3 = {"sparse_attention_freq": [0, 0, 1, 1, 1, 1, 1], "sparse_index_dim": 128}
 # The keys that a family cannot do without, in altkv or in vLLM.
 REQUIRED = {
     "afmoe": {
@@ -37,14 +50,28 @@ REQUIRED = {
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True},
     "minimax_m2": {"rotary_dim": 64, "use_routing_bias": True, "scoring_func": "sigmoid"},
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
-    "bailing_moe": {"num_experts": 4, "num_experts_per_tok": 2, "num_shared_experts": 1}
-    | {
-        "moe_intermediate_size": 64,
-        "use_bias": False,
-        "use_qkv_bias": False,
-        "embedding_dropout": 0,
-    }
-    | {"norm_topk_prob": True, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+    "bailing_moe": BAILING | {"num_key_value_heads": 4},
+    "bailing_hybrid": BAILING | LATENT | {"layer_group_size": 3, "head_dim": 128},
+    "deepseek_v32": MLA,
+    "deepseek_v4": {"compress_ratios": [0, 0, 4, 128, 4, 128, 4, 0], "n_routed_experts": 8},
+    "glm_moe_dsa": MLA | {"index_topk_freq": 3},
+    "kimi_linear": LATENT | {"linear_attn_config": KIMI_DELTA, "mla_use_nope": True},
+    "lfm2": {"full_attn_idxs": [2, 5], "block_dim": 2048, "conv_dim": 2048},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3 + ["conv"]},
+    "longcat_flash": {"num_layers": DEPTH, "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
+    | {"zero_expert_type": "identity", "num_hidden_layers": 2 * DEPTH},
+    "chatglm": {"original_rope": True, "multi_query_attention": True, "multi_query_group_num": 2}
+    | {"tie_word_embeddings": False},
+    "step3_text": {"moe_layers_enum": "5,6", "architectures": ["Step3TextForCausalLM"]},
+    "step3p5": {"layer_types": ALTERNATING, "sliding_window": 64, "moe_layers_enum": "6"}
+    | {"use_moe_router_bias": True, "moe_router_activation": "sigmoid", "need_fp32_gate": True}
+    | {"norm_expert_weight": True, "use_head_wise_attn_gate": True, "num_attention_groups": 4}
+    | {"architectures": ["Step3p5ForCausalLM"]},
+    "mamba2": {"num_heads": 64, "head_dim": 64, "expand": 2, "state_size": 16, "n_groups": 2}
+    | {"conv_kernel": 4},
+    "minimax_m3_vl_text": {"sparse_attention_config": SPARSE_M3},
+    "olmo_hybrid": DELTA | {"mamba_ssm_dtype": None},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 3 + ["mamba"], "n_mamba_heads": 8},
     "deepseek_v2": MLA,
     "deepseek_v3": MLA,
     "kimi_k2": MLA,
@@ -55,7 +82,6 @@ REQUIRED = {
     "granitemoehybrid": {"mamba_n_heads": 16}
     | {"layer_types": ["mamba", "attention"] * 3 + ["mamba"]},
     "internlm2": {"bias": False, "num_key_value_heads": 4},
-    "llama4_text": {"attention_chunk_size": None},
     "mimo": {"num_key_value_heads": 4},
     "minicpm": {"scale_emb": 1, "scale_depth": 1, "dim_model_base": 256, "num_key_value_heads": 4},
     "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 1, 0, 1, 1, 1], "sliding_window_size": 128}
@@ -69,7 +95,11 @@ REQUIRED = {
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": DELTA,
 }
-ENCODERS = {"gemma4": {"vision_config": {}}}
+ENCODERS = {name: {"vision_config": {}} for name in ("gemma4", "gemma4_unified")}
+STATIC_FP8 = {"type": "float", "num_bits": 8, "dynamic": False}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": STATIC_FP8}
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+COMPRESSED |= {"kv_cache_scheme": STATIC_FP8 | {"strategy": "tensor", "symmetric": True}}
 CHANGES = {
     "defaults": {},
     "nulls": {"num_key_value_heads": None, "head_dim": None, "sliding_window": None},
@@ -82,6 +112,14 @@ CHANGES = {
     "pattern": {"sliding_window": 100, "sliding_window_pattern": 3},
 }
 MODEL_TYPES = [*(name for name, row in FAMILIES.items() if row.architecture), *WRAPPERS]
+
+
+def saved(folder, config, quantisation=None):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if quantisation:
+        (folder / "hf_quant_config.json").write_text(json.dumps(quantisation))
+    return str(folder)
 
 
 def config_of(model_type, change=()):

@@ -2,12 +2,9 @@
 
 import copy
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from family_configs import ALTERNATING, CHANGES, MODEL_TYPES, SIZES, config_of
+from family_configs import ALTERNATING, CHANGES, MODEL_TYPES, MODELOPT, SIZES, config_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,14 +17,6 @@ from altkv.deploy.sides import parse_sides
 from models import MODELS
 
 CONFIG = {"num_hidden_layers": 3, "num_attention_heads": 12, "hidden_size": 480, "dtype": "float16"}
-
-
-def saved(folder, config, quantisation=None):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    if quantisation:
-        (folder / "hf_quant_config.json").write_text(json.dumps(quantisation))
-    return str(folder)
 
 
 def alike(count, heads, dtype, *geometry):
@@ -129,7 +118,7 @@ def test_configs_as_transformers_saves_them(tmp_path, name, layers):
         (json.dumps(CONFIG | {"layer_types": ["attention"]}), "is 3, but it lists the types of 1"),
         (json.dumps(CONFIG | {"num_hidden_layers": 10**6}), "from 1 to 4096, not 1000000"),
         (json.dumps(CONFIG | {"dtype": "bflaot16"}), "Did you mean bfloat16"),
-        (json.dumps(CONFIG | {"index_head_dim": 128}), "has index_head_dim"),
+        (json.dumps(CONFIG | {"index_head_dim": 128}), "the key 'index_head_dim'"),
         (json.dumps(CONFIG | {"layer_types": ["conv"]}), "layers of type 'conv'"),
         (json.dumps(CONFIG | {"is_causal": False}), "is_causal is false"),
         (json.dumps(CONFIG | {"dtype": "fp8"}), "dtype must be one of float32"),
@@ -150,15 +139,15 @@ def family(model_type, layers, heads, hidden, kv_heads, **keys):
     return {"model_type": model_type, "num_key_value_heads": kv_heads} | sizes | keys
 
 
-STATIC_FP8 = {"type": "float", "num_bits": 8, "dynamic": False}
-MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": STATIC_FP8}
-COMPRESSED = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
-COMPRESSED |= {"kv_cache_scheme": STATIC_FP8 | {"strategy": "tensor", "symmetric": True}}
 QWEN_397B = family("qwen3_5_moe_text", 60, 32, 4096, 2, mamba_ssm_dtype="float32")
 QWEN_397B |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_conv_kernel_dim": 4}
 QWEN_397B |= {"linear_num_value_heads": 64, "linear_value_head_dim": 128}
 BLOCKS_49B = [{"attention": {"n_heads_in_group": 8}}] * 49 + [{"attention": {"no_op": True}}] * 31
 FALCON_H1 = family("falcon_h1", 32, 32, 4096, 8, mamba_n_heads=128)
+KIMI_48B = family("kimi_linear", 27, 32, 2304, 32, kv_lora_rank=512, qk_rope_head_dim=64)
+KIMI_48B["linear_attn_config"] = {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
+KIMI_48B["linear_attn_config"]["kda_layers"] = [layer for layer in range(1, 27) if layer % 4]
+LFM2 = family("lfm2", 16, 32, 2048, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14])
 
 
 @pytest.mark.parametrize(
@@ -179,13 +168,39 @@ FALCON_H1 = family("falcon_h1", 32, 32, 4096, 8, mamba_n_heads=128)
         (family("cohere2", 32, 32, 4096, 8), "cuda", 131_072, 0),
         (FALCON_H1, "cpu", 131_072, 33_849_344),  # with the SSM state in float32
         (FALCON_H1, "cuda", 131_072, 17_072_128),
+        (KIMI_48B, "cuda", 8_064, 43_417_600),
+        (LFM2, "cuda", 12_288, 81_920),
+        (family("llama4_text", 48, 40, 5120, 8), "cuda", 196_608, 0),
+        (family("deepseek_v32", 61, 128, 7168, 128), "cuda", 61 * (1152 + 132), 0),
     ],
-    ids=["gpt-oss", "qwen3.5-nvfp4", "nemotron-super", "command-r7b", "falcon-cpu", "falcon-gpu"],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
 )
 def test_the_bytes_of_real_models(config, device, token_bytes, state_bytes):
     pieces = run_plan(parse_sides(read_config("m", config), [], []), 1, device).pieces
     assert sum(piece.bytes for piece in pieces if not piece.state) == token_bytes
     assert sum(piece.bytes for piece in pieces if piece.state) == state_bytes
+
+
+def moved(config, tokens):
+    """For each piece of the plan: its first layer, its first token or slot, and how many it has."""
+    pieces = run_plan(parse_sides(read_config("m", config), [], []), tokens, "cuda").pieces
+    return [(piece.layers[0], piece.tokens.first, piece.tokens.count) for piece in pieces]
+
+
+def test_only_the_live_chunk_moves():
+    assert moved(config_of("llama4"), 9000) == [("0", 8192, 808), ("3", 0, 9000)]
+
+
+def test_what_moves_of_compressed_caches_and_their_compressors():
+    assert moved(config_of("deepseek_v4"), 1003) == [
+        ("0:latent", 832, 171),  # a window of 128, from the start of a block of 64
+        ("2:compressed latent", 0, 250),
+        ("2:compressor", 996, 7),
+        ("2:indexer", 0, 250),
+        ("2:indexer compressor", 996, 7),
+        ("3:compressed latent", 0, 7),
+        ("3:compressor", 872, 131),
+    ]
 
 
 def test_a_window_that_the_models_class_widens():
@@ -201,27 +216,6 @@ def test_only_a_choice_of_precision_keeps_float32():
 
 
 @pytest.mark.parametrize(
-    ("config", "key"),
-    [
-        (
-            family("kimi_linear", 4, 8, 64, 8, linear_attn_config={"num_heads": 2}),
-            "linear_attn_config",
-        ),
-        (family("lfm2", 4, 8, 64, 8, conv_L_cache=3), "conv_L_cache"),
-        (family("deepseek_v32", 4, 8, 64, 8, index_topk=16), "index_topk"),
-        (config_of("deepseek_v3", {"index_topk": 16}), "index_topk"),
-        (family("deepseek_v4", 2, 8, 64, 1, compress_ratios=[0, 4]), "compress_ratios"),
-        (config_of("llama4", {"attention_chunk_size": 8192}), "attention_chunk_size"),
-        (family("llama4_text", 4, 8, 64, 8), "attention_chunk_size"),  # by default
-        ({"model_type": "whisper", "is_encoder_decoder": True}, "is_encoder_decoder"),
-    ],
-)
-def test_a_kind_that_cannot_be_moved_is_not_sent_to_altkvs_connector(config, key):
-    with pytest.raises(altkv.AltKVError, match=f"has {key}, .* neither plan nor move .* another"):
-        read_config("m", config)
-
-
-@pytest.mark.parametrize(
     ("config", "named"),
     [
         (CONFIG | {"model_type": "novel"}, "model_type is 'novel'"),
@@ -231,6 +225,17 @@ def test_a_kind_that_cannot_be_moved_is_not_sent_to_altkvs_connector(config, key
         ({"model_type": "mllama", "text_config": config_of("llama")}, "model_type is 'mllama'"),
         (config_of("llava", {"model_type": "novel"}), "text_config's model_type is 'novel'"),
         (config_of("llama") | {"text_config": CONFIG}, "has a text_config"),
+        ({"model_type": "whisper", "is_encoder_decoder": True}, "has is_encoder_decoder"),
+        (config_of("deepseek_v3", {"index_topk": 16}), "'index_topk'"),
+        (config_of("llama", {"attention_chunk_size": 16}), "'attention_chunk_size'"),
+        (config_of("kimi_linear", {"dsa_config": {"index_topk": 16}}), "'dsa_config'"),
+        (config_of("kimi_linear", {"linear_attn_config": {}}), "no linear_attn_config"),
+        (config_of("deepseek_v32", {"index_head_dim": 64}), "index_head_dim is 64"),
+        (config_of("deepseek_v4", {"compress_ratios": [2] * 7}), "compress_ratios has .* type 2"),
+        (config_of("deepseek_v4", {"compress_ratios": [4]}), "1 layers in compress_ratios"),
+        (config_of("deepseek_v4", {"compress_rate_csa": 8}), "'compress_rate_csa'"),
+        (config_of("lfm2", {"full_attn_idxs": [7]}), "each of full_attn_idxs"),
+        (config_of("llama4", {"layer_types": ["full_attention"] * 7}), "agree with no_rope_layers"),
         (CONFIG | {"frobnicate": 2}, "'frobnicate'"),
         (CONFIG | {"attn_layer_period": 8}, "'attn_layer_period'"),
         (CONFIG | {"mamba_d_state": 16}, "'mamba_d_state'"),
@@ -251,8 +256,8 @@ def test_a_kind_that_cannot_be_moved_is_not_sent_to_altkvs_connector(config, key
         (config_of("mixtral", {"layer_types": ALTERNATING}), "layer_types mixes"),
         (config_of("gpt_oss", {"layer_types": ["full_attention"] * 7}), "to the even layers"),
         (
-            config_of("llama") | {"quantization_config": MODELOPT | {"kv_cache_scheme": "NVFP4"}},
-            "kv_cache_scheme 'NVFP4'",
+            config_of("llama") | {"quantization_config": MODELOPT | {"kv_cache_scheme": "INT8"}},
+            "kv_cache_scheme 'INT8'",
         ),
         (config_of("gemma3", {"quantization_config": MODELOPT}), "only its text_config has"),
     ],
@@ -275,7 +280,8 @@ def test_every_family_is_accepted_as_transformers_saves_it():
     """With every key written out, it must mean what it did with the defaults left to altkv."""
     from transformers import CONFIG_MAPPING
 
-    for model_type in sorted(set(MODEL_TYPES) & set(CONFIG_MAPPING.keys())):
+    remote = {name for name, row in FAMILIES.items() if row.needs.remote_code}
+    for model_type in sorted(set(MODEL_TYPES) & set(CONFIG_MAPPING.keys()) - remote):
         config = config_of(model_type)
         written = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(config)).to_json_string()
         assert read_config("m", json.loads(written)).layers == read_config("m", config).layers
@@ -314,69 +320,3 @@ def test_any_value_of_any_key_is_read_or_refused(model_type, value):
         except altkv.AltKVError:
             continue
         assert model.groups
-
-
-def as_vllm_describes(model):
-    """The model in the form that `vllm_caches.py` prints."""
-    caches = []
-    for cache, layers in model.groups.items():
-        if isinstance(cache, Recurrent):
-            conv = cache.conv_rows * sum(heads * width for heads, width in cache.conv_sections)
-            sizes = [conv, cache.ssm_heads * cache.ssm_width]
-            row = ["MambaManager MambaSpec", *sizes, model.dtype, cache.ssm_dtype or model.dtype]
-        else:
-            manager = "SlidingWindowManager" if cache.window else "FullAttentionManager"
-            page = "MLAAttentionSpec" if cache.latent else "AttentionSpec"
-            v_head_dim = cache.head_dim if cache.v_head_dim is None else cache.v_head_dim
-            sizes = [cache.kv_heads, cache.head_dim, v_head_dim, cache.window]
-            row = [f"{manager} {page}", *sizes, model.cache_dtype]
-        caches += [[layer, *row] for layer in layers]
-    return {"folder": model.name, "dtype": model.dtype, "caches": sorted(caches)}
-
-
-def built_by_vllm(folders):
-    script = Path(__file__).with_name("vllm_caches.py")
-    output = subprocess.check_output([sys.executable, script, *folders], text=True)
-    answers = [json.loads(line) for line in output.splitlines()]
-    assert [answer["folder"] for answer in answers] == folders
-    return answers
-
-
-SIDE_FILE = {"producer": {"name": "modelopt"}}
-SIDE_FILE |= {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
-WEIGHTS_ONLY = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_scheme": "static"}
-
-
-@pytest.mark.slow
-def test_a_family_of_each_kind_is_as_vllm_builds_it(tmp_path):
-    kinds = "llama mistral qwen3 gpt2 falcon cohere2 gpt_oss gemma3 gemma4_text mimo_v2_flash"
-    kinds += " nemotron-nas deepseek_v3 nemotron_h falcon_h1 granitemoehybrid qwen3_5"
-    folders = [saved(tmp_path / name, config_of(name)) for name in kinds.split()]
-    folders.append(saved(tmp_path / "side-file", config_of("qwen3"), SIDE_FILE))
-    for name in ("qwen3", "deepseek_v3"):
-        for number, scheme in enumerate([MODELOPT, COMPRESSED, WEIGHTS_ONLY]):
-            config = config_of(name) | {"quantization_config": scheme}
-            folders.append(saved(tmp_path / f"{name}-{number}", config))
-    for folder, built in zip(folders, built_by_vllm(folders), strict=True):
-        assert as_vllm_describes(find_model(folder)) == built
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("change", CHANGES)
-def test_every_family_is_refused_or_as_vllm_builds_it(tmp_path, change):
-    """Each is accepted and built with its defaults. Changed, it may be no model that vLLM runs."""
-    models = []
-    for model_type in MODEL_TYPES:
-        try:
-            folder = saved(tmp_path / model_type, config_of(model_type, CHANGES[change]))
-            models.append(find_model(folder))
-        except altkv.AltKVError:
-            assert change != "defaults"
-    models = [model for model in models if not model.name.endswith("gemma3n")]  # it needs timm
-    answers = built_by_vllm([model.name for model in models])
-    compared = 0
-    for model, built in zip(models, answers, strict=True):
-        if "error" not in built or change == "defaults":
-            assert as_vllm_describes(model) == built
-            compared += 1
-    assert compared >= 5

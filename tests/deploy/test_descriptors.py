@@ -77,6 +77,15 @@ def test_narrow_values_latents_and_single_token_stripes(both, only_dst):
     assert count_descriptors(*last_overlap(src, dst), range(TOKENS)) == listed_runs(src, dst)
 
 
+@pytest.mark.parametrize("layout", ["LBKHND", "BLKHND", "BLKNHD"])
+@pytest.mark.parametrize("planes", [{"dtype": "nvfp4"}, {"dtype": "fp8_indexer", "v_head_dim": 0}])
+@pytest.mark.parametrize("only_dst", [{}, {"layout": "BLKNHD"}, {"tp": 2}, {"block_size": 12}])
+def test_a_run_passes_from_plane_to_plane(layout, planes, only_dst):
+    both = planes | {"layout": layout, "head_dim": 128, "block_size": 4}
+    src, dst = oracle.spec(**both), oracle.spec(**both | only_dst)
+    assert count_descriptors(*last_overlap(src, dst), range(TOKENS)) == listed_runs(src, dst)
+
+
 @pytest.mark.parametrize("layout", ["HND", "NHD"])
 def test_the_benchmark_posts_as_many(layout):
     src, dst, table = oracle.spec(), oracle.spec(layout=layout), [6, 0, 3]

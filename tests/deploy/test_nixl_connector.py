@@ -6,9 +6,10 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from family_configs import config_of
 
 from altkv.core.layout import VLLM_LAYOUTS
-from altkv.deploy.configs import Attention, Model
+from altkv.deploy.configs import Attention, Model, read_config
 from altkv.deploy.models import PRESETS
 from altkv.deploy.nixl_connector import judge
 from altkv.deploy.sides import parse_sides
@@ -122,9 +123,17 @@ def test_the_verdict_is_that_of_vllms_own_handshake(mla):
         ("nemotron-h-8b", "conv=DN", "conv=DN", True, None),
         ("nemotron-h-8b", "conv=DN,pp=2", "conv=DN", False, "this model's kinds of layer"),
         ("nemotron-h-8b", "conv=DN", "conv=DN,tp=2", None, "enlarges each side's blocks"),
+        ("llama-3-8b", "dtype=nvfp4", "dtype=nvfp4,tp=2", False, "heads of an nvfp4 cache"),
+        ("lfm2", "conv=DN", "conv=DN", False, "both a conv state and an SSM state"),
+        ("bailing_hybrid", "", "", False, "both a conv state and an SSM state"),
+        ("kimi_linear", "conv=DN", "conv=DN", True, None),
+        ("kimi_linear", "conv=DN", "conv=DN,dcp=2", False, "equal dcp"),
+        ("deepseek_v4", "", "", True, None),
+        ("deepseek_v4", "", "tp=2", None, "may pad"),
     ],
 )
 def test_what_vllm_checks_elsewhere(model, prefill, decode, accepted, reason):
-    verdict = judge(*parse_sides(PRESETS[model], [prefill], [decode]))
+    model = PRESETS.get(model) or read_config("m", config_of(model))
+    verdict = judge(*parse_sides(model, [prefill], [decode]))
     assert verdict.accepted is accepted
     assert [reason in given for given in verdict.reasons] == [True] * bool(reason)

@@ -22,7 +22,7 @@ def words_of(command):
 
 
 def decode_of(model, side="", device="cuda", tokens=1):
-    return run_plan(parse_sides(model, [], [side]), tokens, device).serve["decode"]
+    return run_plan(parse_sides(model, [side], [side]), tokens, device).serve["decode"]
 
 
 def test_the_commands_give_each_side_its_flags_and_gpus():
@@ -61,6 +61,8 @@ FP8_CHECKPOINT = LLAMA._replace(quantised_cache="fp8_e4m3")
         (FP8_CHECKPOINT, "", "cuda", 1, "--dtype bfloat16 --kv-cache-dtype fp8_e4m3"),
         (FP8_CHECKPOINT, "dtype=bf16", "cuda", 1, "--dtype bfloat16 --kv-cache-dtype bfloat16"),
         (read_config("m", config_of("nemotron-nas")), "", "cuda", 1, "--trust-remote-code"),
+        (read_config("m", config_of("llama4")), "", "cuda", 1, "WITH_HYBRID_KV_CACHE=1"),
+        (read_config("m", config_of("nemotron-nas")), "tp=2,pp=7", "cuda", 1, "parallel-size 7"),
         (LLAMA, "", "cpu", 1000, "--max-model-len 2024"),
         (LLAMA, "", "cpu", 8000, "--max-model-len auto"),  # a longer one would be refused
         (PRESETS["nemotron-h-8b"], "", "cpu", 1, "--mamba-ssm-cache-dtype float32"),
@@ -86,7 +88,13 @@ def test_a_cache_on_the_cpu_holds_the_longest_request():
         ("bloom", "", "cpu", "has ALiBi"),
         ("deepseek_v3", "dtype=fp8", "cpu", "MLA latent in fp8_e4m3"),
         ("gemma3", "dtype=fp16", "cuda", "does not run this model in float16"),
-        ("nemotron-nas", "tp=2", "cuda", "use tp=1"),
+        ("deepseek_v32", "block=16", "cuda", "use block=64"),
+        ("deepseek_v32", "layout=LHBNC", "cuda", "cannot read LHBNC"),
+        ("deepseek_v4", "dtype=bf16", "cuda", "use fp8_ds_mla_v4"),
+        ("deepseek_v4", "layout=HND", "cuda", "use BLHNC, BLNHC"),
+        ("deepseek_v3", "dtype=fp8_ds_mla", "cuda", "only for sparse attention"),
+        ("deepseek_v3", "dtype=nvfp4", "cuda", "cannot keep an MLA latent in nvfp4"),
+        ("llama4", "tp=16,dcp=2", "cuda", "no DCP for sliding windows or chunks"),
     ],
 )
 def test_a_side_that_would_not_start_has_no_command(model_type, side, device, problem):

@@ -1,46 +1,54 @@
-"""What vLLM's own model classes ask for as their caches, built on the meta device.
+"""What vLLM's own model classes ask for as their caches on an H100, built on the meta device.
 
-`python vllm_caches.py FOLDER...` prints a line of JSON for each folder with a `config.json`.
-It needs a process of its own, as it chooses vLLM's platform and replaces some kernels.
+`python -m vllm_caches FOLDER...` prints a line of JSON for each folder with a `config.json`. A
+folder's `flags.json`, if it has one, lists more words for vLLM's command line.
 """
 
 import contextlib
+import functools
 import json
 import math
-import os
 import sys
 import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
 
-os.environ.update(ALTKV_CPU="1", VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
-os.environ.update(HF_HUB_OFFLINE="1", TRITON_INTERPRET="1", GLOO_SOCKET_IFNAME="lo")
+import paper_h100  # noqa: F401  # before vLLM
+
+# isort: split
+import torch
+from transformers import AutoConfig, LlamaConfig, Qwen2Config
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import registry
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.flashinfer import FlashInferImpl
+from vllm.v1.worker.workspace import init_workspace_manager
+
+SMALL = (
+    *("--skip-tokenizer-init", "--language-model-only", "--enforce-eager", "--load-format=dummy"),
+    *("--max-model-len=128", "--max-num-batched-tokens=128", "--max-num-seqs=1"),
+)
 
 
-def accept_every_layer(stack):
-    """Nothing runs here, so the limits of the CPU's kernels must not stop a model being built."""
-    import torch
-    from vllm.model_executor.models import registry
-    from vllm.platforms import current_platform
-
-    from altkv.vllm_cpu.attention import TorchBackend
-    from altkv.vllm_cpu.mla import TorchMLABackend
-
-    def backend(selected, attn_selector_config, num_heads=None):
-        chosen = TorchMLABackend if attn_selector_config.use_mla else TorchBackend
-        return ".".join(chosen.full_cls_name())
-
+def build_without_a_gpu(stack):
     def patch(owner, name, value):
         stack.enter_context(mock.patch.object(owner, name, value))
 
-    patch(type(current_platform), "get_attn_backend_cls", staticmethod(backend))
-    patch(TorchBackend.get_impl_cls(), "__init__", lambda *arguments, **options: None)
     patch(registry, "_run_in_subprocess", lambda function: function())
-    patch(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # it would widen SSM states
+    for name in ("Stream", "Event", "current_stream"):
+        patch(torch.cuda, name, mock.MagicMock())
+    patch(FlashInferImpl, "__init__", lambda *arguments, **options: None)  # it allocates on a GPU
+    patch(torch.accelerator, "current_device_index", lambda: 0)
+    init_workspace_manager(torch.device("meta"))
     # A few classes read constants back as they are built, and the meta device keeps none.
-    item, tolist = torch.Tensor.item, torch.Tensor.tolist
-    to_cpu = torch.Tensor.cpu
+    item, tolist, to_cpu = torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu
     patch(torch.Tensor, "cpu", lambda tensor: tensor if tensor.is_meta else to_cpu(tensor))
     patch(torch.Tensor, "item", lambda tensor: 0.0 if tensor.is_meta else item(tensor))
     patch(torch.Tensor, "tolist", lambda tensor: [] if tensor.is_meta else tolist(tensor))
@@ -48,7 +56,6 @@ def accept_every_layer(stack):
 
 def register_remote_configs():
     """These families' config classes are in their checkpoints, and add nothing to the keys."""
-    from transformers import AutoConfig, LlamaConfig, Qwen2Config
 
     class DeciLMConfig(LlamaConfig):
         model_type = "nemotron-nas"
@@ -60,10 +67,11 @@ def register_remote_configs():
 
     AutoConfig.register("nemotron-nas", DeciLMConfig)
     bases = {"mimo": Qwen2Config} | dict.fromkeys(
-        ("bailing_moe", "internlm2", "minicpm"), LlamaConfig
+        ("bailing_hybrid", "bailing_moe", "internlm2", "minicpm"), LlamaConfig
     )
     for model_type, base in bases.items():
-        AutoConfig.register(model_type, type(model_type, (base,), {"model_type": model_type}))
+        stand_in = type(model_type, (base,), {"model_type": model_type})
+        AutoConfig.register(model_type, stand_in, exist_ok=True)
 
 
 class Block(dict):
@@ -74,8 +82,7 @@ class Block(dict):
 
 
 def unquantise_weights(quantisation):
-    """The CPU has no kernels for quantised weights. What the checkpoint says of caches stays."""
-    from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+    """There are no kernels for quantised weights. What the checkpoint says of caches stays."""
 
     def method(layer, prefix):
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
@@ -83,24 +90,16 @@ def unquantise_weights(quantisation):
     quantisation.get_quant_method = method
 
 
-def caches_of(folder, rendezvous):
-    """Each layer's caches, as `[layer, kind, sizes..., dtypes...]`, and the model's dtype."""
-    import torch
-    from vllm import distributed
-    from vllm.config import set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
+@functools.cache
+def parser():
+    return EngineArgs.add_cli_args(FlexibleArgumentParser())
 
-    config = EngineArgs(
-        model=folder,
-        skip_tokenizer_init=True,
-        language_model_only=True,
-        enforce_eager=True,
-        max_model_len=128,
-        load_format="dummy",
-    ).create_engine_config()
+
+def caches_of(folder, rendezvous):
+    """Each cache that the model's layers ask for, as `describe` has it, and the model's dtype."""
+    flags = Path(folder, "flags.json")
+    words = ["--model", folder, *SMALL, *(json.loads(flags.read_text()) if flags.exists() else ())]
+    config = EngineArgs.from_cli_args(parser().parse_args(words)).create_engine_config()
     if config.quant_config:
         unquantise_weights(config.quant_config)
     with set_current_vllm_config(config):
@@ -118,23 +117,22 @@ def caches_of(folder, rendezvous):
                 continue
             if cache := layer.get_kv_cache_config(config):
                 number = next(int(part) for part in name.split(".") if part.isdigit())
-                number %= (
-                    config.model_config.get_total_num_hidden_layers()
-                )  # as Falcon-H1 counts on
-                caches.append([number, *describe(layer, cache, config.model_config.dtype)])
-    return {"dtype": name_of(config.model_config.dtype), "caches": sorted(caches)}
+                depth = config.model_config.get_total_num_hidden_layers()
+                caches.append([number % depth, *describe(layer, cache)])  # Falcon-H1 counts on
+    return {"dtype": name_of(config.model_config.dtype), "caches": sorted(caches, key=str)}
 
 
-def describe(layer, cache, model_dtype):
+def describe(layer, cache):
+    """A state's bytes. Or heads, a row's bytes, and the tokens of a window, a slot and a block."""
     page, manager = cache.spec, cache.manager_cls.__name__
-    kind = f"{manager} {type(page).__name__}"
     if manager == "MambaManager":
-        sizes = [math.prod(shape) for shape in page.shapes]
-        return [kind, *sizes, *map(name_of, page.dtypes)]
-    named = getattr(layer, "kv_cache_dtype", "auto")
-    dtype = {"auto": name_of(model_dtype), "fp8": "fp8_e4m3"}.get(named, named)
-    window = getattr(cache.manager_config.params, "sliding_window", None)
-    return [kind, page.num_kv_heads, page.head_size, page.head_size_v, window, dtype]
+        states = zip(page.shapes, page.dtypes, strict=True)
+        return [manager, *(math.prod(shape) * dtype.itemsize for shape, dtype in states)]
+    page = layer.get_attn_backend().customize_spec(page)
+    rule = cache.manager_config.params
+    reach = getattr(rule, "sliding_window", None) or getattr(rule, "attention_chunk_size", None)
+    row_bytes = page.num_heads * page.state_content_size_bytes // page.num_kv_heads
+    return [manager, page.num_kv_heads, row_bytes, reach, page.tokens_per_state, page.block_size]
 
 
 def name_of(dtype):
@@ -143,7 +141,7 @@ def name_of(dtype):
 
 def main(folders):
     with contextlib.ExitStack() as stack:
-        accept_every_layer(stack)
+        build_without_a_gpu(stack)
         register_remote_configs()
         rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
         for folder in folders:

@@ -27,7 +27,6 @@ def test_every_field_of_a_side_reaches_vllm():
     ("name", "text", "match"),
     [
         ("qwen3-0.6b", "dcp=2", "needs tp=16 for dcp=2 on 8 KV heads"),
-        ("nemotron-h", "pp=52", "a stage has no layer with a cache"),
         ("gemma-3", "tp=32,dcp=2", "no DCP for sliding windows"),
         ("deepseek-v3", "dcp=2,interleave=3", "interleave=3 to divide block=16"),
         ("deepseek-v3", "dtype=fp8_ds_mla", "only for sparse attention"),

@@ -1,15 +1,20 @@
 """The harness of `altkv transfer`: its ranks, its byte oracle and its check of memory."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import altkv
 import oracle
 from altkv.core.groups import sections_of
+from altkv.deploy.configs import Attention, Model, Recurrent
 from altkv.deploy.models import PRESETS
 from altkv.deploy.plan import run_plan
-from altkv.deploy.sides import parse_side
+from altkv.deploy.sides import parse_side, parse_sides
 from altkv.harness.ranks import memory, pattern, transfer
+from altkv.harness.ranks.group import RankGroup
+from altkv.harness.ranks.rank import RankConfig
 
 # Both sides differ in every respect that applies: (prefill, decode, bytes of 8,192 tokens).
 DIFFERING = {
@@ -60,6 +65,30 @@ def test_every_preset_has_a_plan_between_sides_that_differ_in_everything(preset)
 
 
 @pytest.mark.slow
+def test_a_transfer_of_every_other_kind_of_cache():
+    tokens = 300
+    latent = Attention(1, 512, 0, part="latent", dtype="fp8_ds_mla_v4", tokens_per_slot=128)
+    compressor = Attention(1, 64, 0, window=8, part="compressor", dtype="float32", block=4)
+    unfilled = replace(latent, part="unfilled", tokens_per_slot=512, block=512)
+    indexer = Attention(1, 128, 0, part="indexer", dtype="fp8_indexer")
+    layers = (
+        (Attention(2, 32, attention_chunk=256), indexer),
+        (latent, unfilled, compressor),
+        Recurrent(conv_sections=((4, 16),), conv_rows=2),
+        Recurrent(ssm_heads=2, ssm_width=64, ssm_dtype="float32"),
+        *[None] * 4,  # all of decode's second stage
+    )
+    prefill, decode = (
+        "dtype=nvfp4,block=128,tp=2",
+        "dtype=nvfp4,block=256,layout=BLNHC,conv=DN,pp=2",
+    )
+    sides = parse_sides(Model("m", 2, "bfloat16", layers), [prefill], [decode])
+    result = transfer.run_transfer(*sides, tokens, "cpu", print)
+    assert (result.exact, result.wrong_bytes) == (True, 0)
+    assert result.bytes_transferred == run_plan(sides, tokens, "cpu").bytes_transferred
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "num_layers", "tokens", "device"),
     [
@@ -79,10 +108,10 @@ def test_a_transfer_between_sides_that_differ_in_everything(preset, num_layers, 
 
 @pytest.mark.slow
 def test_a_ranks_refusal_names_the_rank():
-    model = PRESETS["nemotron-h-8b"]._replace(layers=PRESETS["nemotron-h-8b"].layers[:2])
-    sides = parse_side("prefill", "", model), parse_side("decode", "pp=2", model)
-    with pytest.raises(altkv.AltKVError, match="decode rank 1: its stage has no layer"):
-        transfer.run_transfer(*sides, 8, "cpu", print)
+    absent = [RankConfig("decode", 1, (oracle.spec(), oracle.spec()), (1,), "cpu")]
+    refusal = pytest.raises(altkv.AltKVError, match="decode rank 1: with tp=1, rank must be")
+    with refusal, RankGroup(absent) as group:
+        group.call(absent, "wipe")
 
 
 @pytest.mark.parametrize("layout", ["BKHLND", "rocm-shuffle", "tpu"])

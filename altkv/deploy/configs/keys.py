@@ -17,24 +17,12 @@ SYNONYMS = {
     "n_embed": "hidden_size",
 }
 
-# Keys that mark a kind of cache which neither `plan` nor the connector can handle.
-UNMOVABLE = {
-    "index_topk": "sparse attention with an indexer cache",
-    "index_head_dim": "sparse attention with an indexer cache",
-    "sparse_attention_config": "sparse attention with an indexer cache",
-    "compress_ratios": "compressed caches",
-    "attention_chunk_size": "chunked local attention",
-    "linear_attn_config": "Kimi's delta attention",
-    "conv_l_cache": "layers that keep only a conv state",
-    "is_encoder_decoder": "cross-attention to an encoder",
-}
-
 # A key with one of these words may change a cache, in whichever family it is found...
 CACHE_WORDS = re.compile(
     r"kv|key|value|head|layer|block|att(en|n)|cache|window|sliding|swa|local|global|chunk|sparse"
     r"|index|mamba|ssm|conv|state|recurr|linear|hybrid|pattern|shar(e|ing)|lora|latent|mla"
-    r"|compress|quant|dtype|causal|bidirect|cross|encoder|query|loop|text_config"
-    r"|(^|_)cla(_|$)"
+    r"|compress|quant|dtype|causal|bidirect|cross|encoder|query|loop|._config$"
+    r"|(^|_)(cla|dsa|kda)(_|$)"
 )
 # ...unless it is about weights or arithmetic, or about a part of the model that keeps no cache.
 INERT = re.compile(
@@ -42,12 +30,13 @@ INERT = re.compile(
     r"|.*(bias|dropout|drop|eps|epsilon|multipliers?|softcapping|theta|_scale|_scalar|_act|_token_id"
     r"|_token_index|_experts?|intermediate_size|intermediate_size_mlp|layer_?norm|_base_freq)"
     r"|(moe|mlp|mtp|vision|visual|image|video|audio|mm|summary|output|num_mtp|time_step)_.*"
-    r"|use_cache|cache_implementation|_?attn_implementation.*|_flash_attn_2_enabled"
+    r"|use_cache|cache_implementation|generation_config|_?attn_implementation.*|_flash_attn_2_enabled"
     r"|num_nextn_predict_layers|interleave_moe_layer_step|decoder_sparse_step|clip_qkv"
     r"|chunk_size_feed_forward|encoder_no_repeat_ngram_size|tie_encoder_decoder|ignore_index"
     r"|attention_softmax_in_fp32|scale_attention_softmax_in_fp32|scale_attn_weights"
     r"|scale_attn_by_inverse_layer_idx|reorder_and_upcast_attn|use_flash_att(n|ention)"
     r"|(use_)?layer_?norm.*|use_gated_activation|use_embedding_sharing"
+    r"|(expert|router|activation|swiglu|shared?_expert)_.*"
 )
 # Other keys that any decoder may have, and that say nothing of its cache.
 ORDINARY = re.compile(
@@ -152,23 +141,18 @@ class Config:
         check_type(key, value, list, "a list")
         return [_as_saved(item) for item in value]
 
+    def part(self, key: str) -> "Config":
+        """Return a JSON object within this one, which is empty if the key has no value."""
+        return Config(key, self.get(key) or {})
+
     def expect(self, key: str, actual: int) -> int:
         """Return `actual`, which vLLM uses whatever `key` says. Refuse a key that disagrees."""
         stated = self.optional(key)
-        if stated not in (None, actual):
+        if key in self.values and stated not in (None, actual):
             raise AltKVError(
                 f"{key} is {stated}, but vLLM takes {actual} for this family: make them agree"
             )
         return actual
-
-    def refuse_unmovable(self, inert: Iterable[str] = ()) -> None:
-        """Refuse a kind of cache that altkv cannot move, unless its key is among `inert`."""
-        for key, kind in UNMOVABLE.items():
-            if key not in inert and self.get(key):
-                raise AltKVError(
-                    f"it has {self._spellings.get(key, key)}, which means {kind}. "
-                    "altkv can neither plan nor move that: serve this model with another connector"
-                )
 
     def refuse_unread(self, inert: Iterable[str], *, known_family: bool) -> None:
         """Refuse a key that nothing asked for, unless it cannot change the cache.

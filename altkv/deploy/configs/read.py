@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from altkv.core.validate import suggest
-from altkv.deploy.configs.families import FAMILIES, UNNAMED, WRAPPERS, Family, Wrapper
+from altkv.deploy.configs.families import FAMILIES, UNNAMED, Family
 from altkv.deploy.configs.keys import MISSPELT, Config
-from altkv.deploy.configs.layers import unquantised_dtype
+from altkv.deploy.configs.rules.common import unquantised_dtype
+from altkv.deploy.configs.rules.recurrent import mamba2
 from altkv.deploy.configs.shapes import Model, Needs
+from altkv.deploy.configs.wrappers import WRAPPERS, Wrapper
 from altkv.errors import AltKVError
 
 PREFERRED_DTYPE = "bfloat16"  # what vLLM runs float32 weights in
@@ -35,12 +37,17 @@ def read_config(name: str, given: Any, quantisation: Callable[[], Any] = lambda:
             altkv does not know. The message names the key.
     """
     top = Config("a model config", given)
+    if top.get("is_encoder_decoder"):
+        raise AltKVError(
+            "it has is_encoder_decoder, which means cross-attention to an encoder. altkv can "
+            "neither plan nor move that"
+        )
     family, text, multimodal = _language_model(top)
     text.set_defaults(family.defaults)
-    text.refuse_unmovable(family.inert)
     if text.get("is_causal") is False:
         raise AltKVError("is_causal is false, which makes it an encoder that keeps no cache")
-    heads = text.number("num_attention_heads")
+    attends = family.rule is not mamba2
+    heads = text.number("num_attention_heads" if attends else "num_heads")
     layers = tuple(family.rule(text))
     if not any(layers):
         raise AltKVError("none of its layers has a cache")
@@ -60,8 +67,10 @@ def read_config(name: str, given: Any, quantisation: Callable[[], Any] = lambda:
         saved_in_float32=saved == "float32" and not quantised,
         context=min((n for n in lengths if type(n) is int and n > 0), default=None),
     )
+    cache_dtype = _quantised_cache(model, scheme, inner_scheme)
+    kernels = family.needs.kernels
     return model._replace(
-        quantised_cache=_quantised_cache(model, scheme, inner_scheme),
+        quantised_cache=(kernels and kernels.default_dtype) or cache_dtype,
         needs=_needs(model, family, text, multimodal=multimodal, quantised=quantised),
     )
 
@@ -70,12 +79,12 @@ def _language_model(top: Config) -> tuple[Family, Config, bool]:
     """The family and the config of the part that keeps caches, and whether there are others."""
     nested = top.get("text_config")
     text = top if nested is None else Config("text_config", nested)
-    model_type = _model_type(top, text)
+    model_type = _model_type(top)
     wrapper = WRAPPERS.get(model_type or "")
     if wrapper is None:
         if model_type is None and nested is not None:
             text = top.overridden({k: v for k, v in text.values.items() if v is not None})
-            model_type = _model_type(text, text)
+            model_type = _model_type(text)
         elif nested is not None:
             raise AltKVError(f"it has a text_config, which a {model_type} model does not use")
         if model_type in WRAPPERS:
@@ -84,17 +93,14 @@ def _language_model(top: Config) -> tuple[Family, Config, bool]:
 
     if nested is None and not wrapper.flat:
         raise AltKVError(f"it has no text_config, where a {model_type} model's layers are given")
-    top.refuse_unmovable()
     text_type = text.get("model_type")
     if text_type in (None, model_type):
         text_type = wrapper.text
     if text_type != wrapper.text and not (wrapper.any_text and str(text_type) in FAMILIES):
-        raise _unknown("text_config's model_type", text_type, [wrapper.text], text)
+        raise _unknown("text_config's model_type", text_type, [wrapper.text])
     family = FAMILIES[text_type]
-    if wrapper.any_text and _architecture(text) not in (None, family.architecture):
-        raise _unknown(
-            "text_config's architectures", _architecture(text), [family.architecture], text
-        )
+    if wrapper.any_text and _architecture(text) not in (None, family.architecture, *family.aliases):
+        raise _unknown("text_config's architectures", _architecture(text), [family.architecture])
     return family, text, True
 
 
@@ -102,7 +108,7 @@ def _architecture(config: Config) -> Any:
     return next(iter(config.items("architectures") or ()), None)
 
 
-def _model_type(config: Config, text: Config) -> str | None:
+def _model_type(config: Config) -> str | None:
     """A key of `FAMILIES` or `WRAPPERS`, or None if the config names no family."""
     model_type = config.get("model_type")
     architecture = _architecture(config)
@@ -112,17 +118,16 @@ def _model_type(config: Config, text: Config) -> str | None:
         rows: dict[str, Family | Wrapper] = {**FAMILIES, **WRAPPERS}
         model_type = next((name for name in rows if rows[name].architecture == architecture), None)
         if model_type is None:
-            raise _unknown("architectures", architecture, [], text)
+            raise _unknown("architectures", architecture, [])
     row = FAMILIES.get(str(model_type)) or WRAPPERS.get(str(model_type))
     if row is None:
-        raise _unknown("model_type", model_type, [*FAMILIES, *WRAPPERS], text)
-    if architecture not in (None, row.architecture):
-        raise _unknown("architectures", architecture, [row.architecture], text)
+        raise _unknown("model_type", model_type, [*FAMILIES, *WRAPPERS])
+    if architecture not in (None, row.architecture, *row.aliases):
+        raise _unknown("architectures", architecture, [row.architecture])
     return str(model_type)
 
 
-def _unknown(key: str, value: object, known: Sequence[str], text: Config) -> AltKVError:
-    text.refuse_unmovable()  # that is the better reason, if it holds
+def _unknown(key: str, value: object, known: Sequence[str]) -> AltKVError:
     return AltKVError(
         f"{key} is {value!r:.80}, and altkv does not know what vLLM caches for that. If it is a "
         "plain decoder, plan with a copy that has no model_type or architectures"
@@ -162,23 +167,25 @@ def _quantised_cache(model: Model, scheme: Any, inner_scheme: Any) -> str | None
         return None
     key, value = stated[0]
     if isinstance(value, dict):
-        fp8 = (value.get("type"), value.get("num_bits")) == ("float", 8)
-        fp8 = fp8 and (value.get("dynamic") is False or not modelopt)
+        bits = value.get("num_bits") if value.get("type") == "float" else None
+        fp8 = bits == 8 and (value.get("dynamic") is False or not modelopt)
+        nvfp4 = bits == 4
     else:
-        fp8 = str(value).lower() == "fp8"
-    if not fp8:
+        fp8, nvfp4 = (str(value).lower() == name for name in ("fp8", "nvfp4"))
+    latent = any(cache.latent and not cache.dtype for cache in model.attention)
+    if not fp8 and not (nvfp4 and modelopt and not latent):
         raise AltKVError(
-            f"its quantisation has {key} {value!r:.120}, and the only such format that altkv can "
-            "plan or move is static fp8"
+            f"its quantisation has {key} {value!r:.120}, and altkv knows only static fp8, and "
+            "ModelOpt's NVFP4 without MLA"
         )
     if modelopt and not scheme:
         raise AltKVError(
             f"only its text_config has {key}, which vLLM follows in some families and not in "
             "others: give quantization_config at the top"
         )
-    if not modelopt and any(cache.latent for cache in model.attention):
+    if not modelopt and latent:
         return None
-    return "fp8_e4m3"
+    return "fp8_e4m3" if fp8 else "nvfp4"
 
 
 def _needs(
@@ -192,11 +199,9 @@ def _needs(
         "attention sinks": text.get("add_swa_attention_sink_bias"),
     }
     needing_gpu = [feature for feature, present in features.items() if present]
-    head_counts = {cache.kv_heads for cache in model.attention}
     return family.needs._replace(
         gpu_for=family.needs.gpu_for or next(iter(needing_gpu), None),
         multimodal=multimodal,
-        one_rank=bool(text.get("block_configs")) and len(head_counts) > 1,
     )
 
 

@@ -1,5 +1,6 @@
 """The framework that holds a rank's cache: torch, or with `backend=pallas`, JAX."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from altkv.cache.paged import PagedCache
 from altkv.cache.state import StateCache
 from altkv.core.groups import AnySpec, MixedSpec, StateSpec, groups_of, has_layers, sections_of
 from altkv.core.spec import CacheSpec
-from altkv.errors import AltKVError
 from altkv.harness.ranks.pattern import SENTINEL, paged_layers, scale_of, state_layers
 from altkv.ops.api import write
 from altkv.transfer.endpoint import Endpoint
@@ -29,9 +29,6 @@ class TorchHolder:
         pool_blocks: How many blocks to allocate for each group.
         device: Where to allocate them.
         backend: The kernels that `write` uses, or None for the device's.
-
-    Raises:
-        AltKVError: The rank's pipeline stage has no layer with a cache.
     """
 
     def __init__(
@@ -47,14 +44,13 @@ class TorchHolder:
         self._device = device
         self._backend = backend
         group_specs = groups_of(spec)
-        if not any(has_layers(group, rank) for group in group_specs):
-            stages = group_specs[0].pp
-            raise AltKVError(f"its stage has no layer with a cache: lower pp from {stages}")
         groups = [
             self._allocate(group, num_blocks) if has_layers(group, rank) else group
             for group, num_blocks in zip(group_specs, pool_blocks, strict=True)
         ]
-        self.cache: Any = MixedCache(groups) if isinstance(spec, MixedSpec) else groups[0]
+        self.cache: Any = groups[0]
+        if isinstance(spec, MixedSpec):
+            self.cache = MixedCache(groups, rank=rank, device=device)
 
     def layers(self) -> Iterator[tuple[int, str, list[torch.Tensor]]]:
         """Yield each layer's section, its name, and its parts as `[slot, head, channel]` bits."""
@@ -75,17 +71,16 @@ class TorchHolder:
             if isinstance(group, PagedCache):
                 group.buffer.fill_(SENTINEL)
             elif isinstance(group, StateCache):
-                for conv, ssm in group.tensors:
-                    conv.view(torch.uint8).fill_(SENTINEL)
-                    ssm.view(torch.uint8).fill_(SENTINEL)
+                for state in itertools.chain.from_iterable(group.tensors):
+                    state.view(torch.uint8).fill_(SENTINEL)
 
     def write(
         self, section: int, layer: int, parts: list[torch.Tensor], slots: torch.Tensor
     ) -> None:
         """Queue the writing of one layer's `[token, head, channel]` parts into `slots`."""
-        value = parts[1] if len(parts) > 1 else None
         cache = self.cache.held_sections[section]
-        write(cache, layer, parts[0], value, slots.to(self._device), backend=self._backend)
+        key, value = _rows(cache.spec, parts)
+        write(cache, layer, key, value, slots.to(self._device), backend=self._backend)
 
     def wait(self, endpoint: Endpoint, future: Future[T]) -> T:
         """Return the result of one of the endpoint's futures."""
@@ -120,8 +115,9 @@ class JaxHolder(TorchHolder):
     ) -> None:
         from altkv.bridge.dlpack import array_of
 
-        value = array_of(parts[1]) if len(parts) > 1 else None
-        self.cache = write(self.cache, layer, array_of(parts[0]), value, slots)
+        key, value = _rows(self.cache.spec, parts)
+        value_array = None if value is None else array_of(value)
+        self.cache = write(self.cache, layer, array_of(key), value_array, slots)
 
     def wait(self, endpoint: Endpoint, future: Future[T]) -> T:
         self.cache = endpoint.serve(self.cache, until=future)
@@ -144,6 +140,14 @@ class JaxHolder(TorchHolder):
 def holder_class(spec: AnySpec, backend: str | None) -> type[TorchHolder]:
     """Choose the holder. A `JaxCache` is one group: with more, Pallas works on torch's memory."""
     return JaxHolder if backend == "pallas" and isinstance(spec, CacheSpec) else TorchHolder
+
+
+def _rows(spec: CacheSpec, parts: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The keys and any values, as `write` takes them: each with its planes side by side."""
+    planes = len(parts) // len(spec.channels)
+    if planes > 1:
+        parts = [torch.cat(parts[i : i + planes], -1) for i in range(0, len(parts), planes)]
+    return parts[0], parts[1] if len(parts) > 1 else None
 
 
 def _scales(spec: CacheSpec) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def scale_of(spec: CacheSpec, layer: str, part: int) -> float:
 
 def slots_of(blocks: Sequence[int], block_size: int, device: torch.device) -> torch.Tensor:
     """Return every slot of those blocks, in order."""
-    table = torch.tensor(blocks, device=device)
+    table = torch.tensor(blocks, dtype=torch.int64, device=device)
     return (table[:, None] * block_size + torch.arange(block_size, device=device)).flatten()
 
 

@@ -132,7 +132,8 @@ def _block_counts(side: Side, group: CacheSpec | StateSpec, num_tokens: int) -> 
     """Return how many blocks the request takes in a group, and how many the group's pool has."""
     if isinstance(group, StateSpec):
         return 1, 2
-    needed = math.ceil(len(local_range(group, 0, range(num_tokens))) / group.block_size)
+    slots = range(num_tokens // group.tokens_per_slot)
+    needed = math.ceil(len(local_range(group, 0, slots)) / group.block_size)
     return needed, needed + SPARE_BLOCKS[side.role]
 
 
@@ -162,5 +163,6 @@ def _warm_up_tokens(sides: tuple[Side, Side], tokens: range) -> range:
     """Return the fewest tokens that make every pair of ranks connect, and compile its kernels."""
     if _uses_pallas(sides):  # it compiles for each length of chunk, and Triton once for all
         return tokens
-    period = math.lcm(*(side.dcp * side.interleave for side in sides))
+    ratios = [cache.tokens_per_slot for cache in sides[0].model.attention]
+    period = math.lcm(*(side.dcp * side.interleave for side in sides), *ratios)
     return tokens[-period:]
