@@ -36,7 +36,8 @@ class Transfer(NamedTuple):
 
 
 class Chaos:
-    def __init__(self, seed):
+    def __init__(self, seed, *, through_host=False):
+        self.through_host = through_host
         self.random, self.engines, self.flying = random.Random(seed), [], {}
         self.endings, self.faults, self.stopped = Counter(), Counter(), {}
         self.kinds = Counter()
@@ -45,6 +46,7 @@ class Chaos:
         try:
             for role, shape in SHAPES:
                 options = {"timeout_seconds": SECONDS, "pool_tokens": 2048}
+                options["through_host"] = self.through_host
                 options |= {"lease_seconds": SECONDS} if role == "Sender" else {}
                 self.engines.append(ranks.Engine(role, ranks.spec(**shape), **options))
             return self._run(count)
@@ -155,5 +157,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--transfers", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--through-host", action="store_true", help="use host staging")
     arguments = parser.parse_args()
-    print(Chaos(arguments.seed).run(arguments.transfers))
+    print(Chaos(arguments.seed, through_host=arguments.through_host).run(arguments.transfers))

@@ -33,8 +33,8 @@ def flip_a_bit(chunk):
 
 
 class FaultyPath:
-    def __init__(self, path, faults, memory):
-        self._path, self._faults, self._memory = path, faults, memory
+    def __init__(self, path, faults, staging):
+        self._path, self._faults, self._staging = path, faults, staging
 
     def __getattr__(self, name):
         return getattr(self._path, name)
@@ -43,17 +43,21 @@ class FaultyPath:
         for event in self._path.poll():
             yield event
             if isinstance(event, Packed):
-                self._faults.at("write", self._memory, event.sub_chunk.extent)
+                self._faults.at("write", self._memory(), event.sub_chunk.extent)
 
     def unpack(self, grant):
-        self._faults.at("unpack", self._memory, grant.extent)
+        self._faults.at("unpack", self._memory(), grant.extent)
         return self._path.unpack(grant)
+
+    def _memory(self):
+        """In these tests, a rank that has host staging uses it with every peer."""
+        return self._staging.memory if self._staging.host is None else self._staging.host
 
 
 class _WithFaults:
     def _open_data_path(self):
         self.faults = Faults()
-        return FaultyPath(super()._open_data_path(), self.faults, self._staging.memory)
+        return FaultyPath(super()._open_data_path(), self.faults, self._staging)
 
 
 class Sender(_WithFaults, altkv.Sender):

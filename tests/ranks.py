@@ -27,7 +27,8 @@ import faults
 import oracle
 from altkv.harness.processes import Child
 from altkv.transfer.control import connection
-from altkv.transfer.data import cuda_ipc
+from altkv.transfer.data import cuda_ipc, host_agents
+from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.protocol import send_state
 
 WAIT = 60
@@ -57,7 +58,9 @@ class Tenant:
         self._trespassed = False
         self._frame = connection.frame
 
-    def start(self, role, spec, rank, *, pool_tokens=1024, device="cpu", **options):
+    def start(
+        self, role, spec, rank, *, pool_tokens=1024, device="cpu", through_host=False, **options
+    ):
         self.cache = oracle.blank(spec, rank, pool_tokens // spec.block_size, device)
         self._view = oracle.view(self.cache)
         self._view.fill_(FREE)
@@ -65,6 +68,9 @@ class Tenant:
         self._lock = threading.Lock()
         self._streams, self._publishing = {}, threading.Lock()
         options = {"model": "m", "staging_bytes": STAGING_BYTES} | options
+        if through_host:
+            size = options["staging_bytes"]
+            options["staging_bytes"] = StagingMemory(self.cache.device, size, through_host=True)
         self.endpoint = getattr(faults, role)(self.cache, **options)
         return getattr(self.endpoint, "address", None)
 
@@ -133,12 +139,14 @@ class Tenant:
     def leaks(self):
         """All zero once every request has ended and every late write is settled."""
         alive = [type(thing) for thing in gc.get_objects()]
+        host_threads = sum("host-staging" in thread.name for thread in threading.enumerate())
         return {
             "blocks": self.cache.num_blocks - len(self._free),
             "stray writes": self._trespassed or bool((self._view[:, :, self._free] != FREE).any()),
             "staging": self.endpoint.stats().staging_used,
             "handles": alive.count(nixl.nixl_xfer_handle),
-            "agents": alive.count(nixl.nixl_agent) - 1,
+            "agents": alive.count(nixl.nixl_agent) - 1 - min(host_threads, host_agents.CONNECTIONS),
+            "threads": max(0, host_threads - host_agents.CONNECTIONS),
         }
 
     def memory(self):
@@ -236,6 +244,7 @@ def _serve(parent):
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     random.seed(0)
     send_state.EARLY_SECONDS = 1
+    host_agents.MIN_STRIPE_BYTES = TOKEN_BYTES + 1
     outbox = queue.SimpleQueue()  # so that the transfer thread never waits for the parent
     threading.Thread(target=lambda: list(map(parent.send, iter(outbox.get, None)))).start()
     tenant = Tenant(lambda ticket, ending: outbox.put((ticket, ending)))

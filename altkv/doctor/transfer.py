@@ -9,7 +9,8 @@ from altkv.deploy.sides import parse_side
 from altkv.doctor.finding import Finding
 
 TRIAL_TOKENS = {"cpu": 256, "cuda": 2048}  # 32 and 256 MiB
-SLOW_GPU = 2e9  # bytes a second. On an H100, TCP carries 0.5e9 and CUDA IPC over 20 times that
+# Bytes a second. On an H100, TCP from GPU memory carries 0.5e9, and CUDA IPC over 20 times that.
+SLOW_GPU = 2e9
 
 
 def check_transfer(device: str) -> Finding:
@@ -27,12 +28,26 @@ def check_transfer(device: str) -> Finding:
     moved = (
         f"{result.bytes_transferred >> 20} MiB between two processes at {decimal(round(speed))}/s"
     )
+    routes = describe_routes(device)
     if result.over_tcp:
-        return Finding("NIXL", "warning", f"{moved}, over TCP", _tcp_remedy(device))
+        return Finding("NIXL", "warning", f"{moved}, over TCP{routes}", _tcp_remedy(device))
     if device == "cuda" and speed < SLOW_GPU:
         remedy = f"if nothing else is using the GPU, {_tcp_remedy(device)}"
-        return Finding("NIXL", "warning", f"{moved}, which is the speed of TCP", remedy)
-    return Finding("NIXL", "ok", moved if result.over_tcp is None else f"{moved}, not over TCP")
+        return Finding("NIXL", "warning", f"{moved}, which is the speed of TCP{routes}", remedy)
+    not_tcp = "" if result.over_tcp is None else ", not over TCP"
+    return Finding("NIXL", "ok", f"{moved}{not_tcp}{routes}")
+
+
+def describe_routes(device: str) -> str:
+    """Return, as the end of a sentence, which peers a rank would reach through host staging."""
+    from altkv.transfer.data.routes import HostRoutes, has_rdma
+    from altkv.transfer.protocol.links import Address
+
+    if device != "cuda":
+        return ""
+    if HostRoutes(on_gpu=True, forced=False).offers_to(Address("127.0.0.1", 0)):
+        return "; every peer goes through pinned host memory"
+    return f"; other hosts go {'by RDMA' if has_rdma() else 'by TCP, through pinned host memory'}"
 
 
 def _tcp_remedy(device: str) -> str:

@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+import msgspec
+
 from altkv.backends import Pending
 from altkv.errors import AltKVError
 from altkv.transfer.data.path import (
@@ -25,8 +27,16 @@ from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.grants import Grant
 from altkv.transfer.protocol.handshake import NegotiatedFormat, negotiate
 from altkv.transfer.protocol.links import Broken, Closed, Event, Links
-from altkv.transfer.protocol.messages import IDENTITY, SCALES, Hello, Refused, Welcome, unexpected
-from altkv.transfer.protocol.peers import HELLO
+from altkv.transfer.protocol.messages import (
+    HOST_STAGING,
+    IDENTITY,
+    SCALES,
+    Hello,
+    Refused,
+    Welcome,
+    unexpected,
+)
+from altkv.transfer.protocol.peers import HELLO, RemoteSender
 from altkv.transfer.protocol.ranks import RankInfo
 from altkv.transfer.protocol.receive_state import Clearing, ReceiveState
 from altkv.transfer.protocol.send_state import RemoteReceiver, SendState, SubChunk
@@ -158,17 +168,21 @@ class SendDriver:
 
     def _greet(self, number: int, hello: Hello) -> None:
         receiver = self._info.peer_from(hello)
+        staging = hello.staging
+        if HOST_STAGING not in receiver.features:
+            staging = msgspec.structs.replace(staging, host=None)
         try:
             formats = negotiate(self._info, receiver)
-            if formats:
-                self._path.connect(number, hello.staging)
+            to_host = bool(formats) and self._path.connect(number, staging)
         except AltKVError as error:
             logger.warning("refused a receiver: %s", str(error))
             self._links.send(number, Refused.of(error))
             formats = ()
         else:
             self._older_peers.warn_of(receiver)
-            welcome = self._info.welcome(receiver, self._lease_seconds, self._instance)
+            welcome = self._info.welcome(
+                receiver, self._lease_seconds, self._instance, to_host=to_host
+            )
             self._links.send(number, welcome)
         peer = RemoteReceiver(number, receiver, formats, self._info.scales, self._clock())
         self.state.add_peer(peer)
@@ -251,9 +265,12 @@ class ReceiveDriver:
                 self.bytes_moved += item.extent.nbytes
             self.state.unpacked(item, kernel.checksum(), self._clock())
         self._path.progress()
+        writers = self._due_writers()
+        if any(peer.to_host for peer in writers):
+            self._path.expect_host_writes()
         if worked:
             return Activity.WORKED
-        return Activity.WAITING if self._unpacking or self._expects_write() else Activity.IDLE
+        return Activity.WAITING if self._unpacking or writers else Activity.IDLE
 
     def tick(self) -> None:
         for event in self._path.tick(self._peers.in_use):
@@ -270,6 +287,7 @@ class ReceiveDriver:
     def wind_down(self, reason: AltKVError) -> bool:
         self.state.end_all(reason, self._clock())
         self._path.progress()
+        self._path.expect_host_writes()
         # Releases wait behind the `Hello`, so a sender that has not answered that has had none.
         greeting = any(HELLO in peer.unanswered for peer in self._peers.in_use.values())
         return greeting or any(map(self._path.could_outlast_close, self._writers()))
@@ -278,12 +296,14 @@ class ReceiveDriver:
         self._unpacking.clear()
         self._path.close(self._writers())
 
-    def _expects_write(self) -> bool:
-        now = self._clock()
-        return any(
-            now - peer.heard_at < SILENT_SECONDS and self.state.expects_write(peer)
+    def _due_writers(self) -> list[RemoteSender]:
+        return [
+            peer
             for peer in self._peers.in_use.values()
-        )
+            if peer.extents
+            and self._clock() - peer.heard_at < SILENT_SECONDS
+            and self.state.expects_write(peer)
+        ]
 
     def _writers(self) -> list[int]:
         return [number for number, peer in self._peers.by_number.items() if peer.extents]

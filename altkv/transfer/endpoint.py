@@ -17,6 +17,7 @@ from altkv.transfer.commands import Command, RequestFuture
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.sockets import Network
 from altkv.transfer.data.memory import StagingMemory
+from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.staging import make_staging
 from altkv.transfer.drivers import Driver
 from altkv.transfer.loop import TransferLoop
@@ -71,6 +72,7 @@ class Endpoint:
         self._scale_tables = _scale_tables(self._cache)
         self._info = describe_rank(self._cache, model, self.staging_bytes, checksum)
         self._allocator = StagingAllocator(self.staging_bytes)
+        self._routes = HostRoutes(self._staging.gpu is not None, self._staging.always_through_host)
         self._network = Network(self._admission)
         self._loop = TransferLoop(role, self._network, self._staging)
 

@@ -17,7 +17,7 @@ from altkv.errors import AltKVError
 from altkv.transfer.commands import RequestFuture
 from altkv.transfer.control.addresses import is_loopback, resolve, split_address
 from altkv.transfer.data.memory import StagingMemory
-from altkv.transfer.data.nixl import NixlAgent
+from altkv.transfer.data.nixl import open_agent
 from altkv.transfer.data.path import ReceivePath
 from altkv.transfer.data.receive_path import StagedReceivePath
 from altkv.transfer.drivers import ReceiveDriver
@@ -192,8 +192,8 @@ class Receiver(Endpoint):
         )
 
     def _open_data_path(self) -> ReceivePath:
-        new_agent = partial(NixlAgent, self._staging.memory, loopback_only=not self._allow_remote)
-        return StagedReceivePath(self._staging, new_agent, self._loop.clock.read)
+        new_agent = partial(open_agent, self._staging, loopback_only=not self._allow_remote)
+        return StagedReceivePath(self._staging, new_agent, self._routes, self._loop.clock.read)
 
 
 class _FirstTransferLog:
@@ -213,11 +213,12 @@ class _FirstTransferLog:
             formats = request.sources[peer]
             peer.logged = True
             logger.info(
-                "altkv rank %d, first transfer from %s: %s. It took %.1f ms (%.3g GB/s), "
+                "altkv rank %d, first transfer from %s: %s%s. It took %.1f ms (%.3g GB/s), "
                 "set-up included",
                 self._info.rank,
                 peer.address,
                 describe(peer.info, self._info, formats),
+                ", through host memory" if peer.to_host else "",
                 seconds * 1e3,
                 request.nbytes / seconds / 1e9,
             )

@@ -12,7 +12,7 @@ from altkv.errors import AltKVError
 from altkv.transfer.commands import RequestFuture
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.data.memory import StagingMemory
-from altkv.transfer.data.nixl import NixlAgent
+from altkv.transfer.data.nixl import open_agent
 from altkv.transfer.data.path import SendPath
 from altkv.transfer.data.send_path import StagedSendPath
 from altkv.transfer.drivers import SendDriver
@@ -195,7 +195,8 @@ class Sender(Endpoint):
     def _open_data_path(self) -> SendPath:
         return StagedSendPath(
             self._staging,
-            partial(NixlAgent, self._staging.memory, loopback_only=self._loopback_only),
+            partial(open_agent, self._staging, loopback_only=self._loopback_only),
+            self._routes,
             self._loop.clock.read,
             pack_seconds=self._lease_seconds + self._timeout,
             write_seconds=self._timeout,

@@ -166,7 +166,12 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             config,
             self._cache,
             model=model_identity(vllm_config, config.settings.model),
-            staging=self._staging.take(cache.device, sizes, self._step_bytes),
+            staging=self._staging.take(
+                cache.device,
+                sizes,
+                self._step_bytes,
+                buffer_device=engine.buffer_device(vllm_config),
+            ),
             adapters=AdapterGate(adapter_watch) if adapter_watch else None,
         )
         weights.watch_weights(vllm_config, self._cache.layer_names, self._worker.on_weight_load)

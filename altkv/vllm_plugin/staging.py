@@ -28,7 +28,9 @@ class StagingReservation:
             self._memories.append(StagingMemory(device, size))
             logger.info("altkv reserved %d MiB of staging", size >> 20)
 
-    def take(self, device: torch.device, sizes: list[int], step_bytes: int) -> list[StagingMemory]:
+    def take(
+        self, device: torch.device, sizes: list[int], step_bytes: int, *, buffer_device: str = ""
+    ) -> list[StagingMemory]:
         """Return staging for each role: what was reserved, or else new memory.
 
         Without an extensible cache, vLLM asks a worker's connector nothing until it has shared out
@@ -37,16 +39,21 @@ class StagingReservation:
 
         Args:
             step_bytes: The GPU memory that must stay free for vLLM's largest step.
+            buffer_device: vLLM's `kv_buffer_device`. For a cache on a GPU, "cpu" sends every chunk
+                through host staging.
 
         Raises:
             AltKVError: If there is no room.
         """
         if self._memories and sizes == self._sizes:
             memories, self._memories = self._memories, []
-            return memories
-        if step_bytes:
-            _check_room(device, sum(sizes), step_bytes)
-        return [StagingMemory(device, size) for size in sizes]
+        else:
+            if step_bytes:
+                _check_room(device, sum(sizes), step_bytes)
+            memories = [StagingMemory(device, size) for size in sizes]
+        for memory in memories:
+            memory.through_host = buffer_device == "cpu" and device.type != "cpu"
+        return memories
 
 
 def _check_room(gpu: torch.device, staging_bytes: int, step_bytes: int) -> None:

@@ -5,6 +5,7 @@ checksum to cover for the protocol. A write that has started can land at any lat
 its sender has given up or died, until the receiver closes the agent that it was meant for.
 """
 
+import functools
 import itertools
 from collections import deque
 from concurrent.futures import Future
@@ -16,13 +17,14 @@ from altkv.cache.tables import read_table
 from altkv.core.checksum import seed_of
 from altkv.core.groups import sections_of
 from altkv.transfer.data.receive_path import LAST_COPY_SECONDS, StagedReceivePath
+from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.send_path import StagedSendPath
 from altkv.transfer.drivers import Activity, ReceiveDriver, SendDriver
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.leases import Offer
 from altkv.transfer.protocol.links import Address, Closed
-from altkv.transfer.protocol.messages import FEATURES, StagingInfo
+from altkv.transfer.protocol.messages import FEATURES, HostStaging, HostTarget, StagingInfo
 from altkv.transfer.protocol.ranks import RankInfo
 from altkv.transfer.protocol.requests import Request
 
@@ -75,7 +77,7 @@ class Gpu:
     """Stands for a rank's `Staging`. A token's value names its ticket, layer, head and position."""
 
     def __init__(self):
-        self.memory, self.kernels = {}, deque()
+        self.memory, self.host, self.kernels = {}, {}, deque()
         self.tickets = {}  # by the seeds of their chunks
         self.futures, self.caches, self.published = {}, {}, {}  # by ticket
 
@@ -83,24 +85,24 @@ class Gpu:
         self.tickets |= {seed_of(ticket, 0, layer): ticket for layer in range(len(LAYERS))}
         self.futures[ticket] = future
 
-    def pack(self, chunk_format, extent, slots, *, seed, first):
+    def pack(self, chunk_format, extent, slots, *, seed, first, to_host):
         def run():
             ticket = self.tickets[seed]
             assert not self.futures[ticket].done(), "packed from blocks that were reused"
             for offset, place in rows(chunk_format, extent, slots):
                 layer, _, token = place
                 assert token < self.published[ticket][layer], "packed what was not final"
-                self.memory[offset] = ticket, *place
+                (self.host if to_host else self.memory)[offset] = ticket, *place
 
         return self._launch(run)
 
-    def unpack(self, chunk_format, extent, slots, *, seed, first):
+    def unpack(self, chunk_format, extent, slots, *, seed, first, from_host):
         def run():
             ticket = self.tickets[seed]
             assert not self.futures[ticket].done(), "unpacked into blocks that were reused"
             for offset, place in rows(chunk_format, extent, slots):
                 assert place not in self.caches[ticket], "a token was written twice"
-                self.caches[ticket][place] = self.memory.pop(offset)
+                self.caches[ticket][place] = (self.host if from_host else self.memory).pop(offset)
 
         return self._launch(run)
 
@@ -128,6 +130,7 @@ class Write:
     peer: int
     target: "Agent"
     start: object
+    to_host: bool
     values: dict = None  # by offset in the receiver's staging
     state: str = "under way"
     direct_until: float = -1  # a copy between GPUs needs no agent, but ends soon after its process
@@ -142,17 +145,24 @@ class Write:
 
 
 class Agent:
-    def __init__(self, world, gpu):
+    def __init__(self, world, gpu, forced=False):
         self.world, self.gpu, self.targets, self.open = world, gpu, {}, True
+        self.forced = forced
         world.agents.append(self)
 
     def describe(self):
         return StagingInfo(b"", self.world.agents.index(self), None)
 
+    def describe_host(self, *, required):
+        return HostStaging((HostTarget(b"", 0),), required)
+
+    def expect_host_writes(self):
+        pass
+
     def connect(self, peer, staging):
         if staging.address >= len(self.world.agents):
             raise altkv.AltKVError("there is no such agent")
-        self.targets[peer] = self.world.agents[staging.address]
+        self.targets[peer] = self.world.agents[staging.address], bool(staging.host)
 
     def forget(self, peer):
         self.targets.pop(peer, None)
@@ -160,11 +170,13 @@ class Agent:
     def prepare(self, extent, peer, offset):
         def start():
             assert self.open
-            places = [place for place in self.gpu.memory if extent.start <= place < extent.stop]
-            write.values = {offset + p - extent.start: self.gpu.memory.pop(p) for p in places}
+            source = self.gpu.host if to_host or self.forced else self.gpu.memory
+            places = [place for place in source if extent.start <= place < extent.stop]
+            write.values = {offset + place - extent.start: source.pop(place) for place in places}
             self.world.writes.append(write)
 
-        write = Write(peer, self.targets[peer], start)
+        target, to_host = self.targets[peer]
+        write = Write(peer, target, start, to_host)
         return write
 
     def progress(self):
@@ -191,7 +203,9 @@ class Host:
         self.world, self.info, self.gpu, self.offers = world, info, Gpu(), {}
         self.allocator = StagingAllocator(info.staging_bytes)
         limits = {"pack_seconds": 2 * SECONDS, "write_seconds": SECONDS}
-        path = StagedSendPath(self.gpu, lambda: Agent(world, self.gpu), world.clock, **limits)
+        routes = HostRoutes(on_gpu=False, forced="senders" in world.through_host)
+        new_agent = functools.partial(Agent, world, self.gpu, routes.forced)
+        path = StagedSendPath(self.gpu, new_agent, routes, world.clock, **limits)
         self.driver = SendDriver(info, self, path, self.allocator, world.clock, SECONDS, SECONDS)
 
     def send(self, number, message):
@@ -213,7 +227,8 @@ class Host:
 class World:
     """One receiver rank, its end of the links, and everything at the far end of them."""
 
-    def __init__(self, engines=ENGINES, *, senders=None, receiver=None, **common):
+    def __init__(self, engines=ENGINES, *, senders=None, receiver=None, through_host=(), **common):
+        self.through_host = through_host
         self.now, self.links, self.agents, self.writes, self.requests = 0.0, [], [], [], []
         self.hosts = {
             address: Host(self, info(len(ranks), rank, **common, **senders or {}))
@@ -222,7 +237,8 @@ class World:
         }
         own = info(**common, **receiver or {})
         self.gpu, self.allocator = Gpu(), StagingAllocator(own.staging_bytes)
-        path = StagedReceivePath(self.gpu, lambda: Agent(self, self.gpu), self.clock)
+        routes = HostRoutes(on_gpu=False, forced="receiver" in through_host)
+        path = StagedReceivePath(self.gpu, lambda: Agent(self, self.gpu), routes, self.clock)
         self.driver = ReceiveDriver(own, self, path, self.allocator, self.clock, SECONDS)
         self.state = self.driver.state
 
@@ -303,7 +319,7 @@ class World:
         granted = peer.extents.values() if peer else ()
         for offset in write.values:
             assert any(e.start <= offset < e.stop for e in granted), "a write landed too late"
-        self.gpu.memory.update(write.values)
+        (self.gpu.host if write.to_host else self.gpu.memory).update(write.values)
         if write.state == "under way":
             write.state = "landed"
 

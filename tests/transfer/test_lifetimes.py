@@ -302,6 +302,12 @@ def test_chaos(transport):
     assert result["receives"]["exact"] > 50
 
 
+def test_chaos_through_host_staging(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy" if torch.cuda.is_available() else "tcp")
+    result = chaos.Chaos(seed=0, through_host=True).run(100)
+    assert result["receives"]["exact"] > 30
+
+
 def test_link_between_two_hosts_is_cut_and_mended():
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c"]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}

@@ -20,9 +20,13 @@ ADDRESSES = [address for ranks in ENGINES for address in ranks]
 
 
 class Protocol(RuleBasedStateMachine):
-    @initialize(older=st.sampled_from([{}, {}, {}, {"senders": OLDER}, {"receiver": OLDER}]))
-    def start(self, older):
-        self.world, self.tickets = World(**older), (str(n) for n in itertools.count())
+    @initialize(
+        older=st.sampled_from([{}, {}, {}, {"senders": OLDER}, {"receiver": OLDER}]),
+        through_host=st.sets(st.sampled_from(["senders", "receiver"])),
+    )
+    def start(self, older, through_host):
+        self.world = World(**older, through_host=through_host)
+        self.tickets = (str(n) for n in itertools.count())
 
     @rule(
         senders=st.sampled_from(ENGINES),

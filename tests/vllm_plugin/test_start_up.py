@@ -42,6 +42,13 @@ def test_staging_that_would_take_a_steps_memory_is_refused(monkeypatch):
         StagingReservation().take(CPU, [256 * MIB] * 2, step_bytes=1200 * MIB)
 
 
+@pytest.mark.parametrize("buffer_device", ["cpu", "cuda"])
+def test_kv_buffer_device_forces_host_staging_for_a_gpu(device, buffer_device):
+    where = torch.empty(0, device=device).device
+    (memory,) = StagingReservation().take(where, [MIB], 0, buffer_device=buffer_device)
+    assert memory.through_host == ((device, buffer_device) == ("cuda", "cpu"))
+
+
 @pytest.mark.gpu
 def test_room_for_a_step_is_measured_on_the_gpu():
     gpu = torch.device("cuda", 0)

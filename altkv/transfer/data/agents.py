@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from altkv.transfer.protocol.allocator import Extent
-from altkv.transfer.protocol.messages import StagingInfo
+from altkv.transfer.protocol.messages import HostStaging, StagingInfo
 
 
 class Write(Protocol):
@@ -42,18 +42,28 @@ class Agent(Protocol):
         """End every write that this agent makes, and every one that reaches it by a network."""
 
 
+class RankAgent(Agent, Protocol):
+    """An `Agent` that also reaches the rank's host staging, for the peers that go through it."""
+
+    def describe_host(self, *, required: bool) -> HostStaging:
+        """Return how a sender can write to the host staging."""
+
+    def expect_host_writes(self) -> None:
+        """Let writes to the host staging land at full speed, for a while."""
+
+
 class Agents:
     """The agent in use, and older ones that are to be closed once their other work is done."""
 
-    def __init__(self, new_agent: Callable[[], Agent]) -> None:
+    def __init__(self, new_agent: Callable[[], RankAgent]) -> None:
         self._new_agent = new_agent
         self.current = new_agent()
-        self.retired: list[Agent] = []
+        self.retired: list[RankAgent] = []
 
-    def __iter__(self) -> Iterator[Agent]:
+    def __iter__(self) -> Iterator[RankAgent]:
         return iter([self.current, *self.retired])
 
-    def retire(self, agents: Iterable[Agent]) -> bool:
+    def retire(self, agents: Iterable[RankAgent]) -> bool:
         """Start no more work on these. Returns whether there is a new `current`."""
         if self.current not in agents:
             return False
@@ -62,7 +72,7 @@ class Agents:
         self.current = replacement
         return True
 
-    def close(self, agent: Agent) -> None:
+    def close(self, agent: RankAgent) -> None:
         """Close one that has been retired."""
         self.retired.remove(agent)
         agent.close()

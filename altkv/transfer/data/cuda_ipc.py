@@ -51,6 +51,16 @@ def export(memory: torch.Tensor) -> GpuExport | None:
     return GpuExport(handle_bytes, int(base), size, os.getpid(), _pid_namespace())
 
 
+def can_map(export: GpuExport) -> bool:
+    """Return whether CUDA lets this process reach that allocation, by trying."""
+    if export.pid == os.getpid() and export.pid_namespace == _pid_namespace():
+        return True
+    address = _open_handle(export) if export.pid_namespace.startswith(_boot_id()) else None
+    if address is not None:
+        _driver().cuIpcCloseMemHandle(address)
+    return address is not None
+
+
 class PeerMappings:
     """The receivers that this process has mapped. All its transfer threads share one."""
 
@@ -78,13 +88,9 @@ class PeerMappings:
                 owner = psutil.Process(export.pid)
             except psutil.Error:
                 return None
-            handle = _driver().CUipcMemHandle()
-            ctypes.memmove(handle.getPtr(), export.ipc_handle, HANDLE_BYTES)
-            flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-            status, pointer = _driver().cuIpcOpenMemHandle(handle, flags)
-            if status:
+            address = _open_handle(export)
+            if address is None:
                 return None
-            address = int(pointer)
             mapping = self._mappings.get(export)
             if mapping is None or mapping.buffer_id != _buffer_id(address):
                 mapping = PeerMapping(export, owner, address, _buffer_id(address))
@@ -125,9 +131,20 @@ def _driver() -> Any:
     return driver
 
 
+def _open_handle(export: GpuExport) -> int | None:
+    handle = _driver().CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), export.ipc_handle, HANDLE_BYTES)
+    flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    status, pointer = _driver().cuIpcOpenMemHandle(handle, flags)
+    return None if status else int(pointer)
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def _pid_namespace() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    return f"{_boot_id()} {os.readlink('/proc/self/ns/pid')}"
 
 
 def _buffer_id(address: int) -> int | None:

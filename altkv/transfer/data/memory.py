@@ -22,6 +22,8 @@ class StagingMemory:
 
     Args:
         size: In bytes, rounded down to a KiB. None takes the device's default.
+        through_host: Whether chunks pass through host staging to and from every peer, and not only
+            those that UCX would reach by TCP.
 
     Attributes:
         tensor: The bytes. On a GPU they are never in one of torch's expandable segments.
@@ -30,12 +32,28 @@ class StagingMemory:
         AltKVError: If the size is bad, or the device has no room.
     """
 
-    def __init__(self, device: torch.device, size: int | None) -> None:
+    def __init__(
+        self, device: torch.device, size: int | None, *, through_host: bool = False
+    ) -> None:
+        self.through_host = through_host
         size = STAGING_BYTES[device.type] if size is None else size
         size = check_int("staging_bytes", size, UNIT_BYTES, 1 << 40) // UNIT_BYTES * UNIT_BYTES
         remedy = "lower staging_bytes, or leave more memory outside the KV cache"
         with fixed_segments() if device.type == "cuda" else contextlib.nullcontext():
             self.tensor = allocate_bytes(size, device, remedy=remedy)
+
+
+def pinned_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """Return host memory that `device` can copy to and from without the host's help.
+
+    Raises:
+        AltKVError: If the host has no room.
+    """
+    try:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    except RuntimeError as error:
+        reason = f"could not pin {size >> 20} MiB of host memory for staging: lower staging_bytes"
+        raise AltKVError(reason) from error
 
 
 def staging_tensor(device: torch.device, given: int | StagingMemory | None) -> torch.Tensor:

@@ -11,6 +11,8 @@ import torch
 
 from altkv.errors import AltKVError, Cause, TransferError
 from altkv.transfer.data import cuda_ipc
+from altkv.transfer.data.host_agents import RoutingAgent
+from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.messages import StagingInfo
 
@@ -125,7 +127,8 @@ class NixlAgent:
 
     def progress(self) -> None:
         self._nixl.get_new_notifs()
-        cuda_ipc.MAPPINGS.close_those_of_the_dead()
+        if self._export:  # so this thread has the GPU's context
+            cuda_ipc.MAPPINGS.close_those_of_the_dead()
 
     def close(self) -> None:
         with contextlib.suppress(*_ERRORS):
@@ -137,6 +140,18 @@ class NixlAgent:
     def _descriptor(self, address: int, size: int, gpu: int | None) -> Any:
         kind = "DRAM" if gpu is None else "VRAM"
         return self._nixl.get_xfer_descs([(address, size, gpu or 0)], kind)
+
+
+def open_agent(staging: Staging, *, loopback_only: bool) -> RoutingAgent:
+    """Return a `RankAgent` on NIXL, for a rank's staging and its host staging."""
+
+    def new_host_agent() -> NixlAgent:
+        if staging.gpu is not None:
+            torch.cuda.set_device(staging.gpu)  # or this thread would open a context on GPU 0
+        return NixlAgent(staging.host_memory(), loopback_only=loopback_only)
+
+    direct = NixlAgent(staging.memory, loopback_only=loopback_only)
+    return RoutingAgent(direct, new_host_agent, always_from_host=staging.always_through_host)
 
 
 def _ucx_parameters(loopback_only: bool) -> dict[str, str]:

@@ -13,6 +13,7 @@ from altkv.cache.tables import Place
 from altkv.errors import AltKVError
 from altkv.transfer.protocol.grants import Grant
 from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.links import Address
 from altkv.transfer.protocol.messages import StagingInfo
 from altkv.transfer.protocol.send_state import SubChunk
 
@@ -59,8 +60,12 @@ ReceiveEvent: TypeAlias = Outdated | Quiet
 class SendPath(Protocol):
     """A sender's end. Each sub-chunk is `Packed` and then `WriteEnded`, whatever happens."""
 
-    def connect(self, peer: int, staging: StagingInfo) -> None:
-        """Learn how to write to a receiver. Raises `AltKVError` if it cannot be reached."""
+    def connect(self, peer: int, staging: StagingInfo) -> bool:
+        """Learn how to write to a receiver, and return whether that is to its host staging.
+
+        Raises:
+            AltKVError: It cannot be reached.
+        """
 
     def warm(self, formats: Sequence[NegotiatedFormat]) -> None:
         """Compile what chunks in these formats will need."""
@@ -85,7 +90,7 @@ class SendPath(Protocol):
 class ReceivePath(Protocol):
     """A receiver's end."""
 
-    def invite(self, peer: int) -> StagingInfo:
+    def invite(self, peer: int, address: Address) -> StagingInfo:
         """Return how the sender on a new connection is to write."""
 
     def welcomed(self, peer: int, address: str, instance: str) -> None:
@@ -96,6 +101,9 @@ class ReceivePath(Protocol):
 
     def progress(self) -> None:
         """Let writes land. Call it on every turn."""
+
+    def expect_host_writes(self) -> None:
+        """Let writes to host staging land too. Call it on every turn while one is due."""
 
     def unpack(self, grant: Grant) -> Pending:
         """Start to copy a chunk that has landed into the cache."""

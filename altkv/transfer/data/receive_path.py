@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+import msgspec
+
 from altkv.backends import Pending
 from altkv.cache.tables import Place
-from altkv.transfer.data.agents import Agent, Agents
+from altkv.transfer.data.agents import Agents, RankAgent
 from altkv.transfer.data.path import Outdated, Quiet, ReceiveEvent
+from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol.grants import Grant
 from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.links import Address
 from altkv.transfer.protocol.messages import StagingInfo
 
 # A dying process may lose its sockets a moment before the GPU has stopped its last copy.
@@ -31,19 +35,27 @@ class StagedReceivePath:
     """
 
     def __init__(
-        self, staging: Staging, new_agent: Callable[[], Agent], clock: Callable[[], float]
+        self,
+        staging: Staging,
+        new_agent: Callable[[], RankAgent],
+        routes: HostRoutes,
+        clock: Callable[[], float],
     ) -> None:
         self._staging = staging
         self._agents = Agents(new_agent)
+        self._routes = routes
         self._clock = clock
-        self._invited: dict[int, Agent] = {}  # the agent that each peer writes through
+        self._invited: dict[int, RankAgent] = {}  # the agent that each peer writes through
         self._shut_out_at: dict[int, float] = {}
         self._instances: dict[str, str] = {}  # of the senders that know the current agent
         self._has_stale_sockets = False
 
-    def invite(self, peer: int) -> StagingInfo:
-        self._invited[peer] = self._agents.current
-        return self._agents.current.describe()
+    def invite(self, peer: int, address: Address) -> StagingInfo:
+        agent = self._invited[peer] = self._agents.current
+        if not self._routes.offers_to(address):
+            return agent.describe()
+        host = agent.describe_host(required=self._routes.insists)
+        return msgspec.structs.replace(agent.describe(), host=host)
 
     def welcomed(self, peer: int, address: str, instance: str) -> None:
         # Each time that a living sender connects again, UCX opens a socket that it closes only
@@ -59,10 +71,19 @@ class StagedReceivePath:
         for agent in self._agents:
             agent.progress()
 
+    def expect_host_writes(self) -> None:
+        for agent in self._agents:
+            agent.expect_host_writes()
+
     def unpack(self, grant: Grant) -> Pending:
         seed = grant.chunk_format.seed(grant.request.claim.ticket)
         return self._staging.unpack(
-            grant.chunk_format, grant.extent, grant.slots, seed=seed, first=grant.tokens.start
+            grant.chunk_format,
+            grant.extent,
+            grant.slots,
+            seed=seed,
+            first=grant.tokens.start,
+            from_host=grant.peer.to_host,
         )
 
     def clear(self, places: Sequence[Place]) -> Pending:
@@ -100,7 +121,7 @@ class StagedReceivePath:
 
     def close(self, writers: Collection[int]) -> None:
         if any(map(self.could_outlast_close, writers)):
-            abandoned_staging.append(self._staging.memory)
+            abandoned_staging.append((self._staging.memory, self._staging.host))
         self._agents.close_all()
         self._invited.clear()
         del self._staging, self._agents

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from altkv.backends import Pending
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.data.agents import Agent, Agents, Write
+from altkv.transfer.data.agents import Agents, RankAgent, Write
 from altkv.transfer.data.path import (
     CLOSE_SECONDS,
     Packed,
@@ -16,6 +18,7 @@ from altkv.transfer.data.path import (
     WriteEnded,
     WriteFailed,
 )
+from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.messages import StagingInfo
@@ -30,7 +33,7 @@ class InFlight:
     peer: int
     packing: Pending | None  # None once it is done
     deadline: float
-    agent: Agent
+    agent: RankAgent
     write: Write | None = None
     may_still_land: bool = False  # it has failed, and only the end of its agent will stop it
 
@@ -55,7 +58,8 @@ class StagedSendPath:
     def __init__(
         self,
         staging: Staging,
-        new_agent: Callable[[], Agent],
+        new_agent: Callable[[], RankAgent],
+        routes: HostRoutes,
         clock: Callable[[], float],
         *,
         pack_seconds: float,
@@ -63,6 +67,7 @@ class StagedSendPath:
     ) -> None:
         self._staging = staging
         self._agents = Agents(new_agent)
+        self._routes = routes
         self._clock = clock
         self._pack_seconds = pack_seconds
         self._write_seconds = write_seconds
@@ -70,23 +75,27 @@ class StagedSendPath:
         self._leaving: set[int] = set()  # disconnected, but not yet quiet
         self._in_flight: list[InFlight] = []
 
-    def connect(self, peer: int, staging: StagingInfo) -> None:
+    def connect(self, peer: int, staging: StagingInfo) -> bool:
+        if not self._routes.accepts(staging):
+            staging = msgspec.structs.replace(staging, host=None)
         self._agents.current.connect(peer, staging)
         self._receivers[peer] = staging
+        return staging.host is not None
 
     def warm(self, formats: Sequence[NegotiatedFormat]) -> None:
         self._staging.warm(formats, packing=True)
 
     def send(self, sub_chunk: SubChunk) -> None:
+        peer = sub_chunk.peer.number
         packing = self._staging.pack(
             sub_chunk.chunk_format,
             sub_chunk.extent,
             sub_chunk.slots,
             seed=sub_chunk.seed,
             first=sub_chunk.tokens.start,
+            to_host=self._routes.forced or self._receivers[peer].host is not None,
         )
         deadline = self._clock() + self._pack_seconds
-        peer = sub_chunk.peer.number
         self._in_flight.append(InFlight(sub_chunk, peer, packing, deadline, self._agents.current))
 
     def disconnect(self, peer: int) -> None:

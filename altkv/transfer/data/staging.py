@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,13 +12,14 @@ import torch
 
 from altkv.backends import Pending, Regions, TrackedMove, Tracker, check_jax_backend, kernels
 from altkv.backends.slots import HostSlots, dense_slots
+from altkv.backends.tracking import Fence
 from altkv.cache.base import Cache, SectionedCache, check_cache, dense_regions
 from altkv.cache.paged import torch_dtype
 from altkv.cache.tables import Place, Table
 from altkv.core.layout import Axis, Region, Shape, Slots, Strides
 from altkv.core.spec import Shard
 from altkv.errors import AltKVError
-from altkv.transfer.data.memory import StagingMemory, staging_tensor
+from altkv.transfer.data.memory import StagingMemory, pinned_bytes, staging_tensor
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 
@@ -66,6 +67,8 @@ class Staging:
     Attributes:
         memory: The staging bytes, on the cache's device.
         gpu: That device's index, or None on the CPU.
+        host: The host staging, once `host_memory` has made it.
+        always_through_host: Whether `size` asks for it with every peer.
     """
 
     def __init__(
@@ -81,6 +84,8 @@ class Staging:
         self.device = device
         self.memory = staging_tensor(device, size)
         self.gpu: int | None = device.index if self.memory.is_cuda else None
+        self.host: torch.Tensor | None = None
+        self.always_through_host = isinstance(size, StagingMemory) and size.through_host
         self._tracker = backend_kernels.tracker(device)
         self._moves = _PreparedMoves(cache, self.memory, self._tracker)
         self._launcher = launcher or InlineLauncher()
@@ -101,6 +106,12 @@ class Staging:
         finally:
             stream.synchronize()
 
+    def host_memory(self) -> torch.Tensor:
+        """Return the host staging: pinned memory in which each extent has the same place."""
+        if self.host is None:
+            self.host = pinned_bytes(len(self.memory), self.device)
+        return self.host
+
     def pack(
         self,
         chunk_format: NegotiatedFormat,
@@ -109,6 +120,7 @@ class Staging:
         *,
         seed: int,
         first: int,
+        to_host: bool = False,
     ) -> Pending:
         """Start to copy the cache's `slots` into `extent`, as one chunk.
 
@@ -116,8 +128,11 @@ class Staging:
             seed: The request's seed for the checksum.
             first: The ordinal of the chunk's first token among those that go in this format,
                 which also enters into the checksum.
+            to_host: Whether to copy the chunk on, to the same extent of the host staging.
         """
         start = partial(self._moves.pack, chunk_format, extent, slots, seed, first)
+        if to_host:
+            start = partial(_pack_to_host, start, *self._both_copies(extent))
         return self._launcher.launch(start)
 
     def unpack(
@@ -128,9 +143,12 @@ class Staging:
         *,
         seed: int,
         first: int,
+        from_host: bool = False,
     ) -> Pending:
         """Start to copy the chunk in `extent` into the cache's `slots`. See `pack`."""
         start = partial(self._moves.unpack, chunk_format, extent, slots, seed, first)
+        if from_host:
+            start = partial(_unpack_from_host, start, *self._both_copies(extent))
         return self._launcher.launch(start)
 
     def clear(self, places: Sequence[Place]) -> Pending:
@@ -164,6 +182,35 @@ class Staging:
     def close(self) -> None:
         """Start no kernel that is still waiting for `serve`."""
         self._launcher.close()
+
+    def _both_copies(self, extent: Extent) -> tuple[torch.Tensor, torch.Tensor]:
+        span = slice(extent.start, extent.stop)
+        return self.memory[span], self.host_memory()[span]
+
+
+class _PackedToHost(NamedTuple):
+    packing: Pending
+    copying: Pending
+
+    def done(self) -> bool:
+        return self.copying.done() and self.packing.done()
+
+    def checksum(self) -> int:
+        return self.packing.checksum()
+
+
+def _pack_to_host(pack: Callable[[], Pending], staged: torch.Tensor, host: torch.Tensor) -> Pending:
+    """The copy engine takes the chunk out, so a slow bus keeps no kernel on the GPU."""
+    packing = pack()
+    host.copy_(staged, non_blocking=True)
+    return _PackedToHost(packing, Fence(staged.device))
+
+
+def _unpack_from_host(
+    unpack: Callable[[], Pending], staged: torch.Tensor, host: torch.Tensor
+) -> Pending:
+    staged.copy_(host, non_blocking=True)
+    return unpack()
 
 
 def make_staging(

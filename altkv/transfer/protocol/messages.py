@@ -42,7 +42,8 @@ SCALES = "scales"  # `scales` in Ready
 GPU_EXPORT = "gpu-export"  # `export` in StagingInfo
 STREAM = "stream"  # `watermarks` in Ready, Published, `layers` and `early` in Pull, Declined
 KINDS = "kinds"  # a SpecRecord's fields that have defaults, and dtypes beyond `FIRST_DTYPES`
-FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM, KINDS})
+HOST_STAGING = "host-staging"  # `host` in StagingInfo, `to_host` in Welcome
+FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM, KINDS, HOST_STAGING})
 
 # Those that every peer knows.
 FIRST_DTYPES = frozenset(
@@ -127,6 +128,18 @@ class GpuExport(msgspec.Struct, frozen=True):
     pid_namespace: Name  # differs between hosts too
 
 
+class HostTarget(msgspec.Struct, frozen=True):
+    nixl_metadata: bytes
+    address: Count
+
+
+class HostStaging(msgspec.Struct, frozen=True):
+    """A copy of a receiver's staging in host memory, with an agent for each connection to it."""
+
+    targets: Annotated[tuple[HostTarget, ...], msgspec.Meta(min_length=1, max_length=64)]
+    required: bool  # if not, a sender that can map the receiver's GPU passes it over
+
+
 class StagingInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to WRITE to a receiver's staging."""
 
@@ -134,6 +147,7 @@ class StagingInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     address: Count
     gpu: Count | None  # the device's index, or None for host memory
     export: GpuExport | None = None
+    host: HostStaging | None = None
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -170,6 +184,7 @@ class Welcome(_Message, frozen=True, omit_defaults=True):
     instance: Name = ""  # differs after a restart
     features: tuple[Name, ...] = ()
     facts: Facts = msgspec.field(default_factory=dict)  # of the model
+    to_host: bool = False  # whether this sender writes to the host staging that it was offered
 
 
 class Refused(_Message, frozen=True):

@@ -29,6 +29,7 @@ class RemoteSender:
     Attributes:
         unanswered: The deadlines of questions, by their numbers.
         info: Its description, once it has welcomed this rank.
+        offered_host, to_host: Whether it was offered host staging, and whether it writes there.
         rescaled: The last scales that an offer of its had in place of those in `info`, and the
             formats for them.
         engine: The peers with which it has been found to make one whole engine.
@@ -44,6 +45,8 @@ class RemoteSender:
     unanswered: Deadlines[int]
     info: RankInfo | None = None
     formats: Sequence[NegotiatedFormat] = ()
+    offered_host: bool = False
+    to_host: bool = False
     rescaled: tuple[tuple[bytes, ...], Sequence[NegotiatedFormat]] = ((), ())
     engine: Sequence[int] = ()
     lease_seconds: float = math.inf
@@ -59,7 +62,7 @@ class Peers:
     """The senders that a receiver knows. Only the transfer thread uses it.
 
     Args:
-        greet: Says `Hello` on the new connection of that number.
+        greet: Says `Hello` on a new connection.
         on_forget: Called with the number of a connection that has been dropped.
         on_failure: Called when a peer gets an `error`, to fail the requests that need it.
 
@@ -73,7 +76,7 @@ class Peers:
         links: Links,
         allocator: StagingAllocator,
         timeout: float,
-        greet: Callable[[int], None],
+        greet: Callable[[RemoteSender], None],
         on_forget: Callable[[int], None],
         on_failure: Callable[[RemoteSender], None],
     ) -> None:
@@ -93,7 +96,7 @@ class Peers:
             number = self._links.connect(address)
             peer = RemoteSender(number, address, now, Deadlines(self._timeout))
             self._by_address[address] = self.by_number[number] = self.in_use[number] = peer
-            self._greet(number)
+            self._greet(peer)
             peer.unanswered.start(HELLO, now)
         return self._by_address[address]
 

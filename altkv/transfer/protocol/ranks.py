@@ -64,11 +64,14 @@ class RankInfo:
         features = tuple(sorted(self.features))
         return Hello(self._record(), staging, features, self._facts(self.features))
 
-    def welcome(self, receiver: "RankInfo", lease_seconds: float, instance: str) -> Welcome:
+    def welcome(
+        self, receiver: "RankInfo", lease_seconds: float, instance: str, *, to_host: bool = False
+    ) -> Welcome:
         """Return a sender's answer to `receiver`, with nothing that it would not understand."""
         common = self.features & receiver.features
         features = tuple(sorted(common))
-        return Welcome(self._record(), lease_seconds, instance, features, self._facts(common))
+        facts = self._facts(common)
+        return Welcome(self._record(), lease_seconds, instance, features, facts, to_host)
 
     def peer_from(self, message: Hello | Welcome) -> "RankInfo":
         """Return the peer that greeted this rank, with the features that the two have in common.

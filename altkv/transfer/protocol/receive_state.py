@@ -13,7 +13,7 @@ from altkv.transfer.protocol.bands import Remainder
 from altkv.transfer.protocol.claims import Claims
 from altkv.transfer.protocol.grants import Grant, Grants
 from altkv.transfer.protocol.handshake import NegotiatedFormat, check_senders, negotiate
-from altkv.transfer.protocol.links import Links, fresh
+from altkv.transfer.protocol.links import Address, Links, fresh
 from altkv.transfer.protocol.messages import (
     IDENTITY,
     ROTATION,
@@ -51,7 +51,7 @@ class ReceiveState:
     The caller runs the kernels for each item of `to_unpack`, and then calls `unpacked`.
 
     Args:
-        invite: Returns how the peer of that number is to write to this rank's staging.
+        invite: Returns how the peer of that number and address is to write to this rank.
         forget: Called with the number of a peer that will write no more.
         timeout: A sender that has a question to answer, and is silent for this long, is given up.
     """
@@ -60,7 +60,7 @@ class ReceiveState:
         self,
         info: RankInfo,
         links: Links,
-        invite: Callable[[int], StagingInfo],
+        invite: Callable[[int, Address], StagingInfo],
         forget: Callable[[int], None],
         allocator: StagingAllocator,
         timeout: float,
@@ -146,8 +146,10 @@ class ReceiveState:
         """Return whether a peer that is in use may be writing to this rank now."""
         return any(map(self._grants.is_due, peer.extents))
 
-    def _greet(self, number: int) -> None:
-        self._send(number, self.info.hello(self._invite(number)))
+    def _greet(self, peer: RemoteSender) -> None:
+        staging = self._invite(peer.number, peer.address)
+        peer.offered_host = staging.host is not None
+        self._send(peer.number, self.info.hello(staging))
 
     def _dispatch(self, peer: RemoteSender, message: Message, now: float) -> None:
         match message:
@@ -180,7 +182,10 @@ class ReceiveState:
     def _welcomed(self, peer: RemoteSender, welcome: Welcome, now: float) -> None:
         info = self.info.peer_from(welcome)
         peer.formats = negotiate(info, self.info)
+        if welcome.to_host and not peer.offered_host:
+            raise broken("would write to host staging that it was not offered")
         peer.info = info
+        peer.to_host = welcome.to_host
         peer.lease_seconds = welcome.lease_seconds
         peer.unanswered.stop(HELLO)
         for request in list(peer.requests):

@@ -42,6 +42,11 @@ def read_settings(transfer_config: Any) -> Settings:
     return parse_settings(transfer_config.kv_connector_extra_config, source)
 
 
+def buffer_device(vllm_config: Any) -> str:
+    """Return `kv_buffer_device`, which is the platform's device unless the user has set it."""
+    return str(vllm_config.kv_transfer_config.kv_buffer_device)
+
+
 def read_roles(transfer_config: Any) -> Roles:
     """Return what a `KVTransferConfig`'s `kv_role` asks for."""
     return Roles(sends=transfer_config.is_kv_producer, receives=transfer_config.is_kv_consumer)
