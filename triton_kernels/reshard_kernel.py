@@ -29,7 +29,7 @@ def by_columns(tile: tl.tensor, ENABLED: tl.constexpr) -> tl.tensor:
 
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
 @triton.jit(
-    do_not_specialize=["src_skipped", "dst_skipped", "num_rows"],
+    do_not_specialize=["src_skipped", "dst_skipped", "num_rows", "num_dst_rows"],
     do_not_specialize_on_alignment=["starts", "src_blocks", "dst_blocks", "scales", "total"],
 )
 def reshard_kernel(
@@ -43,6 +43,7 @@ def reshard_kernel(
     src_skipped: tl.int32,  # positions of the first block that come before the first token
     dst_skipped: tl.int32,
     num_rows: tl.int32,  # tokens times heads
+    num_dst_rows: tl.int32,  # with PADS: those past `num_rows` are zeroed
     SRC: tl.constexpr,  # each side's `Strides`
     DST: tl.constexpr,
     SRC_BLOCK_SIZE: tl.constexpr,
@@ -50,6 +51,7 @@ def reshard_kernel(
     PARTS: tl.constexpr,  # which parts of a page these are
     CAST: tl.constexpr,  # a `CastSpec`, or None to copy bits
     PACKING: tl.constexpr,  # whether the checksum is of what is stored, not of what is loaded
+    PADS: tl.constexpr,
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -75,8 +77,12 @@ def reshard_kernel(
 
     present = row < num_rows
     mask = present[:, None] & (channel < SRC.channel.size)[None, :]
+    stored, dst_mask = present, mask
+    if PADS:
+        stored = row < num_dst_rows
+        dst_mask = stored[:, None] & (channel < SRC.channel.size)[None, :]
     src_slot = load_slots(src_blocks, src_skipped + token, present, SRC_BLOCK_SIZE)
-    dst_slot = load_slots(dst_blocks, dst_skipped + token, present, DST_BLOCK_SIZE)
+    dst_slot = load_slots(dst_blocks, dst_skipped + token, stored, DST_BLOCK_SIZE)
     SRC_BY_COLUMNS: tl.constexpr = ONE_HEAD and SRC.channel.stride > 1
     DST_BY_COLUMNS: tl.constexpr = ONE_HEAD and DST.channel.stride > 1
     source = as_bits(src) + by_columns(tile_offsets(src_slot, head, channel, SRC), SRC_BY_COLUMNS)
@@ -88,7 +94,8 @@ def reshard_kernel(
     for part in tl.static_range(len(PARTS)):
         src_start = tl.load(starts + part * layers + layer) * ALIGN
         dst_start = tl.load(starts + (len(PARTS) + part) * layers + layer) * ALIGN
-        other = None if total is None else 0  # what is masked must add nothing to the checksum
+        # What is masked is the padding, and must add nothing to the checksum.
+        other = 0 if PADS or total is not None else None
         loaded += (
             (tl.load(source + src_start, by_columns(mask, SRC_BY_COLUMNS), other), dst_start),
         )
@@ -107,7 +114,9 @@ def reshard_kernel(
         if total is not None:
             weighed += weigh(new if PACKING else bits, channel, PARTS[part])
         tl.store(
-            target + dst_start, by_columns(new, DST_BY_COLUMNS), by_columns(mask, DST_BY_COLUMNS)
+            target + dst_start,
+            by_columns(new, DST_BY_COLUMNS),
+            by_columns(dst_mask, DST_BY_COLUMNS),
         )
     if total is not None:
         add_rows(total, weighed, row, layer)

@@ -20,7 +20,7 @@ VECTOR_BYTES = 16  # in the widest load
 
 # A relaunch is positional. The kernel takes its two memories, then these, then its constants.
 _TABLE_NAMES = "starts", "src_blocks", "dst_blocks", "scales", "total"
-_COUNT_NAMES = "src_skipped", "dst_skipped", "num_rows"
+_COUNT_NAMES = "src_skipped", "dst_skipped", "num_rows", "num_dst_rows"
 # Constants are compiled in, so their names can hold their places.
 _CONSTANTS = reshard_kernel.arg_names[2 + len(_TABLE_NAMES) + len(_COUNT_NAMES) :]
 
@@ -34,7 +34,7 @@ def reshard(
     src: Regions, dst: Regions, conversion: Conversion | None = None
 ) -> Callable[[Slots[Any], Slots[Any]], None]:
     """`altkv.backends.Kernels.reshard`."""
-    launches = _launches(src, dst, conversion, packing=False)
+    launches = _launches(src, dst, conversion, packing=False, pads=False)
     launch_tables = [each.table for each in launches]
     device = src[0].memories[0].device
 
@@ -56,7 +56,7 @@ def tracked_reshard(
     summed: Literal["src", "dst"] | None,
 ) -> Callable[[Slots[Any], Slots[Any], int, int], Completion]:
     """`altkv.backends.Tracker.reshard`. A move of no tokens only compiles the kernels."""
-    launches = _launches(src, dst, conversion, packing=summed == "dst")
+    launches = _launches(src, dst, conversion, packing=summed == "dst", pads=True)
     heads = src[0].strides.head.size
     # A move's words hold each launch's table, then the source's blocks, then the destination's.
     launch_tables = np.concatenate([each.table for each in launches])
@@ -81,13 +81,16 @@ def tracked_reshard(
 
 
 def _launches(
-    src: Regions, dst: Regions, conversion: Conversion | None, *, packing: bool
+    src: Regions, dst: Regions, conversion: Conversion | None, *, packing: bool, pads: bool
 ) -> list["_ReshardLaunch"]:
     """Parts with the same strides, as K and V usually are, share a launch."""
     groups: dict[tuple[Strides, Strides], list[int]] = {}
     for part, (source, target) in enumerate(zip(src, dst, strict=True)):
         groups.setdefault((source.strides, target.strides), []).append(part)
-    return [_ReshardLaunch(src, dst, parts, conversion, packing) for parts in groups.values()]
+    return [
+        _ReshardLaunch(src, dst, parts, conversion, packing=packing, pads=pads)
+        for parts in groups.values()
+    ]
 
 
 class _ReshardLaunch:
@@ -95,6 +98,7 @@ class _ReshardLaunch:
 
     Args:
         packing: Whether the checksum is of what is stored, and not of what is loaded.
+        pads: Whether the destination may have more slots than the source, which are then zeroed.
 
     Attributes:
         table: int64 words that each move must put on the device: the kernel's `starts`, and then
@@ -107,7 +111,9 @@ class _ReshardLaunch:
         dst: Regions,
         parts: list[int],
         conversion: Conversion | None,
+        *,
         packing: bool,
+        pads: bool,
     ) -> None:
         source, target = src[parts[0]], dst[parts[0]]
         src_memory, dst_memory = source.memories[0], target.memories[0]
@@ -143,6 +149,7 @@ class _ReshardLaunch:
             "PARTS": tuple(parts),
             "CAST": cast,
             "PACKING": packing and cast is not None,  # with no cast, the two sums are the same
+            "PADS": pads,
             "ALIGN": align,
             "ONE_HEAD": self._one_head,
         }
@@ -159,9 +166,10 @@ class _ReshardLaunch:
         """Launch on the current stream. `starts` is where this launch's `table` now lies."""
         device = self._device
         num_rows = len(src_slots) * self._heads
+        num_dst_rows = len(dst_slots) * self._heads
         # Where a tile has one head, each head's rows are tiled apart from the others'.
         head_groups = self._heads if self._one_head else 1
-        group_rows = max(1, num_rows // head_groups)
+        group_rows = max(1, num_dst_rows // head_groups)
         tile = reshard_tile(group_rows, self._width, self._vector, self._one_head, device)
         down, across = tile.grid(group_rows, self._width)
         grid = down * head_groups, across, self._layers
@@ -170,7 +178,7 @@ class _ReshardLaunch:
         if self._scales_start is not None:
             scales = starts[0], starts[1] + self._scales_start
         tables = starts, src_blocks, dst_blocks, scales, total  # as in `_TABLE_NAMES`
-        counts = src_slots.skipped, dst_slots.skipped, num_rows  # as in `_COUNT_NAMES`
+        counts = src_slots.skipped, dst_slots.skipped, num_rows, num_dst_rows  # `_COUNT_NAMES`
         block_sizes = src_slots.block_size, dst_slots.block_size
         variant = tile, block_sizes, src_blocks[0].dtype, dst_blocks[0].dtype, total is None
 

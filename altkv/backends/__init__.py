@@ -83,6 +83,7 @@ class Tracker(Protocol):
     """
 
     compiles_ahead: bool  # whether a move may have no tokens, which only compiles its kernels
+    pads: bool  # whether a move may have more destination slots than source slots, and zeroes those
 
     def reshard(
         self, src: Regions, dst: Regions, conversion: Conversion | None, *, summed: Summed

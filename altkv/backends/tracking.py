@@ -48,6 +48,7 @@ class TwoPassTracker:
     """A `Tracker` from any `reshard`: it moves, sums the chunk in plain torch, and sets a fence."""
 
     compiles_ahead = False
+    pads = False
 
     def __init__(self, reshard: Reshard, device: torch.device) -> None:
         self._reshard = reshard

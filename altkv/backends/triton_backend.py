@@ -12,6 +12,8 @@ __all__ = ["reshard", "tracker", "write"]
 class FusedTracker:
     """A `Tracker` whose kernel sums as it moves, and which learns of the end in pinned memory."""
 
+    pads = True
+
     def __init__(self, device: torch.device) -> None:
         self.compiles_ahead = device.type == "cuda"  # the interpreter has nothing to compile
         self._pool = PinnedArgsPool(device)

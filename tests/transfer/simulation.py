@@ -56,7 +56,8 @@ def tables(count):
 def rows(chunk_format, extent, slots):
     """The offset in staging of each layer of each token of a chunk, and what belongs there."""
     shard = chunk_format.overlap.shard
-    places = [(layer, shard.heads.start, token) for token in slots.tokens for layer in shard.layers]
+    tokens = slots.tokens[: len(extent.tokens)]  # the rest are zeroed
+    places = [(layer, shard.heads.start, token) for token in tokens for layer in shard.layers]
     offsets = range(extent.start, extent.stop, extent.token_bytes // len(shard.layers))
     return zip(offsets, places, strict=True)
 

@@ -11,7 +11,7 @@ import torch
 import altkv
 import faults
 import oracle
-from altkv.transfer.data.receive_path import abandoned_staging
+from altkv.transfer.data.receive_path import StagedReceivePath, abandoned_staging
 from altkv.transfer.protocol import send_state
 from pairs import WAIT, port_of
 
@@ -61,6 +61,14 @@ def test_prefix_hit_moves_only_the_missing_tokens(pair):
 @pytest.mark.parametrize("tokens", [range(5, 14), range(18, 21), range(7, 7)])
 def test_tail_is_cleared_only_after_the_final_token(pair, tokens):
     pair({}, {"block_size": 8}).move(tokens)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "DKNHBL", "LBKHDN"])
+def test_the_unpack_clears_the_tail(pair, target, layout, monkeypatch):
+    monkeypatch.delattr(StagedReceivePath, "clear")
+    options = {"backend": target.backend}
+    shapes = {"tp": 2}, {"block_size": 8, "layout": layout}
+    pair(*shapes, device=target.device, sender=options, receiver=options).move()
 
 
 def test_many_requests_at_once(pair):

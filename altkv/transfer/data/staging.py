@@ -145,7 +145,10 @@ class Staging:
         first: int,
         from_host: bool = False,
     ) -> Pending:
-        """Start to copy the chunk in `extent` into the cache's `slots`. See `pack`."""
+        """Start to copy the chunk in `extent` into the cache's `slots`. See `pack`.
+
+        Any slots beyond the chunk's tokens are zeroed.
+        """
         start = partial(self._moves.unpack, chunk_format, extent, slots, seed, first)
         if from_host:
             start = partial(_unpack_from_host, start, *self._both_copies(extent))
@@ -280,9 +283,13 @@ class _PreparedMoves:
         first: int,
     ) -> Pending:
         self._forget_if_moved()
+        overlap = chunk_format.overlap
+        count = len(extent.tokens)
+        if len(slots) > count and not self._tracker.pads:
+            self.clear([Place(overlap.match.target, slots[count:], overlap.shard)])
+            slots = slots[:count]
         move = self._unpacks.get(chunk_format)
         if move is None:
-            overlap = chunk_format.overlap
             move = self._unpacks[chunk_format] = self._tracker.reshard(
                 self._as_one_chunk(chunk_format),
                 self._cache.held_sections[overlap.match.target].select(overlap.shard),

@@ -28,9 +28,13 @@ class Grant:
 
     @property
     def slots(self) -> HostSlots:
-        """Where in the cache its tokens go."""
+        """Where in the cache its tokens go, followed by any slots that are to be zeroed."""
         overlap = self.chunk_format.overlap
-        return self.request.tables[overlap.match.target].slots(overlap.stripes, self.tokens)
+        table = self.request.tables[overlap.match.target]
+        tokens = self.tokens
+        if overlap.match.target in self.request.padded and tokens.stop == table.tail.tokens.start:
+            tokens = range(tokens.start, table.tail.tokens.stop)
+        return table.slots(overlap.stripes, tokens)
 
 
 class Grants:

@@ -35,7 +35,7 @@ from altkv.transfer.protocol.messages import (
 )
 from altkv.transfer.protocol.peers import HELLO, Peers, RemoteSender
 from altkv.transfer.protocol.ranks import RankInfo
-from altkv.transfer.protocol.requests import Request, WriteGuard, unfilled_places
+from altkv.transfer.protocol.requests import Request, WriteGuard, padded_sections, unfilled_places
 
 
 class Clearing(NamedTuple):
@@ -263,6 +263,7 @@ class ReceiveState:
             except AltKVError as error:
                 self._fail(request, error)
                 return
+            request.padded = padded_sections(request)
         request.unfilled = unfilled_places(request, self.info.rank, with_tails=reaches_end)
         for source in request.sources:
             self._take_what_is_final(source, request)

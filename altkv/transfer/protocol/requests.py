@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -37,7 +37,8 @@ class Request:
         watermarks: The latest from each source that has.
         unpublished: What each of those sources has yet to make final.
         unasked: What is final at each source and has not been pulled, as the formats count tokens.
-        unfilled: What is still to be zeroed.
+        padded: The sections whose last block is zeroed by the kernels that unpack into it.
+        unfilled: What else is still to be zeroed.
         reserved: The slots, by section, that it holds in a `WriteGuard`.
         early_grant: The chunk that was pulled along with the `Open`, until the `Ready`.
         granted: How many of its chunks hold staging.
@@ -56,6 +57,7 @@ class Request:
     watermarks: dict[RemoteSender, Watermarks] = field(default_factory=dict)
     unpublished: dict[RemoteSender, list[Remainder]] = field(default_factory=dict)
     unasked: dict[RemoteSender, deque[tuple[NegotiatedFormat, range]]] = field(default_factory=dict)
+    padded: Collection[int] = ()
     unfilled: Sequence[Place] = ()
     reserved: list[tuple[int, HostSlots]] = field(default_factory=list)
     early_grant: "Grant | None" = None
@@ -74,18 +76,34 @@ class Request:
         return self.number is None or bool(outstanding)
 
 
+def padded_sections(request: Request) -> set[int]:
+    """Return the sections with a partial last block, all of which the last token's chunks reach."""
+    padded = {number for number, table in request.tables.items() if table.tail}
+    reached = set()
+    for formats in request.sources.values():
+        for chunk_format in formats:
+            overlap = chunk_format.overlap
+            number = overlap.match.target
+            span = overlap.span(request.tokens)
+            adjoins = bool(span) and span.stop == request.tables[number].tail.tokens.start
+            reached.add(number)
+            if overlap.stripes.period > 1 or not adjoins:
+                padded.discard(number)
+    return {n for n in padded & reached if not request.tables[n].section.spec.draft_layers}
+
+
 def unfilled_places(request: Request, rank: int, *, with_tails: bool) -> list[Place]:
     """Return the parts of a request's blocks that no chunk fills.
 
     They would keep an earlier request's bytes, so they are zeroed: a draft layer that no sender
     has, a window's first tokens if the sender has dropped them, and `with_tails`, the rest of the
-    last block.
+    last block where that is not `padded`.
     """
     overlaps = [each.overlap for formats in request.sources.values() for each in formats]
     places = []
     for number, table in request.tables.items():
         spec = table.section.spec
-        if with_tails and table.tail:
+        if with_tails and table.tail and number not in request.padded:
             places.append(Place(number, table.tail, spec.holding(rank)))
         if spec.draft_layers:
             held = spec.holding(rank)
