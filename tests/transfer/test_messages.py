@@ -34,6 +34,7 @@ SAMPLES = [
     m.Release("t"),
     m.Renew(["t"]),
     m.Busy([1, 2]),
+    m.Envelope(b"body"),
 ]
 ODD_VALUES = [None, -1, 0, 3, 2**64 - 1, 1e400, "", "x" * 300, "rocm", b"\xff", [], [[1]], {}, True]
 

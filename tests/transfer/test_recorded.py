@@ -104,7 +104,11 @@ def recorded():
 
 
 def test_every_message_is_written_as_recorded(recorded):
-    assert set(map(type, MESSAGES)) == set(get_args(m.Message)) - {m.Published, m.Declined}
+    assert set(map(type, MESSAGES)) == set(get_args(m.Message)) - {
+        m.Published,
+        m.Declined,
+        m.Envelope,
+    }
     assert frames() == recorded["frames"]
 
 

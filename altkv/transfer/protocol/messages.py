@@ -283,10 +283,16 @@ class Busy(_Message, frozen=True):
     numbers: list[Count]
 
 
+class Envelope(_Message, frozen=True):
+    """For a service that admits its peers as a sender does. No sender or receiver uses it."""
+
+    body: bytes
+
+
 _Greeting: TypeAlias = Knock | Challenge | Answer | Hello | Welcome | Refused
 _Question: TypeAlias = Open | Pull
 _Reply: TypeAlias = Ready | Published | Pushed | Declined | Failed | Busy
-Message: TypeAlias = _Greeting | _Question | _Reply | Close | Release | Renew
+Message: TypeAlias = _Greeting | _Question | _Reply | Close | Release | Renew | Envelope
 
 
 def broken(how: str) -> AltKVError:
