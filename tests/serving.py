@@ -194,6 +194,32 @@ def received(response):
     return response["kv_transfer_params"]["bytes_transferred"]
 
 
+def push_identity(prefill, decode):
+    """What vllm-router keeps of a prefill engine in push mode, from a first request."""
+    body = greedy([3, 4, 5], max_tokens=1)
+    params = prefill.complete(**body, kv_transfer_params={"do_remote_decode": True})
+    params = params["kv_transfer_params"]
+    decode.complete(**body, kv_transfer_params=params)
+    kept = ("do_remote_prefill", "remote_engine_id", "remote_host", "remote_port")
+    return {key: params[key] for key in kept}
+
+
+def push_bodies(identity, body):
+    """What it then sends prefill and decode at once. vLLM takes `request_id` as it does the header."""
+    request_id = secrets.token_hex()
+    body = body | {"request_id": request_id}
+    return (
+        body | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}},
+        body | {"kv_transfer_params": identity | {"remote_request_id": request_id}},
+    )
+
+
+def push(prefill, decode, identity, body):
+    """Post both of those at once, and return decode's response."""
+    posts = list(zip((prefill, decode), push_bodies(identity, body), strict=True))
+    return at_once(lambda post: post[0].complete(**post[1]), posts)[1]
+
+
 def at_once(function, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(function, items))

@@ -3,6 +3,7 @@
 - "long step": prefill's step after a request does not end.
 - "in flight": each chunk that arrives is negated.
 - "behind the checksum's back": likewise, but after the checksum has been taken.
+- "stall": a streaming prefill stops before a prompt's last layer, and decode logs what it unpacks.
 
 It also logs each step that vLLM schedules asynchronously.
 """
@@ -17,6 +18,8 @@ import torch
 import altkv
 from altkv.transfer.engine import rank
 from altkv.vllm_plugin import connector
+
+LAST_LAYER = "transformer.h.5.attn.attn"  # of distilgpt2
 
 
 def fault():
@@ -41,6 +44,11 @@ class AltKVConnector(connector.AltKVConnector):
                 print(f"{request_id} is scheduled ahead of its last token")
         return super().build_connector_meta(scheduler_output)
 
+    def wait_for_layer_load(self, layer_name):
+        is_last_step = any(one.is_last for one in self._get_connector_metadata().publications)
+        while is_last_step and layer_name == LAST_LAYER and fault() == "stall":
+            time.sleep(0.05)
+
     def bind_connector_metadata(self, connector_metadata):
         while connector_metadata.sends and fault() == "long step":
             time.sleep(0.05)
@@ -60,6 +68,8 @@ class SpoilingPath:
     def unpack(self, grant):
         honest = self._path.unpack(grant)
         how = fault()
+        if how == "stall":
+            print(f"unpacked {grant.extent.nbytes} bytes during the stall\n", end="")
         if how not in ("in flight", "behind the checksum's back"):
             return honest
         self._staging_memory[grant.extent.start : grant.extent.stop].view(torch.float32).neg_()

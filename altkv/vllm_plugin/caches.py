@@ -22,12 +22,13 @@ class EngineCache:
     Attributes:
         cache: vLLM's tensors, in place.
         layer_names: The layers that it holds.
-        opaque_layers: Those of them that may be read only once a prompt's last step is over.
+        late_layers: Those of them that vLLM may write after a step's sampling: a drafter's,
+            recurrent ones, and opaque pages, of which nothing is known.
     """
 
     def __init__(self, groups: Sequence[AttentionGroup | RecurrentGroup], rank: int) -> None:
-        self.opaque_layers: set[str] = set()
         self.layer_names = [name for group in groups for name in group.spec.layer_names or ()]
+        self.late_layers = [name for group in groups for name in _late_layers(group)]
         self._origins = [group.origin for group in groups]
         # By layer, where the format has scales: its group's cache, and all of that group's scales.
         self._scaled: dict[str, tuple[PagedCache, dict[str, LayerScales]]] = {}
@@ -38,8 +39,6 @@ class EngineCache:
                 continue
             paged = _adopt_pages(group, rank)
             caches.append(paged)
-            if group.spec.opaque:
-                self.opaque_layers.update(group.spec.names)
             if group.scales:
                 scales = dict(zip(group.spec.layer_names or (), group.scales, strict=True))
                 self._scaled |= dict.fromkeys(scales, (paged, scales))
@@ -88,7 +87,7 @@ class EmptyStageCache(EngineCache):
             stages=stages,
         )
         self.cache = MixedCache([spec], rank=rank, device=device)
-        self.layer_names, self.opaque_layers = [], set()
+        self.layer_names, self.late_layers = [], []
         self._origins, self._scaled = [0], {}
 
 
@@ -126,6 +125,12 @@ def _adopt_pages(group: AttentionGroup, rank: int) -> PagedCache:
     paged = PagedCache(spec, rank, num_blocks, regions, scale_table(spec, rank, **scales))
     paged.set_scales(**scales)
     return paged
+
+
+def _late_layers(group: AttentionGroup | RecurrentGroup) -> Sequence[str]:
+    if isinstance(group, RecurrentGroup) or group.spec.opaque:
+        return group.spec.layer_names or ()
+    return group.spec.draft_layers
 
 
 def _scale_tables(spec: CacheSpec, rank: int, scales: Sequence[LayerScales]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`AltKVConnector`: vLLM's connector interface, passed on to `Scheduler` and `Worker`."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from altkv.transfer.control.addresses import is_loopback
+from altkv.transfer.engine.push.announcer import Announcer
+from altkv.transfer.engine.push.finder import Finder
 from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
 from altkv.vllm_plugin.compat import engine, scheduling, weights
@@ -28,6 +32,7 @@ from altkv.vllm_plugin.compat.support import check_supported
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.prompt_rules import PromptRules
+from altkv.vllm_plugin.pushes import Pushes
 from altkv.vllm_plugin.scheduler import Scheduler
 from altkv.vllm_plugin.staging import StagingReservation
 from altkv.vllm_plugin.worker import Worker
@@ -49,9 +54,18 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config, kv_cache_config)
-        admission = read_settings(self._kv_transfer_config).admission()
+        settings = read_settings(self._kv_transfer_config)
+        admission, timeout = settings.admission(), settings.timeout_seconds
         rules = PromptRules(scheduling.read_scheduling_config(vllm_config, kv_cache_config))
-        self._scheduler = Scheduler(admission, rules)
+        allow_remote = not is_loopback(engine.side_channel_host())
+        new_finder = partial(Finder, admission, allow_remote=allow_remote, timeout=timeout)
+        self._scheduler = Scheduler(admission, rules, new_finder)
+        sends = engine.read_roles(self._kv_transfer_config).sends
+        if role is KVConnectorRole.SCHEDULER and sends and settings.transfer_mode == "push":
+            forward_library_logs()
+            host, port, runs_here = engine.read_directory_config(vllm_config)
+            announcer = Announcer(admission, host, port, runs_directory=runs_here, timeout=timeout)
+            self._scheduler.pushes = Pushes(announcer, admission, rules)
         self._cache: EngineCache | None = None
         self._worker: Worker | None = None
         gpu = engine.worker_gpu() if role is KVConnectorRole.WORKER else None
@@ -124,8 +138,13 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(self._view(request), tables, num_external_tokens)
 
     def has_pending_push_work(self) -> bool:
-        """It is the one way to have a paused engine take a step."""
+        """It is the one way to have a paused or idle engine take a step."""
         return self._scheduler.needs_a_step()
+
+    def has_pending_block_frees(self) -> bool:
+        """A preempted stream's blocks come free a little later, and no more need be preempted."""
+        pushes = self._scheduler.pushes
+        return pushes is not None and pushes.is_freeing_blocks
 
     def build_connector_meta(self, scheduler_output: Any) -> StepCommands:
         return self._scheduler.take_commands(scheduling.read_step(scheduler_output))
@@ -186,6 +205,16 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker:
             self._worker.start(connector_metadata)
 
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        if self._worker:
+            self._worker.layer_done(layer_name)
+
+    def finish_forward(self) -> None:
+        if self._worker:
+            self._worker.forward_done()
+
     def wait_for_save(self) -> None:
         if self._worker:
             self._worker.end_step()
@@ -205,18 +234,14 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.take_report() if self._worker else None
 
     def shutdown(self) -> None:
+        self._scheduler.close()
         if self._worker:
             self._worker.close()
 
-    # Whole requests move between steps, so there is nothing to do within a forward pass.
+    # A request runs only once all of it has been received, so no forward pass waits for a load.
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         pass
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        pass
-
-    def save_kv_layer(
-        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
-    ) -> None:
         pass

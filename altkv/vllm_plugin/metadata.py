@@ -43,6 +43,33 @@ class Send:
 
 
 @dataclass
+class Begin:
+    """The start of a stream of a request's `num_tokens`, whose cache is computed from `digest`."""
+
+    request_id: str
+    ticket: str
+    digest: Identity
+    num_tokens: int
+
+
+@dataclass
+class Publication:
+    """A stream's tokens below `stop`, which are final once this step has computed them.
+
+    Attributes:
+        blocks: A table for each of vLLM's cache groups.
+        is_last: Whether `stop` is the stream's end.
+        by_bands: Whether to publish a few layers at a time, during the forward pass.
+    """
+
+    ticket: str
+    blocks: list[list[int]]
+    stop: int
+    is_last: bool
+    by_bands: bool
+
+
+@dataclass
 class Receive:
     """A fetch of a request's `tokens`.
 
@@ -68,6 +95,9 @@ class StepCommands(KVConnectorMetadata):
         previews: Offers to make after this step's forward pass.
         withdrawals: The tickets of previews that no longer hold.
         sends: Offers to report on, and to make unless they were previewed.
+        begins: Streams to start, and to report on.
+        publications: What this step makes final of each stream.
+        cancellations: The tickets of streams and sends that are to end now.
         aborts: Receives under way, whose requests have ended.
         holds: Leases to renew. A receive or a release ends each hold.
         releases: Tickets that will not be received.
@@ -79,6 +109,9 @@ class StepCommands(KVConnectorMetadata):
     previews: list[Send] = field(default_factory=list)
     withdrawals: list[str] = field(default_factory=list)
     sends: list[Send] = field(default_factory=list)
+    begins: list[Begin] = field(default_factory=list)
+    publications: list[Publication] = field(default_factory=list)
+    cancellations: list[str] = field(default_factory=list)
     aborts: list[SignedTicket] = field(default_factory=list)
     holds: list[SignedTicket] = field(default_factory=list)
     receives: list[Receive] = field(default_factory=list)
@@ -95,6 +128,7 @@ class WorkerReport(KVConnectorWorkerMetadata):
     Attributes:
         sends: A request's id and outcome, for each rank on which its offer has ended.
         receives: Likewise for its receive.
+        streams: A ticket and an outcome, for each rank on which its stream has ended.
         staging: A rank, its bytes of staging in use, and their peak.
     """
 
@@ -102,6 +136,7 @@ class WorkerReport(KVConnectorWorkerMetadata):
     receives: list[tuple[str, Outcome]] = field(default_factory=list)
     sent_bytes: int = 0
     staging: list[tuple[int, int, int]] = field(default_factory=list)
+    streams: list[tuple[str, Outcome]] = field(default_factory=list)
 
     def aggregate(self, other: "WorkerReport") -> "WorkerReport":
         """Return the report of both ranks."""
@@ -110,4 +145,5 @@ class WorkerReport(KVConnectorWorkerMetadata):
             self.receives + other.receives,
             self.sent_bytes + other.sent_bytes,
             self.staging + other.staging,
+            self.streams + other.streams,
         )

@@ -46,7 +46,7 @@ class Offers:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._outgoing
 
-    def add(self, request: EngineRequest) -> None:
+    def add(self, request: EngineRequest) -> Outgoing:
         """Take in a new request, and make it end where decode is to take over."""
         identity = request.identify()
         held_back = self._rules.held_back
@@ -60,6 +60,7 @@ class Offers:
             and request.id == request.first_sample_id
         )
         self._outgoing[request.id] = Outgoing(request, identity, shortened, wants_preview)
+        return self._outgoing[request.id]
 
     def admitted(self, request_id: str, step: int) -> None:
         """Note the step from which a request is computed, at first or after a preemption."""

@@ -6,6 +6,7 @@ reach one token further back than vLLM has kept. For such models prefill stops a
 """
 
 from altkv.core.retention import LocalAttention
+from altkv.core.validate import cdiv
 from altkv.vllm_plugin.compat.scheduling import BlockTables, SchedulingConfig
 
 
@@ -16,6 +17,7 @@ class PromptRules:
         held_back: How many tokens at the end of a prompt are left to decode.
         written_late: Whether a step may still write its blocks after vLLM has its output and has
             freed them. A drafter runs after sampling, and so does the upkeep of recurrent state.
+        may_stream: Whether what a step computes may leave before vLLM has accepted its output.
     """
 
     def __init__(self, config: SchedulingConfig) -> None:
@@ -30,6 +32,7 @@ class PromptRules:
         stops_short = config.model_has_window or any(one.must_end_at_offer for one in retentions)
         self.held_back = max(1 if stops_short else 0, config.recomputed_tokens)
         self.written_late = config.speculates or not all(one.counts_tokens for one in retentions)
+        self.may_stream = not config.masks_faults
 
     def tables(self, blocks: BlockTables, stop: int) -> list[list[int]]:
         """Return each group's table. A recurrent group's is the block with the state at `stop`."""
@@ -38,6 +41,22 @@ class PromptRules:
             table if group.retention.counts_tokens else [table[last_token // group.block_size]]
             for group, table in zip(self._groups, blocks, strict=True)
         ]
+
+    def readable_blocks(self, stop: int, num_tokens: int) -> list[range]:
+        """Return the entries of each group's table that decode may read, of a stream.
+
+        Args:
+            stop: How many of the stream's `num_tokens` are published.
+        """
+        entries = []
+        for retention, block_size in self._groups:
+            end = cdiv(stop, block_size)
+            if retention.counts_tokens:
+                start = retention.live(range(num_tokens)).start // block_size
+            else:
+                start = end - 1 if stop == num_tokens else end
+            entries.append(range(start, end))
+        return entries
 
     def kept_from(self, stop: int) -> int:
         """Return the token from which every layer still has all of a request of `stop` tokens."""

@@ -6,11 +6,15 @@ what they can from the prefix cache. So the ticket is used once, however data pa
 the samples.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
+from altkv.transfer.engine.push.finder import Finder, Lookup
+from altkv.transfer.engine.push.messages import request_key
+from altkv.transfer.engine.push.params import names_a_directory, read_push_params
 from altkv.transfer.engine.rank import Direction, Outcome
 from altkv.transfer.engine.tickets import SignedTicket, read_params, write_params
 from altkv.vllm_plugin.compat.log import get_logger
@@ -25,6 +29,7 @@ from altkv.vllm_plugin.metadata import Receive, StepCommands
 from altkv.vllm_plugin.metrics import ConnectorStats
 from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.prompt_rules import PromptRules
+from altkv.vllm_plugin.pushes import Pushes
 
 logger = get_logger(__name__)
 
@@ -34,7 +39,7 @@ class Incoming:
     """A request that is to be received, until its receive has ended on every rank."""
 
     request: EngineRequest
-    signed: SignedTicket | AltKVError  # or what is wrong with its ticket
+    signed: SignedTicket | AltKVError | Lookup  # or what is wrong with it, or the wait for it
     cached_tokens: int = 0  # that the prefix cache has
     started: bool = False
 
@@ -44,15 +49,25 @@ class Scheduler:
 
     It runs on the engine core's thread, and does no I/O.
 
+    Args:
+        new_finder: Starts the thread that looks tickets up, when a request first needs that.
+
     Attributes:
         senders: The address of each rank. It is empty unless this engine is a producer.
         manager: vLLM's allocator, which must be set before the first step.
+        pushes: Set before the first request, if this engine is a producer in push mode.
     """
 
     manager: BlockManager
 
-    def __init__(self, admission: Admission, rules: PromptRules) -> None:
+    def __init__(
+        self, admission: Admission, rules: PromptRules, new_finder: Callable[[], Finder]
+    ) -> None:
         self.senders: list[str] = []
+        self.pushes: Pushes | None = None
+        self._new_finder = new_finder
+        self._finder: Finder | None = None
+        self._lookups: dict[Lookup, Incoming] = {}  # that have yet to be answered
         self._admission = admission
         self._rules = rules
         self._offers = Offers(rules)
@@ -69,16 +84,20 @@ class Scheduler:
         params = request.params
         if params.get("do_remote_prefill") and request.id == request.first_sample_id:
             try:
-                signed = read_params(params, self._admission)
+                if names_a_directory(params):
+                    self._look_up(request)
+                else:
+                    signed = read_params(params, self._admission)
+                    self._incoming[request.id] = Incoming(request, signed)
+                    self._commands.holds.append(signed)
             except AltKVError as error:
                 self._incoming[request.id] = Incoming(request, error.with_traceback(None))
-            else:
-                self._incoming[request.id] = Incoming(request, signed)
-                self._commands.holds.append(signed)
-                if self._paused:
-                    self._release_for_pause(request.id)
+            if self._paused and request.id in self._incoming:
+                self._release_for_pause(request.id)
         if params.get("do_remote_decode") and self.senders:
-            self._offers.add(request)
+            outgoing = self._offers.add(request)
+            if self.pushes:
+                self.pushes.add(outgoing)
 
     def will_load(self, request: EngineRequest) -> bool:
         """Return whether a request has a receive ahead of it, or under way."""
@@ -89,6 +108,10 @@ class Scheduler:
         incoming = self._incoming.get(request.id)
         if incoming is None:
             return None if request.first_sample_id in self._incoming else 0
+        if isinstance(incoming.signed, Lookup):
+            self._take_answers()
+        if isinstance(incoming.signed, Lookup):
+            return None  # blocks taken now could be those that a ready request needs
         incoming.cached_tokens = cached_tokens
         stop = request.prompt_tokens - self._rules.held_back
         if isinstance(incoming.signed, SignedTicket):
@@ -111,6 +134,7 @@ class Scheduler:
         incoming.started = True
         self._received_bytes[request.id] = 0
         signed = incoming.signed
+        assert not isinstance(signed, Lookup)  # it would have had no tokens to load
         tokens = range(incoming.cached_tokens, incoming.cached_tokens + num_tokens)
         tables = self._rules.tables(blocks, tokens.stop)
         receive = Receive(request.id, signed, request.identify(), tables, tokens, request.adapter)
@@ -133,31 +157,37 @@ class Scheduler:
         if request.id in self._received_bytes:
             params = {"bytes_transferred": self._received_bytes.pop(request.id)}
         if request.completed and request.id in self._offers:
-            keep_blocks, send = self._offers.make(request.id, blocks, self._commands)
-            kept_from = self._rules.kept_from(send.num_tokens)
-            signed = SignedTicket(send.ticket, self.senders, send.num_tokens, kept_from)
-            params = write_params(signed, self._admission)
+            keep_blocks, params = self._offer(request, blocks)
         elif request.completed and request.params.get("do_remote_decode"):
             logger.warning(
                 "do_remote_decode was asked of a kv_consumer: check the router's engines"
             )
         self._offers.forget(request.id, self._commands)
+        if self.pushes:
+            self.pushes.forget(request, self._commands)
         return keep_blocks, params
 
-    def set_paused(self, paused: bool) -> None:
+    def set_paused(self, paused: bool, halted: bool) -> None:
         """Release the tickets of queued requests when the engine pauses.
 
         A prefill engine's own pause lasts until its offers have ended. Were their leases renewed,
         it would wait for this engine to resume.
+
+        Args:
+            halted: Whether its running requests have stopped too, and so their streams.
         """
         self._paused = paused
+        if halted and self.pushes:
+            self.pushes.halt(self._commands)
         if paused:
             for request_id, incoming in list(self._incoming.items()):
                 if not incoming.started and not incoming.request.awaits_load:
                     self._release_for_pause(request_id)
 
     def needs_a_step(self) -> bool:
-        """Return whether a paused engine must step, so that its workers end a lease."""
+        """Return whether a paused or idle engine must step, so that its workers end a lease."""
+        if self.pushes and self.pushes.holds_blocks:
+            return True
         if not self._paused:
             return False
         commands = self._commands
@@ -166,8 +196,11 @@ class Scheduler:
 
     def take_commands(self, step: ScheduledStep) -> StepCommands:
         """Return the commands that go with a step."""
+        self._take_answers()
         commands = self._commands
         self._commands = StepCommands(step=commands.step + 1)
+        if self.pushes:
+            self.pushes.plan(step.tokens, self.manager, self.senders, commands)
         self._offers.preview(step.tokens, self.manager, commands)
         # vLLM frees no block before the output of the last step that used it, but it may zero or
         # copy a load's blocks in this step.
@@ -187,7 +220,12 @@ class Scheduler:
 
         for request_id in results.sent:
             self._offers.end(request_id)
-            self._conclude("send", request_id)
+            outcome = self._conclude("send", request_id)
+            if self.pushes:
+                self.pushes.offer_ended(request_id, outcome)
+        if self.pushes:
+            for outcome in self.pushes.streams_ended(report.streams, self._commands):
+                self._stats.observe_outcome("send", outcome)
         for request_id in results.received:
             self._incoming.pop(request_id, None)
             outcome = self._conclude("receive", request_id)
@@ -198,6 +236,49 @@ class Scheduler:
         """Return what has been observed since the last call, if anything has."""
         stats, self._stats = self._stats, ConnectorStats()
         return None if stats.is_empty() else stats
+
+    def close(self) -> None:
+        """Stop the threads that push mode has started."""
+        if self.pushes:
+            self.pushes.close()
+        if self._finder:
+            self._finder.close()
+
+    def _look_up(self, request: EngineRequest) -> None:
+        """Ask prefill's directory for a request's ticket."""
+        directory, request_id = read_push_params(request.params, self._admission)
+        self._finder = self._finder or self._new_finder()
+        if request.rejected:
+            if request_id:
+                self._finder.decline(directory, request_key(request_id, None))
+            return
+        # Where vLLM drops the router's id, it has done so on prefill too.
+        key = request_key(request_id if request.shared_id else "", request.identify())
+        lookup = self._finder.ask(directory, key)
+        self._incoming[request.id] = self._lookups[lookup] = Incoming(request, lookup)
+
+    def _take_answers(self) -> None:
+        if not (self._finder and self._lookups):
+            return
+        for lookup, answer in self._finder.take_answers():
+            if incoming := self._lookups.pop(lookup, None):
+                incoming.signed = answer
+                if isinstance(answer, SignedTicket):
+                    self._commands.holds.append(answer)
+
+    def _offer(self, request: EngineRequest, blocks: BlockTables) -> tuple[bool, dict[str, Any]]:
+        """Return what `finished` does, for a request that has completed and is to be sent."""
+        pushes = self.pushes
+        if pushes and not pushes.needs_offer(request):
+            return False, pushes.response_params(request)
+        keep_blocks, send = self._offers.make(request.id, blocks, self._commands)
+        kept_from = self._rules.kept_from(send.num_tokens)
+        signed = SignedTicket(send.ticket, self.senders, send.num_tokens, kept_from)
+        params = write_params(signed, self._admission)
+        if pushes:
+            pushes.offered(request, signed)
+            params |= pushes.response_params(request)
+        return keep_blocks, params
 
     def _join_outcome(self, direction: Direction, request_id: str, outcome: Outcome) -> None:
         key = direction, request_id
@@ -223,7 +304,11 @@ class Scheduler:
         incoming = self._incoming.pop(request_id, None)
         if incoming is None or isinstance(incoming.signed, AltKVError):
             return
-        if incoming.started:
+        if isinstance(incoming.signed, Lookup):
+            assert self._finder is not None
+            del self._lookups[incoming.signed]
+            self._finder.cancel(incoming.signed)
+        elif incoming.started:
             self._commands.aborts.append(incoming.signed)
         else:
             self._commands.releases.append(incoming.signed)

@@ -14,6 +14,7 @@ from altkv.vllm_plugin.compat.engine import WorkerConfig
 from altkv.vllm_plugin.compat.log import get_logger
 from altkv.vllm_plugin.compat.weights import WeightLoad
 from altkv.vllm_plugin.metadata import Receive, StepCommands, WorkerReport
+from altkv.vllm_plugin.publisher import Publisher
 
 logger = get_logger(__name__)
 
@@ -25,9 +26,9 @@ IDLE_WAIT_SECONDS = 0.004
 class Worker:
     """One rank's part in each of the engine's steps. It runs on the thread that runs the model.
 
-    A step calls `start`, queues its forward pass, and calls `end_step`, `take_ended` and
-    `take_report`. vLLM may also call the last two between steps. None waits for the GPU, and none
-    raises for a bad request.
+    A step calls `start`, queues its forward pass, which may call `layer_done`, and calls
+    `forward_done`. After sampling it calls `end_step`, `take_ended` and `take_report`. vLLM may
+    also call the last two between steps. None waits for the GPU or raises for a bad request.
 
     Args:
         model: What the cache is computed from.
@@ -62,6 +63,9 @@ class Worker:
             port=config.port,
             backend=kernel_backend(),
         )
+        self._publisher = Publisher(
+            self._endpoints, engine_cache, splits_batches=config.splits_batches
+        )
         self._commands = StepCommands()  # of the step that is under way
         self._report = WorkerReport()
         self._reported_sent_bytes = 0
@@ -77,7 +81,7 @@ class Worker:
         return self._endpoints.address
 
     def start(self, commands: StepCommands) -> None:
-        """Carry out all of a step's commands but its previews, before its forward pass."""
+        """Carry out those of a step's commands that do not wait for its forward pass."""
         if self._adapters:
             commands = self._adapters.admit(commands)
         self._commands = commands
@@ -88,6 +92,12 @@ class Worker:
             tables = self._engine_cache.tables(send.blocks)
             digest = self._with_weights(send.digest)
             endpoints.send(send.request_id, send.ticket, tables, send.num_tokens, digest)
+        for ticket in commands.cancellations:
+            endpoints.cancel(ticket)
+        for begin in commands.begins:
+            digest = self._with_weights(begin.digest)
+            endpoints.begin(begin.request_id, begin.ticket, begin.num_tokens, digest)
+        self._publisher.start(commands.publications)
         for signed in commands.aborts:
             endpoints.abort_receive(signed)
         for signed in commands.holds:
@@ -97,8 +107,17 @@ class Worker:
         for signed in commands.releases:
             endpoints.release(signed)
 
+    def layer_done(self, name: str) -> None:
+        """Note that a layer's attention op has been queued, which may complete a band."""
+        self._publisher.layer_done(name)
+
+    def forward_done(self) -> None:
+        """Publish what the forward pass computes, so that it need not wait for sampling."""
+        self._publisher.forward_done()
+
     def end_step(self) -> None:
-        """Offer the step's previews. Its forward pass, if it has one, is queued by now."""
+        """Offer what the step computes. All of its work, if it has any, is queued by now."""
+        self.forward_done()  # which not every model runner reports
         commands, self._commands = self._commands, StepCommands()
         for send in commands.previews:
             tables = self._engine_cache.tables(send.blocks)
@@ -113,10 +132,17 @@ class Worker:
             self._endpoints.wait_for_an_end(IDLE_WAIT_SECONDS)
 
     def take_ended(self) -> list[EndedTransfer]:
-        """Return the transfers that have ended since the last call, and add them to the report."""
+        """Return the transfers that have ended since the last call, and add them to the report.
+
+        A stream is only in the report. vLLM does not know of it, as altkv holds its blocks.
+        """
         transfers = self._endpoints.take_ended()
-        for direction, request_id, outcome, error in transfers:
-            if direction == "send":
+        for direction, request_id, outcome, error, stream_ticket in transfers:
+            if stream_ticket:
+                self._report.streams.append((stream_ticket, outcome))
+                if error:
+                    logger.warning("altkv ended the stream of request %s: %s", request_id, error)
+            elif direction == "send":
                 self._report.sends.append((request_id, outcome))
                 if error:
                     logger.warning("altkv freed the blocks of request %s: %s", request_id, error)
@@ -126,7 +152,7 @@ class Worker:
                 if error:
                     log = logger.info if outcome.failure == "aborted" else logger.error
                     log("altkv could not load request %s: %s", request_id, error)
-        return transfers
+        return [transfer for transfer in transfers if not transfer.stream_ticket]
 
     def take_report(self) -> WorkerReport | None:
         """Return what the scheduler has not been told yet, or None if there is nothing."""

@@ -79,6 +79,7 @@ def engine(
             enable_elastic_ep=False,
             data_parallel_index=0,
             cp_kv_cache_interleave_size=1,
+            use_ubatching=False,
         ),
         model_config=SimpleNamespace(
             model_arch_config=SimpleNamespace(total_num_kv_heads=heads, per_layer_overrides=None),

@@ -56,6 +56,7 @@ class Core:
             ),
             attention_config=SimpleNamespace(hisparse_config=None),
             lora_config=LoRAConfig(),
+            parallel_config=SimpleNamespace(enable_fault_tolerance=False, all2all_backend=""),
             speculative_config=None,
             num_reprefillable_tokens=0,
             num_hash_lookahead_tokens=0,
@@ -68,7 +69,7 @@ class Core:
         self.config.speculative_config = drafter
         self.manager = KVCacheManager(self.plan, 64, self.block, self.block)
         rules = PromptRules(scheduling.read_scheduling_config(self.config, self.plan))
-        self.scheduler = Scheduler(Admission(None, None), rules)
+        self.scheduler = Scheduler(Admission(None, None), rules, new_finder=None)
         self.scheduler.senders = ["127.0.0.1:1"]
         self.scheduler.manager = scheduling.BlockManager(self.manager)
         scheduling.watch_pauses(self.manager, self.scheduler.set_paused)

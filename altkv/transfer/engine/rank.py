@@ -20,6 +20,7 @@ from altkv.transfer.engine.settings import Roles, Settings
 from altkv.transfer.engine.tickets import SignedTicket
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
+from altkv.transfer.stream import Stream
 
 Direction = Literal["send", "receive"]
 Digest = str | Identity
@@ -45,6 +46,7 @@ class EndedTransfer(NamedTuple):
     request_id: str
     outcome: Outcome
     error: str  # empty if it succeeded
+    stream_ticket: str = ""  # if it was started by `begin`
 
 
 @dataclass(eq=False)
@@ -53,15 +55,16 @@ class _TrackedTransfer:
     request_id: str
     ticket: str
     started: float = field(default_factory=time.monotonic)
-    abort_reason: str = ""  # from `abort_all`
+    abort_reason: str = ""  # if this rank aborted it of its own accord
+    is_stream: bool = False
 
 
 class RankEndpoints:
     """Runs a rank's transfers for an engine that works in steps and must keep serving.
 
-    Call it from the thread that runs the model. No method raises for a bad request: each `send` and
-    `receive` comes back from `take_ended` exactly once, whether it succeeded, failed or was
-    refused. The endpoints' own threads only add to the queue behind `take_ended`.
+    Call it from the thread that runs the model. No method raises for a bad request: each `send`,
+    `begin` and `receive` comes back from `take_ended` exactly once, whether it succeeded, failed or
+    was refused. The endpoints' own threads only add to the queue behind `take_ended`.
 
     Args:
         cache: This rank's cache.
@@ -116,6 +119,7 @@ class RankEndpoints:
             self._endpoints = endpoints.pop_all()
 
         self._previews: dict[str, Future[None]] = {}  # by ticket
+        self._streams: dict[str, tuple[Stream, _TrackedTransfer]] = {}  # by ticket, until reported
         self._unreported: dict[Direction, set[_TrackedTransfer]] = {"send": set(), "receive": set()}
         self._ended: deque[tuple[_TrackedTransfer, Outcome, str]] = deque()
         self._has_ended = threading.Event()
@@ -157,6 +161,37 @@ class RankEndpoints:
             return previewed or self._offer(ticket, tables, num_tokens, digest)
 
         self._track(_TrackedTransfer("send", request_id, ticket), start)
+
+    def begin(self, request_id: str, ticket: str, num_tokens: int, digest: Digest) -> None:
+        """Start and track a stream. All of it must be published, or it must be cancelled."""
+        transfer = _TrackedTransfer("send", request_id, ticket, is_stream=True)
+
+        def start() -> Future[None]:
+            assert self._sender is not None
+            stream = self._sender.begin(ticket, num_tokens, digest)
+            self._streams[ticket] = stream, transfer
+            return stream.lease
+
+        self._track(transfer, start)
+
+    def publish(
+        self, ticket: str, tables: list[list[int]], stop: int, layers: Sequence[str]
+    ) -> None:
+        """Do `Stream.publish`, unless the stream has ended. If that is refused, the stream ends."""
+        if ticket not in self._streams:
+            return
+        stream, transfer = self._streams[ticket]
+        try:
+            stream.publish(tables, stop, layers)
+        except AltKVError as error:
+            del self._streams[ticket]
+            transfer.abort_reason = transfer.abort_reason or str(error)
+            self._abort("send", ticket)
+
+    def cancel(self, ticket: str) -> None:
+        """End a stream, or the offer of a `send`, if it still stands."""
+        self._streams.pop(ticket, None)
+        self._abort("send", ticket)
 
     def receive(
         self,
@@ -208,7 +243,7 @@ class RankEndpoints:
         self._abort("receive", signed.ticket)
 
     def abort_all(self, reason: str) -> None:
-        """Withdraw every offer and preview, and fail every receive that has not been reported.
+        """End every offer, stream and preview, and fail every receive that has not been reported.
 
         That includes a receive that has already succeeded, since what it wrote is out of date.
         """
@@ -229,7 +264,11 @@ class RankEndpoints:
             if transfer.abort_reason and (error or transfer.direction == "receive"):
                 outcome = Outcome(failure="aborted")
                 error = transfer.abort_reason
-            ended.append(EndedTransfer(transfer.direction, transfer.request_id, outcome, error))
+            ticket = transfer.ticket if transfer.is_stream else ""
+            self._streams.pop(ticket, None)
+            ended.append(
+                EndedTransfer(transfer.direction, transfer.request_id, outcome, error, ticket)
+            )
         return ended
 
     def wait_for_an_end(self, seconds: float) -> None:

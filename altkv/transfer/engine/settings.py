@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     Attributes:
         model: None leaves it to the plugin to name the model.
         staging_bytes: For each rank, over all of its roles. None takes the device's default.
+        transfer_mode: With "push", prefill streams its requests and has the router ask both
+            engines at once. Decode follows whichever its prefill does.
+        push_port: Where prefill's directory listens in push mode, or 0 for a free port.
     """
 
     model: str | None = None
@@ -36,6 +39,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # Engines log their arguments, so the environment is the better place for this one.
     secret: str | None = msgspec.field(default_factory=lambda: os.getenv("ALTKV_SECRET") or None)
     allowed_peers: list[str] | None = None
+    transfer_mode: Literal["pull", "push"] = "pull"
+    push_port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
 
     def __post_init__(self) -> None:
         self.admission()  # refuses a short secret or a bad list

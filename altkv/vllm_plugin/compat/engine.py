@@ -26,6 +26,7 @@ class WorkerConfig(NamedTuple):
         port: Where it listens, or 0 for a free port.
         steps_alone: Whether a step that is empty here is empty on every rank. With pipeline or data
             parallelism it can be part of other ranks' real one.
+        splits_batches: Whether a step may run as micro-batches, each through every layer.
     """
 
     settings: Settings
@@ -34,6 +35,15 @@ class WorkerConfig(NamedTuple):
     host: str
     port: int
     steps_alone: bool
+    splits_batches: bool
+
+
+class DirectoryConfig(NamedTuple):
+    """Where the directory of a prefill engine in push mode is, and whether this replica runs it."""
+
+    host: str
+    port: int
+    runs_here: bool
 
 
 def read_settings(transfer_config: Any) -> Settings:
@@ -60,7 +70,7 @@ def read_worker_config(vllm_config: Any, rank: int) -> WorkerConfig:
     """
     parallel = vllm_config.parallel_config
     roles = read_roles(vllm_config.kv_transfer_config)
-    host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
+    host = side_channel_host()
     port = 0  # tickets carry every rank's address, so any port serves
     if roles.sends and rank == 0:
         port = _side_channel_port(parallel.data_parallel_index)
@@ -70,7 +80,38 @@ def read_worker_config(vllm_config: Any, rank: int) -> WorkerConfig:
     one_replica = parallel.data_parallel_size == 1 and not parallel.enable_elastic_ep
     steps_alone = one_replica and parallel.pipeline_parallel_size == 1
     settings = read_settings(vllm_config.kv_transfer_config)
-    return WorkerConfig(settings, roles, model_path(vllm_config), host, port, steps_alone)
+    path = model_path(vllm_config)
+    return WorkerConfig(settings, roles, path, host, port, steps_alone, parallel.use_ubatching)
+
+
+def read_directory_config(vllm_config: Any) -> DirectoryConfig:
+    """Return where a replica announces its requests.
+
+    A router knows one directory for each URL, so the replicas behind a URL share the first one's.
+    vLLM does not tell a dense model's replicas of one another, so they must be given its port.
+
+    Raises:
+        AltKVError: If they were not.
+    """
+    parallel = vllm_config.parallel_config
+    port = read_settings(vllm_config.kv_transfer_config).push_port
+    host = side_channel_host()
+    index = parallel.data_parallel_index
+    if parallel.data_parallel_external_lb:  # each replica has a URL of its own
+        return DirectoryConfig(host, port + index if port else 0, runs_here=True)
+    if index and not port:
+        raise AltKVError(
+            'with data parallelism, "transfer_mode": "push" needs a port on which the replicas '
+            'meet: add a free one to kv_connector_extra_config, as in "push_port": 5599'
+        )
+    if not is_loopback(host) and not is_loopback(parallel.data_parallel_master_ip):
+        host = parallel.data_parallel_master_ip
+    return DirectoryConfig(host, port, runs_here=index == 0)
+
+
+def side_channel_host() -> str:
+    """Return this engine's own address."""
+    return os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
 
 
 def model_path(vllm_config: Any) -> str:

@@ -12,6 +12,8 @@ from altkv.transfer.engine.identity import Media, hash_tensors, prompt_identity,
 # vLLM runs a request with `n` above 1 as samples named `0_ID`, `1_ID` and so on.
 _SAMPLE_NUMBER = re.compile(r"^\d+_")
 _RANDOM_SUFFIX = re.compile(r"(-[0-9a-f]{8})?")  # which vLLM adds to a client's id
+# How vLLM's API server names a request, given its `X-Request-Id`, and a prompt of a completion.
+_NAMED_BY_HEADER = re.compile(r"cmpl-(.*)-\d+|(?:chatcmpl|generate-tokens)-(.*)", re.DOTALL)
 _COUNTED_MEDIA = re.compile(r"uuid:renderer\d+-mm-\d+-")
 
 
@@ -38,6 +40,22 @@ class EngineRequest:
             and _RANDOM_SUFFIX.fullmatch(self.id, len(client_id))
         )
         return self.id if is_whole_request else _SAMPLE_NUMBER.sub("0_", self.id)
+
+    @property
+    def shared_id(self) -> str:
+        """The `X-Request-Id` that a router gives both engines, or nothing if vLLM drops that."""
+        match = _NAMED_BY_HEADER.fullmatch(getattr(self._request, "_altkv_client_id", None) or "")
+        return (match[1] or match[2] or "") if match else ""
+
+    @property
+    def rejected(self) -> bool:
+        """Whether it only stands for a request that was turned away. Its prompt may be made up."""
+        return bool(self._request.abort_immediately)
+
+    @property
+    def preemptions(self) -> int:
+        """How often vLLM has taken its blocks away."""
+        return int(self._request.num_preemptions)
 
     @property
     def params(self) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from altkv.vllm_plugin.metadata import WorkerReport
 
 BlockTables = Sequence[list[int]]  # a request's, one for each of vLLM's cache groups
 
+_MASKING_ALL2ALL = ("nixl_ep", "mooncake_ep")  # these mask a failed rank without being asked to
+
 
 class CacheGroup(NamedTuple):
     """Layers that share a block table."""
@@ -29,12 +31,15 @@ class SchedulingConfig(NamedTuple):
         model_has_window: Whether it has windows or chunks, even if this engine keeps every token.
         recomputed_tokens: How many of a prompt's last tokens a drafter needs to run again.
         speculates: Whether the engine has speculative decoding.
+        masks_faults: Whether a step goes on without the experts of a rank that has failed. vLLM
+            learns only from the step's output that its values are wrong.
     """
 
     groups: Sequence[CacheGroup]
     model_has_window: bool
     recomputed_tokens: int
     speculates: bool
+    masks_faults: bool
 
 
 class ScheduledStep(NamedTuple):
@@ -62,11 +67,14 @@ def read_scheduling_config(vllm_config: Any, kv_cache_config: Any) -> Scheduling
     model = vllm_config.model_config
     chunk_size = getattr(model, "attention_chunk_size", None)
     groups = kv_cache_config.kv_cache_groups
+    parallel = vllm_config.parallel_config
     return SchedulingConfig(
         groups=[CacheGroup(_retention(group), _block_tokens(group)) for group in groups],
         model_has_window=bool(model.get_sliding_window() or chunk_size),
         recomputed_tokens=vllm_config.num_reprefillable_tokens,
         speculates=vllm_config.speculative_config is not None,
+        masks_faults=parallel.enable_fault_tolerance
+        or parallel.all2all_backend in _MASKING_ALL2ALL,
     )
 
 
@@ -107,6 +115,31 @@ def read_block_tables(kv_cache_blocks: Any) -> BlockTables:
     return list(kv_cache_blocks.get_block_ids())
 
 
+class PinnedBlocks:
+    """Blocks that vLLM gives to no other request, whatever becomes of the one that has them."""
+
+    def __init__(self, kv_cache_manager: Any) -> None:
+        self._manager = kv_cache_manager
+        self._blocks: dict[int, Any] = {}  # by number
+
+    def add(self, request_id: str, entries: Sequence[range]) -> None:
+        """Pin these entries of a request's table for each group, unless they are pinned."""
+        tables = self._manager.get_blocks(request_id).blocks
+        new = {
+            block.block_id: block
+            for table, span in zip(tables, entries, strict=True)
+            for block in table[span.start : span.stop]
+            if block.block_id not in self._blocks
+        }
+        self._manager.block_pool.touch(list(new.values()))
+        self._blocks |= new
+
+    def release(self) -> None:
+        """Unpin them all. As when vLLM frees a request, its last blocks are the first evicted."""
+        self._manager.block_pool.free_blocks(reversed(self._blocks.values()))
+        self._blocks = {}
+
+
 class BlockManager:
     """vLLM's allocator, for the scheduler's thread."""
 
@@ -116,6 +149,10 @@ class BlockManager:
     def tables(self, request_id: str, num_tokens: int) -> BlockTables:
         """Return the blocks that hold a request's first `num_tokens`."""
         return list(self._manager.get_block_ids_for_computed_tokens(request_id, num_tokens))
+
+    def pinned_blocks(self) -> PinnedBlocks:
+        """Return a new, empty set of them."""
+        return PinnedBlocks(self._manager)
 
     def keep_out_of_prefix_cache(self, request_id: str, group: int, num_blocks: int) -> None:
         """Keep the first `num_blocks` of a request's table from serving other requests."""
@@ -127,9 +164,10 @@ class BlockManager:
 _set_pause_state = VllmScheduler.set_pause_state
 
 
-def watch_pauses(kv_cache_manager: Any, listener: Callable[[bool], None]) -> None:
-    """Tell `listener` whether the engine is paused, each time that it pauses or resumes.
+def watch_pauses(kv_cache_manager: Any, listener: Callable[[bool, bool], None]) -> None:
+    """Call `listener` each time that the engine pauses or resumes.
 
+    It is told whether the engine is paused, and whether even its running requests have stopped.
     vLLM has no hook for this, and its allocator is all that a connector is given of its scheduler.
     """
 
@@ -137,7 +175,7 @@ def watch_pauses(kv_cache_manager: Any, listener: Callable[[bool], None]) -> Non
         _set_pause_state(scheduler, pause_state)
         tell = getattr(scheduler.kv_cache_manager, "_altkv_pause_listener", None)
         if tell is not None:
-            tell(pause_state != PauseState.UNPAUSED)
+            tell(pause_state != PauseState.UNPAUSED, pause_state == PauseState.PAUSED_ALL)
 
     kv_cache_manager._altkv_pause_listener = listener
     VllmScheduler.set_pause_state = set_pause_state
