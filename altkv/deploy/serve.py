@@ -45,14 +45,18 @@ CPU_CACHE_BYTES = 1 << 28  # at least
 CPU_SSM_DTYPE = "float32"  # vLLM forces it on some processors, so the commands ask for it on all
 
 
-def side_arguments(side: Side, staging: int | None = None) -> list[str]:
+def side_arguments(side: Side, staging: int | None = None, *, push: bool = False) -> list[str]:
     """Return the flags that give an engine this side's cache, and join it to altkv.
 
-    Each flag is followed by its value. `staging` is the bytes of a rank, if not the default.
+    Each flag is followed by its value. `staging` is the bytes of a rank, if not the default. With
+    `push`, a prefill engine streams its requests.
     """
     connector: dict[str, object] = {"kv_connector": "AltKVConnector", "kv_role": ROLES[side.role]}
-    if staging:
-        connector["kv_connector_extra_config"] = {"staging_bytes": staging}
+    settings: dict[str, object] = {"staging_bytes": staging} if staging else {}
+    if push and side.role == "prefill":
+        settings["transfer_mode"] = "push"
+    if settings:
+        connector["kv_connector_extra_config"] = settings
     return [
         *("--tensor-parallel-size", str(side.tp)),
         *("--pipeline-parallel-size", str(side.pp)),
@@ -131,7 +135,7 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str, num_tokens:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_numbers(side, sides)))
 
     staging = staging_bytes(sides, device)
-    arguments = side_arguments(side, staging if staging > STAGING_BYTES[device] else None)
+    arguments = side_arguments(side, staging if staging > STAGING_BYTES[device] else None, push=True)
     flags = [("--host", "127.0.0.1"), ("--port", PORTS[side.role])]
     flags += zip(arguments[::2], arguments[1::2], strict=True)
 

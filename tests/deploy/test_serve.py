@@ -37,7 +37,8 @@ def test_the_commands_give_each_side_its_flags_and_gpus():
         "vllm serve deepseek-ai/DeepSeek-V3 --host 127.0.0.1 --port 8100 "
         "--tensor-parallel-size 2 --pipeline-parallel-size 2 --block-size 16 --dtype bfloat16 "
         "--attention-backend CUSTOM "
-        '--kv-transfer-config {"kv_connector": "AltKVConnector", "kv_role": "kv_producer"} '
+        '--kv-transfer-config {"kv_connector": "AltKVConnector", "kv_role": "kv_producer", '
+        '"kv_connector_extra_config": {"transfer_mode": "push"}} '
         "--no-enable-extensible-kv-cache"
     )
     for part in ("DEVICES=4,5 ", "context-parallel-size 2", "dtype fp8_e4m3", "kv_consumer"):
