@@ -1,8 +1,14 @@
-"""One end of `altkv bench transfer`: the harness's rank, with the baseline on the same cache."""
+"""One end of `altkv bench transfer`: the harness's rank, with the baselines on the same cache."""
 
+import itertools
+import os
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from altkv.bench.descriptors import DescriptorBaseline, RegisteredCache, Runs
+from altkv.bench.sockets import SocketBaseline
+from altkv.bench.workload import tcp_transports
 from altkv.harness.ranks.rank import Rank
 
 IDLE_SECONDS = 1.0
@@ -16,6 +22,35 @@ class BenchRank(Rank):
         started = time.process_time()
         time.sleep(IDLE_SECONDS)
         return 100 * (time.process_time() - started) / IDLE_SECONDS / len(self.endpoints)
+
+    def use_tcp(self) -> None:
+        """Hold UCX to TCP. Call it before any endpoint is opened."""
+        os.environ["UCX_TLS"] = tcp_transports(self._device.type)
+
+    def begin(self, ticket: str, endpoint: int) -> None:
+        """Announce the request as a stream."""
+        self._stream = self.endpoints[endpoint].begin(ticket, self._num_tokens)
+
+    def publish(self, band_ends: Sequence[int], layer_seconds: float) -> float:
+        """Publish the stream in bands of layers, at the pace of a prefill that uses no GPU.
+
+        Returns:
+            When the last band was published, on the monotonic clock.
+        """
+        for first, stop in itertools.pairwise([0, *band_ends]):
+            time.sleep((stop - first) * layer_seconds)
+            published = time.monotonic()
+            self._stream.publish(self._blocks, self._num_tokens, range(first, stop))
+        self._stream.lease.result()
+        return published
+
+    def open_sockets(self, nbytes: int) -> None:
+        """Make a `SocketBaseline` on the cache's first bytes."""
+        self._sockets = SocketBaseline(self.holder.cache.buffer[:nbytes])
+
+    def on_sockets(self, method: str, *arguments: object) -> Any:
+        """Call a method of that `SocketBaseline`, and return its result."""
+        return getattr(self._sockets, method)(*arguments)
 
     def open_baseline(self, threads: int) -> RegisteredCache:
         """Register the cache with a new agent, and return what `connect_baseline` takes."""

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Sequence
 
 import torch
 
@@ -11,14 +12,16 @@ from altkv.bench.timing import Progress
 from altkv.errors import AltKVError
 
 
-def run_bench(name: str, device: str, *, quick: bool, only: str, progress: Progress) -> BenchReport:
+def run_bench(
+    name: str, device: str, *, quick: bool, only: Sequence[str], progress: Progress
+) -> BenchReport:
     """Run one benchmark, and return its report.
 
     Args:
         name: A key of `BENCHMARKS`.
         device: "cpu", or "cuda" for the first GPU.
         quick: Choose from a few cases instead of all.
-        only: Keep the cases that have this text in their names, in any letter case.
+        only: If any are given, keep the cases with one of these in their names, in any letter case.
         progress: Called with a line about each stage.
 
     Raises:
@@ -28,12 +31,17 @@ def run_bench(name: str, device: str, *, quick: bool, only: str, progress: Progr
     report = BenchReport(name, torch.device("cuda:0" if device == "cuda" else device))
     benchmark = importlib.import_module(f"altkv.bench.{name}")
     known = list(benchmark.cases(report.device, quick))
-    chosen = [case for case in known if only.lower() in str(case).lower()]
-    if not chosen:
-        raise AltKVError(f"no case has {only!r} in its name: the first is {str(known[0])!r}")
+    for text in only:
+        if not any(_has(case, text) for case in known):
+            raise AltKVError(f"no case has {text!r} in its name: the first is {str(known[0])!r}")
+    chosen = [case for case in known if not only or any(_has(case, text) for text in only)]
     if importlib.util.find_spec("jax"):
         require_jax()  # before any peer imports it
     torch.manual_seed(0)
     torch.set_num_threads(1)  # as an engine's rank has, and far steadier
     benchmark.measure(report, chosen, progress)
     return report
+
+
+def _has(case: object, text: str) -> bool:
+    return text.lower() in str(case).lower()

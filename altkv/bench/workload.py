@@ -11,6 +11,11 @@ LLAMA: dict[str, Any] = spec_fields("llama-3-8b") | {"layout": "HND"}  # `CacheS
 USED_RUN = 8  # blocks that lie in a row in a used pool, on average
 
 
+def tcp_transports(device: str) -> str:
+    """Return the `UCX_TLS` that leaves only TCP between two caches on "cpu" or "cuda"."""
+    return "tcp,cuda_copy" if device == "cuda" else "tcp"
+
+
 def free_blocks(pool: str, count: int, seed: int) -> list[int]:
     """Return all `count` blocks in the order of a pool that is "fresh", "used" or "shuffled"."""
     if pool == "fresh":

@@ -26,8 +26,9 @@ def bench(
         bool, typer.Option("--quick", help="A few cases: a minute, besides starting any engines.")
     ] = False,
     case: Annotated[
-        str, typer.Option(metavar="TEXT", help="Only the cases with this in their names.")
-    ] = "",
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Only the cases with this in their names. Repeatable."),
+    ] = None,
     plot: Plot = None,
     device: AnyGpu = Device.AUTO,
     as_json: Json = False,
@@ -44,7 +45,7 @@ def bench(
     chosen = choose_device(device, gpus_wanted=1)
     # vLLM logs to standard output.
     with show_progress() as progress, contextlib.redirect_stdout(sys.stderr):
-        report = run_bench(what, chosen, quick=quick, only=case, progress=progress)
+        report = run_bench(what, chosen, quick=quick, only=case or (), progress=progress)
     if as_json:
         print(json.dumps(report.as_json()))
     else:

@@ -126,6 +126,30 @@ def test_a_transfer_that_leaves_out_one_descriptor_is_never_timed(monkeypatch):
     assert not report.rows
 
 
+@pytest.mark.slow
+def test_partial_blocks_streams_and_tcp_each_have_a_checked_row(device, monkeypatch):
+    monkeypatch.setattr(transfer, "ROUNDS", 1)
+    monkeypatch.setattr(transfer, "FEWEST_ROUNDS", 1)
+    case = transfer.TransferCase("NHD", "shuffled", 13)
+    report = BenchReport("transfer", torch.device("cuda:0" if device == "cuda" else device))
+    transfer.measure(report, [case, case._replace(streamed=True), case._replace(tcp=True)], print)
+    partial, streamed, tcp = report.rows
+    assert [row.nbytes for row in report.rows] == [13 << 17] * 3
+    assert partial.best_peer.startswith("NIXL descriptors")
+    assert list(streamed.timings) == ["altkv", "altkv, by layers", "altkv, all at once"]
+    assert (tcp.case, tcp.best_peer) == ("HND to NHD, over TCP, 13 tokens", "4 plain sockets")
+
+
+def test_each_case_option_adds_rows_and_one_that_fits_none_is_refused(run_here, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(transfer, "measure", lambda report, cases, progress: chosen.extend(cases))
+    options = ["bench", "transfer", "--device", "cpu", "--case", "tcp, 128", "--case"]
+    assert run_here(*options, " 13 tokens")[0] == 0
+    assert [(case.tokens, case.tcp) for case in chosen] == [(13, False), (128, True)]
+    status, _, error = run_here(*options, "udp")
+    assert (status, "no case has 'udp'" in error) == (2, True)
+
+
 def test_sglang_is_reported_as_missing_where_it_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, sglang.MODULE, None)
     monkeypatch.setitem(reshard.TOKENS, "cpu", 64)
