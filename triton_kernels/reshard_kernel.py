@@ -29,7 +29,14 @@ def by_columns(tile: tl.tensor, ENABLED: tl.constexpr) -> tl.tensor:
 
 # Nothing that varies from one request to the next is specialised on, so none causes a compile.
 @triton.jit(
-    do_not_specialize=["src_skipped", "dst_skipped", "num_rows", "num_dst_rows"],
+    do_not_specialize=[
+        "src_skipped",
+        "dst_skipped",
+        "num_rows",
+        "num_dst_rows",
+        "src_step",
+        "dst_step",
+    ],
     do_not_specialize_on_alignment=["starts", "src_blocks", "dst_blocks", "scales", "total"],
 )
 def reshard_kernel(
@@ -44,6 +51,8 @@ def reshard_kernel(
     dst_skipped: tl.int32,
     num_rows: tl.int32,  # tokens times heads
     num_dst_rows: tl.int32,  # with PADS: those past `num_rows` are zeroed
+    src_step: tl.int64,  # where a block is one token: its stride, in units of `SRC.block`
+    dst_step: tl.int64,
     SRC: tl.constexpr,  # each side's `Strides`
     DST: tl.constexpr,
     SRC_BLOCK_SIZE: tl.constexpr,
@@ -83,6 +92,10 @@ def reshard_kernel(
         dst_mask = stored[:, None] & (channel < SRC.channel.size)[None, :]
     src_slot = load_slots(src_blocks, src_skipped + token, present, SRC_BLOCK_SIZE)
     dst_slot = load_slots(dst_blocks, dst_skipped + token, stored, DST_BLOCK_SIZE)
+    if SRC.token.size == 1:
+        src_slot *= src_step
+    if DST.token.size == 1:
+        dst_slot *= dst_step
     SRC_BY_COLUMNS: tl.constexpr = ONE_HEAD and SRC.channel.stride > 1
     DST_BY_COLUMNS: tl.constexpr = ONE_HEAD and DST.channel.stride > 1
     source = as_bits(src) + by_columns(tile_offsets(src_slot, head, channel, SRC), SRC_BY_COLUMNS)

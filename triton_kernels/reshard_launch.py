@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from altkv.core.layout import Conversion, Region, Slots, Strides
+from altkv.core.layout import Axis, Conversion, Region, Slots, Strides
 from altkv.triton_kernels.completion import TABLES, TOTAL, WORD_BYTES, Completion, PinnedArgsPool
 from altkv.triton_kernels.floats import CastSpec, float_format
 from altkv.triton_kernels.launch import launch, pointer, relaunch
@@ -20,7 +21,7 @@ VECTOR_BYTES = 16  # in the widest load
 
 # A relaunch is positional. The kernel takes its two memories, then these, then its constants.
 _TABLE_NAMES = "starts", "src_blocks", "dst_blocks", "scales", "total"
-_COUNT_NAMES = "src_skipped", "dst_skipped", "num_rows", "num_dst_rows"
+_COUNT_NAMES = "src_skipped", "dst_skipped", "num_rows", "num_dst_rows", "src_step", "dst_step"
 # Constants are compiled in, so their names can hold their places.
 _CONSTANTS = reshard_kernel.arg_names[2 + len(_TABLE_NAMES) + len(_COUNT_NAMES) :]
 
@@ -139,13 +140,16 @@ class _ReshardLaunch:
             self.table = np.concatenate([self.table, scales.flatten().view(np.int64)])
             cast = _cast_spec(src_memory, dst_memory, scales, packing)
 
+        src_strides, src_step = _without_token_stride(source.strides)
+        dst_strides, dst_step = _without_token_stride(target.strides)
+        self._steps = src_step, dst_step
         self._compiled: dict[object, Any] = {}
         self._addresses = src_memory.data_ptr(), dst_memory.data_ptr()
         self._fixed = {
             "src": pointer(src_memory),
             "dst": pointer(dst_memory),
-            "SRC": source.strides,
-            "DST": target.strides,
+            "SRC": src_strides,
+            "DST": dst_strides,
             "PARTS": tuple(parts),
             "CAST": cast,
             "PACKING": packing and cast is not None,  # with no cast, the two sums are the same
@@ -178,7 +182,8 @@ class _ReshardLaunch:
         if self._scales_start is not None:
             scales = starts[0], starts[1] + self._scales_start
         tables = starts, src_blocks, dst_blocks, scales, total  # as in `_TABLE_NAMES`
-        counts = src_slots.skipped, dst_slots.skipped, num_rows, num_dst_rows  # `_COUNT_NAMES`
+        skipped = src_slots.skipped, dst_slots.skipped
+        counts = *skipped, num_rows, num_dst_rows, *self._steps  # as in `_COUNT_NAMES`
         block_sizes = src_slots.block_size, dst_slots.block_size
         variant = tile, block_sizes, src_blocks[0].dtype, dst_blocks[0].dtype, total is None
 
@@ -219,6 +224,18 @@ def _cast_spec(
     new = float_format(target.dtype, native=native)
     multiplies, divides = (scales != 1).any((0, 1)).tolist()
     return CastSpec(old, new, multiplies, divides, same_format=old == new)
+
+
+def _without_token_stride(strides: Strides) -> tuple[Strides, int]:
+    """Return the strides to compile for, and the kernel's `step`.
+
+    A chunk's blocks have one token each, and their stride grows with its layers. Only the alignment
+    of that is compiled in, so a stream's bands share a kernel however many layers they have.
+    """
+    if strides.token.size > 1:
+        return strides, 1
+    unit = math.gcd(strides.block, VECTOR_BYTES)
+    return replace(strides, block=unit, token=Axis(1, 0)), strides.block // unit
 
 
 def _vector(region: Region[torch.Tensor]) -> int:

@@ -35,7 +35,6 @@ BASELINE_THREADS = 4
 CHECKSUMS = False, True  # each rank has an endpoint for each, on the same cache
 PLAIN_SOCKETS = f"{SOCKETS} plain sockets"
 LAYERS = LLAMA["layers"]
-STREAM_WARM_UPS = 2  # bands merge while a kernel compiles, so one round does not compile all
 LAYER_SECONDS = 0.002  # between a stream's layers
 # For each way to publish a stream, the layer at which each band ends.
 BAND_ENDS = {
@@ -243,8 +242,6 @@ def _time_altkv(pair: _RankPair, case: TransferCase, runs: Runs | None) -> Bench
         moves[f"{ALTKV}, no checksum"] = partial(pair.move, False)
     pair.set_request(case)
     for name, move in moves.items():
-        for _ in range(STREAM_WARM_UPS if case.streamed else 0):
-            move()
         pair.check(name, move)
     facts = {}
     if runs is not None:

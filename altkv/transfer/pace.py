@@ -10,7 +10,9 @@ import time
 
 TICK_SECONDS = 0.05  # how often deadlines are checked, and the longest sleep
 BUSY_SECONDS = 2e-5  # the sleep while data moves
-FENCE_SECONDS = 1e-3  # between looks at a forward pass that a request waits for
+# The sleep while a request waits for a forward pass. The GPU is then behind the engine's thread,
+# which can spare the GIL.
+FENCE_SECONDS = 1e-4
 
 SPIN_SECONDS = 3e-4
 LINGER_SECONDS = 1e-3  # of polling before it blocks, as answers come within that
@@ -76,6 +78,8 @@ class Pace:
             self._spun_at = now
         elif moving or quiet < LINGER_SECONDS:
             time.sleep(BUSY_SECONDS)
+        elif fenced:
+            time.sleep(FENCE_SECONDS)  # a wait for a message is rounded up to a millisecond
         else:
-            return FENCE_SECONDS if fenced else TICK_SECONDS
+            return TICK_SECONDS
         return 0

@@ -15,10 +15,7 @@ LAST_BAND_DIVISOR = 16  # the last band has this fraction of the layers, as it a
 
 
 def band_ends(layers: int) -> set[int]:
-    """Return after how many of a rank's layers each band is published.
-
-    They are the same for every request, since each new size of band compiles a kernel.
-    """
+    """Return after how many of a rank's layers each band is published."""
     before_last = max(0, layers - max(1, layers // LAST_BAND_DIVISOR))
     size = max(1, cdiv(before_last, LARGE_BANDS))
     return {*range(size, before_last, size), before_last, layers} - {0}

@@ -149,6 +149,20 @@ def test_packing_to_fp8_with_a_checksum_avoids_the_cast_that_ptxas_miscompiles(c
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("packing", [True, False])
+def test_one_compile_serves_bands_of_any_number_of_layers(compile_for, packing):
+    listings, slots = compile_for(90), first_slots(5)
+    for layers in (1, 2, 5):
+        shape = Shape(layers, 1, 2, 16, (128, 128), 2)
+        memory = torch.empty(shape.elements, dtype=torch.bfloat16)
+        chunk = dense_regions(memory, "BNLHKD", shape._replace(blocks=16, block_size=1))
+        sides = [dense_regions(memory, "HND", shape), chunk][:: 1 if packing else -1]
+        summed = "dst" if packing else "src"
+        tracked_reshard(*sides, None, PinnedArgsPool(CPU), summed=summed)(slots, slots, 0, 0)
+    assert listings == listings[:1] * 3
+    assert set(re.findall(r"st\.global\S*", listings[0])) == {"st.global.v4.b32"}
+
+
 def test_the_kernels_compile_for_amd(compile_for):
     listings = compile_for(AMD, "amdgcn")
     write_and_reshard("bfloat16", layout="rocm")

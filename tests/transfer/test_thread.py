@@ -88,7 +88,7 @@ def test_thread_spins_then_naps_then_blocks(fake_time):
     before = ["spin", "spin", "nap", "nap"]
     assert rests(fake_time, pace.Pace(spins=True), times) == [*before, pace.TICK_SECONDS]
     assert rests(fake_time, pace.Pace(spins=True), times, moving=True) == [*before, "nap"]
-    assert rests(fake_time, pace.Pace(spins=True), times, fenced=True)[-1] == pace.FENCE_SECONDS
+    assert rests(fake_time, pace.Pace(spins=True), times, fenced=True) == [*before, "nap"]
     assert rests(fake_time, pace.Pace(spins=False), times[:2]) == ["nap", "nap"]
 
 
