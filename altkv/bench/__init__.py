@@ -20,4 +20,5 @@ BENCHMARKS = {
     "reshard": Benchmark("µs", "a plain copy of as many bytes"),
     "transfer": Benchmark("ms", "one NIXL WRITE of as many bytes"),
     "handover": Benchmark("ms", "the same request, with the cache on decode already"),
+    "first-token": Benchmark("ms", "a pair of engines whose connector moves nothing"),
 }

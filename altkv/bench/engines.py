@@ -1,4 +1,4 @@
-"""The pairs of vLLM engines that `altkv bench handover` compares. Only their connectors differ."""
+"""The vLLM engines that the benchmarks compare. Only their connectors differ."""
 
 import contextlib
 import json
@@ -22,14 +22,15 @@ class ConnectorChoice:
     """One of vLLM's KV connectors, with the settings that it is timed at."""
 
     name: str
-    kind: str  # vLLM's name for it
+    kind: str | None  # vLLM's name for it, or None for an engine without one
     env: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # further keys of --kv-transfer-config
 
     @property
     def pushes(self) -> bool:
         """Whether decode's request may be sent before prefill has answered."""
-        return self.kind == "NixlPushConnector"
+        return self.kind == "NixlPushConnector" or self.settings.get("transfer_mode") == "push"
 
 
 ALTKV_CONNECTOR = ConnectorChoice(ALTKV, "AltKVConnector")
@@ -51,6 +52,7 @@ class EngineSetup(NamedTuple):
     sizes: tuple[int, ...]  # of the prompts, in tokens
     flags: list[str]
     env: dict[str, str]
+    pool_tokens: int = POOL_BLOCKS * BLOCK
 
     @property
     def token_bytes(self) -> int:
@@ -90,8 +92,8 @@ SETUPS = {
 }
 
 
-def save_model(setup: EngineSetup, folder: Path) -> str:
-    """Save a Llama that is small in everything but its cache, and return its path."""
+def save_model(setup: EngineSetup, folder: Path, device: str = "cpu", **config: Any) -> str:
+    """Save a Llama with the setup's cache, and return its path. `config` may make it larger."""
     spec = setup.spec
     settings = {
         "num_hidden_layers": spec.layers,
@@ -100,9 +102,9 @@ def save_model(setup: EngineSetup, folder: Path) -> str:
         "head_dim": spec.head_dim,
         "hidden_size": 256,
         "intermediate_size": 256,
-        "max_position_embeddings": POOL_BLOCKS * BLOCK * 3 // 4,
+        "max_position_embeddings": setup.pool_tokens * 3 // 4,
     }
-    return save_seeded("llama", settings, folder)
+    return save_seeded("llama", settings | config, folder, device)
 
 
 def start_engine(
@@ -126,16 +128,18 @@ def start_engine(
         "kv_role": ROLES[role],
         "kv_load_failure_policy": "fail",
         "kv_connector_extra_config": connector.settings,
+        **connector.options,
     }
     arguments = [
-        *setup.flags,
         *("--dtype", setup.spec.dtype),
-        *("--block-size", str(BLOCK)),
-        *("--kv-cache-memory-bytes", str(POOL_BLOCKS * BLOCK * setup.token_bytes)),
+        *("--block-size", str(setup.spec.block_size)),
+        *("--kv-cache-memory-bytes", str(setup.pool_tokens * setup.token_bytes)),
         *("--max-num-batched-tokens", str(setup.sizes[-1])),
         *("--max-num-seqs", str(BACKGROUND_REQUESTS + 8)),
-        *("--kv-transfer-config", json.dumps(transfer)),
+        *setup.flags,
     ]
+    if connector.kind:
+        arguments += ["--kv-transfer-config", json.dumps(transfer)]
     side_channel_port = stack.enter_context(reserve_port()).getsockname()[1]
     env = {
         "VLLM_KV_CACHE_LAYOUT": "HND",  # which the stock connectors ask for

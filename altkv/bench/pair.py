@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from altkv.bench.engines import ALTKV_CONNECTOR, ConnectorChoice, EngineSetup
-from altkv.bench.traffic import TimedRequest, wait_for
+from altkv.bench.traffic import TimedRequest, arrange_pools, push_address, wait_for
 from altkv.bench.workload import BLOCK
 from altkv.errors import TransferError
 from altkv.harness.engine import Engine
@@ -16,15 +16,6 @@ from altkv.harness.model import COMMON_SETTINGS
 
 OUTPUT_TOKENS = 5
 TOLERANCE = 1e-3  # of a log-probability
-# What a router can tell decode before prefill has answered.
-_ADDRESS_KEYS = {
-    "do_remote_prefill",
-    "remote_engine_id",
-    "remote_request_id",
-    "remote_host",
-    "remote_port",
-    "tp_size",
-}
 
 
 class HandoverRound(NamedTuple):
@@ -114,12 +105,7 @@ class EnginePair:
 
     def arrange(self, orders: Sequence[Sequence[int]]) -> None:
         """Put prefill's free blocks in the first order, and decode's in the second."""
-        requests = [
-            TimedRequest(engine).send(prompt=[0], max_tokens=1, vllm_xargs={"free_blocks": order})
-            for engine, order in zip((self.prefill, self.decode), orders, strict=True)
-        ]
-        for request in requests:
-            request.result()
+        arrange_pools((self.prefill, self.decode), orders)
 
     def hand_over(self, tokens: int, *, early: bool = False, busy: bool = False) -> HandoverRound:
         """Time a new prompt through prefill and then decode.
@@ -208,7 +194,7 @@ class EnginePair:
         runs = None
         if transfer:
             runs = ticket["block_runs"], response["kv_transfer_params"]["block_runs"]
-            self._address = {key: ticket[key] for key in ticket.keys() & _ADDRESS_KEYS}
+            self._address = push_address(ticket)
         step = (decode.times[-1] - decode.times[0]) / (OUTPUT_TOKENS - 1)
         return HandoverRound(prefill.times[0], decode.times[0], step, runs, overtaken)
 

@@ -15,9 +15,10 @@ from altkv.cache.paged import hardware_name
 from altkv.core.extras import installed
 from altkv.harness.plots import save_figure
 
-# The names of two contenders. Any other that does not start with altkv's is a peer's.
+# The names of three contenders. Any other that does not start with altkv's is a peer's.
 ALTKV = "altkv"
 CEILING = "ceiling"
+ONE_ENGINE = "one engine"
 MICROSECONDS = {"µs": 1, "ms": 1000}
 PACKAGES = ("torch", "triton", "jax", "vllm", "nixl")
 MARKERS = "sD^vPX"
@@ -58,7 +59,7 @@ class BenchRow:
     @property
     def best_peer(self) -> str | None:
         """The name of the fastest peer, if any ran."""
-        peers = [name for name in self.timings if name != CEILING and not name.startswith(ALTKV)]
+        peers = [name for name in self.timings if not name.startswith((ALTKV, CEILING, ONE_ENGINE))]
         return min(peers, key=lambda name: self.timings[name].median, default=None)
 
     @property

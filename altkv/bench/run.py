@@ -29,7 +29,7 @@ def run_bench(
         TransferError: A contender gave the wrong bytes, or a process failed.
     """
     report = BenchReport(name, torch.device("cuda:0" if device == "cuda" else device))
-    benchmark = importlib.import_module(f"altkv.bench.{name}")
+    benchmark = importlib.import_module(f"altkv.bench.{name.replace('-', '_')}")
     known = list(benchmark.cases(report.device, quick))
     for text in only:
         if not any(_has(case, text) for case in known):

@@ -26,11 +26,13 @@ class TimedRequest:
     If the engine fails or does not answer in time, its methods raise `TransferError`.
 
     Attributes:
-        times: When each part of the response came, by `perf_counter`.
+        sent_at: When it was sent, by `perf_counter`.
+        times: When each part of the response came.
     """
 
     def __init__(self, engine: Server) -> None:
         self._engine = engine
+        self.sent_at = 0.0
         self.times: list[float] = []
         self._connection = engine.connection(PATIENCE_SECONDS)
         with self._failures():
@@ -40,6 +42,7 @@ class TimedRequest:
     def send(self, **body: Any) -> "TimedRequest":
         """Post `body` without waiting for the answer, and return this request."""
         data = msgspec.json.encode({"temperature": 0, "ignore_eos": True} | body)
+        self.sent_at = time.perf_counter()
         with self._failures():
             self._connection.request("POST", "/v1/completions", data, JSON_HEADERS)
         return self
@@ -136,6 +139,23 @@ class BackgroundLoad(contextlib.ExitStack):
         self._stopping = True
         for request in itertools.chain(*self._sent.values()):
             request.abort()
+
+
+def push_address(params: dict[str, Any]) -> dict[str, Any]:
+    """Return what a router keeps of prefill's `kv_transfer_params`, to ask decode early."""
+    kept = ("engine_id", "request_id", "host", "port")
+    keys = {"do_remote_prefill", "tp_size", *(f"remote_{name}" for name in kept)}
+    return {key: params[key] for key in params.keys() & keys}
+
+
+def arrange_pools(engines: Sequence[Server], orders: Sequence[Sequence[int]]) -> None:
+    """Put each engine's free blocks in its order. It must have an `ArrangedScheduler`."""
+    requests = [
+        TimedRequest(engine).send(prompt=[0], max_tokens=1, vllm_xargs={"free_blocks": order})
+        for engine, order in zip(engines, orders, strict=False)
+    ]
+    for request in requests:
+        request.result()
 
 
 def gaps_before_joining(times: Sequence[float], start: float, end: float) -> list[float]:

@@ -36,7 +36,8 @@ def bench(
     """Time altkv beside its peers, after checking the results.
 
     write and reshard are the two kernels. transfer moves a cache between two processes. handover
-    starts real vLLM engines, and times decode's first token with each connector.
+    and first-token start real vLLM engines with each connector. One times decode's first token from
+    prefill's answer, and the other from the client's request.
 
     Example: altkv bench transfer --quick
     """

@@ -9,13 +9,14 @@ import torch
 COMMON_SETTINGS = {"vocab_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.08}
 
 
-def save_seeded(kind: str, settings: dict[str, Any], folder: Path) -> str:
+def save_seeded(kind: str, settings: dict[str, Any], folder: Path, device: str = "cpu") -> str:
     """Save a bf16 model with seeded weights, and a tokenizer whose words are w0, w1 and so on.
 
     Args:
         kind: Its `model_type` in transformers.
         settings: Its config, over `COMMON_SETTINGS`.
         folder: Where to save it.
+        device: Where the weights are drawn. Each kind of device draws different ones.
 
     Returns:
         The path to give vLLM.
@@ -27,7 +28,8 @@ def save_seeded(kind: str, settings: dict[str, Any], folder: Path) -> str:
     logging.disable_progress_bar()
     config = AutoConfig.for_model(kind, **COMMON_SETTINGS | settings)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config)
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):  # slow decay, so that the state remembers the whole prompt
             weight.data.uniform_(-5, -2)

@@ -1,0 +1,297 @@
+"""The client's time to first token, on real vLLM engines with each connector, and on one engine."""
+
+import contextlib
+import itertools
+import math
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from altkv.bench.deployments import (
+    MODELS,
+    SETUPS,
+    VOCABULARY,
+    Answer,
+    Contender,
+    Deployment,
+    connectors,
+)
+from altkv.bench.engines import PUSH, EngineSetup, save_model
+from altkv.bench.report import CEILING, ONE_ENGINE, BenchReport, BenchRow, Timing
+from altkv.bench.timing import Progress
+from altkv.bench.traffic import arrange_pools
+from altkv.bench.workload import BLOCK, free_blocks
+from altkv.errors import AltKVError, TransferError
+from altkv.harness.engine import log_folder, stop_all, wait_until_ready
+from altkv.vllm_plugin.compat.version import check_version
+
+TURNS = 2  # of each contender in a case
+ROUNDS = 6  # in a turn, after one that is not counted
+SLOW_SECONDS = 1.0  # a round that takes longer is counted, and ends its turn
+SETTLE_SECONDS = 0.005  # for the engines to go idle before a round
+
+LOAD_SECONDS = 4.0  # of arrivals, in a turn
+LOAD_RATES = {"cuda": 15, "cpu": 1}  # requests a second
+LOAD_OUTPUT_TOKENS = 32
+
+CHANGED_FRACTION = 8  # the control's prompt differs in one token of this many
+MARGIN = 3  # a pair must be this many times as close to one engine as the control is
+METHOD = (
+    "from the client's request to decode's first token; altkv and the push connector have both "
+    "engines asked at once, and the others decode after prefill has answered"
+)
+
+
+class FirstTokenCase(NamedTuple):
+    """One prompt's length or else a steady load, the state of both pools, and the link."""
+
+    pool: str  # "fresh" or "used"
+    tokens: int | None
+    tcp: bool = False
+    quick: bool = False
+
+    def __str__(self) -> str:
+        if self.tokens is None:
+            return "under load"
+        return f"{self.pool} pool, {self.tokens} tokens" + (", over TCP" if self.tcp else "")
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[FirstTokenCase]:
+    """Yield the cases for that device."""
+    sizes = SETUPS[device.type].sizes
+    if quick:
+        yield from (FirstTokenCase("used", tokens, quick=True) for tokens in (sizes[0], sizes[-1]))
+        return
+    yield from itertools.starmap(FirstTokenCase, itertools.product(("fresh", "used"), sizes))
+    yield FirstTokenCase("used", sizes[1] - 3)  # as most prompts do, it ends in a partial block
+    yield FirstTokenCase("used", None)
+    yield from (FirstTokenCase("used", tokens, tcp=True) for tokens in sizes)
+
+
+def measure(report: BenchReport, chosen: Sequence[FirstTokenCase], progress: Progress) -> None:
+    """Add the rows of each case. A stock connector that fails is listed as missing.
+
+    Raises:
+        AltKVError: vLLM is not a supported version, or any other engine fails.
+    """
+    check_version()
+    report.remarks.append(METHOD)
+    with log_folder(report.missing.values()) as folder, contextlib.ExitStack() as stack:
+        contest = Contest(report, stack, progress)
+        contest.start(chosen, folder)
+        contest.check(chosen)
+        for number, case in enumerate(chosen):
+            progress(f"{number + 1} of {len(chosen)}: {case}")
+            report.rows += contest.time(case)
+
+
+class Contest:
+    """Every deployment that some cases need, taking turns on one device.
+
+    Args:
+        stack: Stops the engines when it closes.
+    """
+
+    def __init__(
+        self, report: BenchReport, stack: contextlib.ExitStack, progress: Progress
+    ) -> None:
+        self.deployments: list[Deployment] = []
+        self._report = report
+        self._stack = stack
+        self._progress = progress
+        self._device = report.device.type
+        self._setup = SETUPS[self._device]
+
+    def start(self, chosen: Sequence[FirstTokenCase], folder: Path) -> None:
+        """Start them all at once, with the model and their logs in `folder`, and let them sleep."""
+        self._progress("Making a model")
+        model = save_model(self._setup, folder / "model", self._device, **MODELS[self._device])
+        torch.cuda.empty_cache()
+        links = {case.tcp for case in chosen}
+        for tcp in (False, True):
+            for connector in connectors(self._device, tcp=tcp):
+                if chosen[0].quick and connector is PUSH:
+                    self._report.missing[connector.name] = "--quick starts only one stock pair"
+                elif tcp in links or connector.name == ONE_ENGINE:
+                    self.deployments.append(Deployment(connector, tcp))
+        everyone = list(self.deployments)
+        self._stack.callback(lambda: stop_all([e for one in everyone for e in one.engines]))
+        for deployment in everyone:
+            deployment.start(self._stack, self._setup, model)
+
+        def wait(deployment: Deployment) -> None:
+            with self._dropped_on_failure(deployment):
+                wait_until_ready(deployment.engines, self._progress)
+                deployment.pause(True)
+
+        threads = ThreadPoolExecutor(len(everyone))
+        self._stack.callback(threads.shutdown, wait=False)
+        list(threads.map(wait, everyone))
+
+    def check(self, chosen: Sequence[FirstTokenCase]) -> None:
+        """Require each pair to answer as one engine does, which also warms it up.
+
+        Two compiled engines may round differently. So the measure is a control: one engine's answer
+        to a prompt in which some tokens differ.
+        """
+        (alone,) = (one for one in self.deployments if one.connector.name == ONE_ENGINE)
+        draw = random.Random(0)
+        sizes = sorted({case.tokens or self._setup.sizes[1] for case in chosen})
+        worst = 0.0
+        # The first request also tells the router where prefill is, so it is not streamed.
+        for size in (sizes[0], *sizes):
+            self._progress(f"Checking {size} tokens")
+            prompt = _new_prompt(draw, size)
+            count = size // CHANGED_FRACTION
+            changed = [*prompt[:count], *_new_prompt(draw, count), *prompt[2 * count :]]
+            with self._awake(alone):
+                expected = _logprobs(alone.contenders[0], prompt)
+                control = math.dist(_logprobs(alone.contenders[0], changed), expected)
+            for deployment in list(self.deployments):
+                with self._dropped_on_failure(deployment), self._awake(deployment):
+                    for contender in deployment.contenders:
+                        ratio = math.dist(_logprobs(contender, prompt), expected) / control
+                        if contender.name == CEILING:
+                            continue
+                        if not ratio * MARGIN <= 1:
+                            raise TransferError(
+                                f"after {size} tokens, {deployment.connector.name}'s "
+                                f"log-probabilities are off by {ratio:.0%} of what a changed "
+                                "prompt does to them, so it is not timed"
+                            )
+                        worst = max(worst, ratio)
+        self._report.remarks.append(
+            f"log-probabilities differ from one engine's by at most {worst:.1%} of what changing "
+            f"one token in {CHANGED_FRACTION} does to them"
+        )
+
+    def time(self, case: FirstTokenCase) -> list[BenchRow]:
+        """Return a case's rows."""
+        take_turn: Callable[[Contender, int], list[Answer]]
+        if case.tokens is None:
+            take_turn = partial(_under_load, self._setup, LOAD_RATES[self._device])
+        else:
+            take_turn = partial(_one_at_a_time, self._setup, case.pool, case.tokens)
+        answers: dict[str, list[Answer]] = defaultdict(list)
+        for turn in range(TURNS):
+            # The order alternates, so that drift favours none.
+            for deployment in self.deployments[:: -1 if turn % 2 else 1]:
+                if deployment.tcp == case.tcp or deployment.connector.name == ONE_ENGINE:
+                    with self._dropped_on_failure(deployment), self._awake(deployment):
+                        for contender in deployment.contenders:
+                            answers[contender.name] += take_turn(contender, turn)
+        complete = {name: taken for name, taken in answers.items() if taken}
+        return summarise(case, self._setup, complete)
+
+    @contextlib.contextmanager
+    def _awake(self, deployment: Deployment) -> Iterator[None]:
+        deployment.pause(False)
+        yield
+        deployment.pause(True)
+
+    @contextlib.contextmanager
+    def _dropped_on_failure(self, deployment: Deployment) -> Iterator[None]:
+        try:
+            yield
+        except AltKVError as error:
+            if not deployment.is_stock:
+                raise
+            self._report.missing[deployment.connector.name] = str(error)
+            self.deployments.remove(deployment)
+            stop_all(deployment.engines)
+
+
+def _new_prompt(draw: random.Random, tokens: int) -> list[int]:
+    return draw.choices(range(VOCABULARY), k=tokens)
+
+
+def _logprobs(contender: Contender, prompt: list[int]) -> list[float]:
+    """Return every word's log-probability of coming next."""
+    answer = contender.ask(
+        prompt, max_tokens=1, logprobs=VOCABULARY, return_tokens_as_token_ids=True
+    )
+    (top,) = answer.response["choices"][0]["logprobs"]["top_logprobs"]
+    return [top[f"token_id:{word}"] for word in range(VOCABULARY)]
+
+
+def _one_at_a_time(
+    setup: EngineSetup, pool: str, tokens: int, contender: Contender, turn: int
+) -> list[Answer]:
+    orders = [free_blocks(pool, setup.pool_tokens // BLOCK, seed) for seed in range(2)]
+    draw = random.Random(turn)
+    answers = []
+    with contender.accounted() as prompts:
+        for _ in range(1 + ROUNDS):
+            arrange_pools(contender.engines, orders)
+            time.sleep(SETTLE_SECONDS)
+            prompts.append(_new_prompt(draw, tokens))
+            answers.append(contender.ask(prompts[-1], max_tokens=2, stream=True))
+            if answers[-1].token_times[0] > SLOW_SECONDS:
+                return answers
+    return answers[1:]
+
+
+def _under_load(setup: EngineSetup, rate: int, contender: Contender, turn: int) -> list[Answer]:
+    """Every contender gets the same arrivals: at random times, and evenly spread in log length."""
+    draw = random.Random(turn)
+    arrivals = sorted(draw.uniform(0, LOAD_SECONDS) for _ in range(round(rate * LOAD_SECONDS)))
+    shortest, longest = setup.sizes[0] // 2, setup.sizes[-1] // 2
+    ask = partial(contender.ask, max_tokens=LOAD_OUTPUT_TOKENS, stream=True)
+    with contender.accounted() as prompts, ThreadPoolExecutor(len(arrivals)) as threads:
+        for _ in arrivals:
+            prompts.append(
+                _new_prompt(draw, round(shortest * (longest / shortest) ** draw.random()))
+            )
+        start = time.perf_counter()
+        asked = []
+        for at, prompt in zip(arrivals, prompts, strict=True):
+            time.sleep(max(0, start + at - time.perf_counter()))
+            asked.append(threads.submit(ask, prompt))
+        return [answer.result() for answer in asked]
+
+
+def summarise(
+    case: FirstTokenCase, setup: EngineSetup, answers: dict[str, list[Answer]]
+) -> list[BenchRow]:
+    """Return the rows of what each contender's clients saw in a case."""
+
+    def micros(seconds: Callable[[Answer], list[float]]) -> dict[str, list[float]]:
+        values = {
+            name: [1e6 * value for answer in taken for value in seconds(answer)]
+            for name, taken in answers.items()
+        }
+        return {name: each for name, each in values.items() if each}
+
+    def row(suffix: str, values: dict[str, list[float]]) -> BenchRow:
+        timings = {name: Timing.of(each) for name, each in values.items()}
+        return BenchRow(f"{case}{suffix}", (case.tokens or 0) * setup.token_bytes, timings)
+
+    first = micros(lambda answer: answer.token_times[:1])
+    rows = [row("" if case.tokens else ": first token", first)]
+    rows[0].facts["raw_microseconds"] = {
+        name: list(map(round, each)) for name, each in first.items()
+    }
+    if case.tokens is None:
+        gaps = micros(lambda answer: [b - a for a, b in itertools.pairwise(answer.token_times)])
+        rows.append(row(": first token, 99th percentile", _tails(first)))
+        rows.append(row(": between tokens", gaps))
+        rows.append(row(": between tokens, 99th percentile", _tails(gaps)))
+    elif case.tokens == setup.sizes[-1] and case.pool == "used":
+        answered = micros(lambda answer: [answer.prefill_time] if answer.prefill_time else [])
+        rows.append(row(": prefill's answer", answered))
+    return rows
+
+
+def _tails(values: dict[str, list[float]]) -> dict[str, list[float]]:
+    return {
+        name: statistics.quantiles(each, n=100, method="inclusive")[-1:]
+        for name, each in values.items()
+    }
