@@ -1,5 +1,6 @@
 """The receiver's end of the data path: unpack from staging, and shut out late writes."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import msgspec
@@ -17,6 +18,7 @@ from altkv.transfer.protocol.messages import StagingInfo
 
 # A dying process may lose its sockets a moment before the GPU has stopped its last copy.
 LAST_COPY_SECONDS = 0.5
+REMEMBERED_ADDRESSES = 4096  # of senders that have not answered
 
 # Staging that a silent sender might still write after a close. Freed, it could become a cache.
 abandoned_staging: list[object] = []
@@ -48,10 +50,15 @@ class StagedReceivePath:
         self._invited: dict[int, RankAgent] = {}  # the agent that each peer writes through
         self._shut_out_at: dict[int, float] = {}
         self._instances: dict[str, str] = {}  # of the senders that know the current agent
+        # How often each address has been told of that agent since it last answered.
+        self._invitations: Counter[str] = Counter()
         self._has_stale_sockets = False
 
     def invite(self, peer: int, address: Address) -> StagingInfo:
         agent = self._invited[peer] = self._agents.current
+        self._invitations[str(address)] += 1
+        if len(self._invitations) > REMEMBERED_ADDRESSES:
+            del self._invitations[next(iter(self._invitations))]
         if not self._routes.offers_to(address):
             return agent.describe()
         host = agent.describe_host(required=self._routes.insists)
@@ -59,9 +66,10 @@ class StagedReceivePath:
 
     def welcomed(self, peer: int, address: str, instance: str) -> None:
         # Each time that a living sender connects again, UCX opens a socket that it closes only
-        # with the agent.
+        # with the agent. It may also have connected in a handshake that then failed.
         if self._invited[peer] is self._agents.current:
             self._has_stale_sockets |= self._instances.get(address) == instance
+            self._has_stale_sockets |= self._invitations.pop(address, 0) > 1
             self._instances[address] = instance
 
     def warm(self, formats: Sequence[NegotiatedFormat]) -> None:
@@ -102,6 +110,7 @@ class StagedReceivePath:
             unwanted.append(self._agents.current)
         if self._agents.retire(unwanted):
             self._instances.clear()
+            self._invitations.clear()
             self._has_stale_sockets = False
             yield from map(Outdated, writing)
 
