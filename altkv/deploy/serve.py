@@ -135,7 +135,9 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str, num_tokens:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_numbers(side, sides)))
 
     staging = staging_bytes(sides, device)
-    arguments = side_arguments(side, staging if staging > STAGING_BYTES[device] else None, push=True)
+    arguments = side_arguments(
+        side, staging if staging > STAGING_BYTES[device] else None, push=True
+    )
     flags = [("--host", "127.0.0.1"), ("--port", PORTS[side.role])]
     flags += zip(arguments[::2], arguments[1::2], strict=True)
 

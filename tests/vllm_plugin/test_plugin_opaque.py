@@ -65,7 +65,7 @@ def test_pages_move_whole_and_uncleared_in_every_layout(layout, kernel_block):
     (sent, source), (got, target) = (
         unknown(layout=layout, kernel_block=kernel_block) for _ in "12"
     )
-    assert source.opaque_layers == {"a", "b"}
+    assert source.late_layers == ["a", "b"]
     expected = expect_pages(sent, got, {5: 9, 2: 3})
     move(source, target, [5, 2], [9, 3], 5)
     assert torch.equal(storage_of(got), expected)

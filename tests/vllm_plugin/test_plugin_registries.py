@@ -91,7 +91,7 @@ def moves_as_opaque(one, **settings):
     (sent, source), (got, target) = adopted(*configs), adopted(*configs)
     move(source, target, [1], [2], one.block_size)
     assert torch.equal(got["a"][2].view(torch.uint8), sent["a"][1].view(torch.uint8))
-    return bool(source.opaque_layers)
+    return any(getattr(group, "opaque", None) for group in source.cache.spec.groups)
 
 
 def test_every_cache_manager():
