@@ -205,7 +205,7 @@ def push_identity(prefill, decode):
 
 
 def push_bodies(identity, body):
-    """What it then sends prefill and decode at once. vLLM takes `request_id` as it does the header."""
+    """What it then sends both engines at once. vLLM takes `request_id` as it does the header."""
     request_id = secrets.token_hex()
     body = body | {"request_id": request_id}
     return (

@@ -80,6 +80,8 @@ def engine(
             data_parallel_index=0,
             cp_kv_cache_interleave_size=1,
             use_ubatching=False,
+            enable_fault_tolerance=False,
+            all2all_backend="",
         ),
         model_config=SimpleNamespace(
             model_arch_config=SimpleNamespace(total_num_kv_heads=heads, per_layer_overrides=None),

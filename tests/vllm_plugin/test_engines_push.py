@@ -40,7 +40,8 @@ LAYERS = 6
 LAYER_BYTES = 2 * 12 * 64 * 4  # of one token: K and V, heads, channels, bytes
 TOKEN_BYTES = LAYERS * LAYER_BYTES
 STEP = 288  # tokens, which is enough for a last step to go by bands
-PROMPT = random.Random(0).choices(range(1000, 5000), k=2 * STEP - 3)
+PROMPT_TOKENS = 2 * STEP - 3
+PROMPT = random.Random(0).choices(range(1000, 5000), k=PROMPT_TOKENS)
 SHORT = PROMPT[:40]
 TOLERANCE = 1e-3
 STALL_SECONDS = 20
@@ -88,7 +89,7 @@ def serve_short(site):
     return received(response)
 
 
-def assert_right(site, response, tokens=len(PROMPT)):
+def assert_right(site, response, tokens=PROMPT_TOKENS):
     assert received(response) == tokens * TOKEN_BYTES
     assert_same_answer(response, site.expected, TOLERANCE, "pushed")
 

@@ -222,7 +222,8 @@ def test_a_preempted_requests_blocks_are_not_reused_while_decode_may_read_them(p
     first = site.to_prefill("h", tokens)
     site.prefill.run()  # the next step is scheduled ahead of this one's output
     load = site.to_decode("h", tokens)
-    wait_for(lambda: site.decode.connector._scheduler._finder._answers, "decode to have the ticket")
+    finder = site.decode.scheduler.connector._scheduler._finder
+    wait_for(lambda: finder._answers, "decode to have the ticket")
 
     def decode_reads_now(point):
         if point == "zeroed":
