@@ -54,19 +54,18 @@ class Begin:
 
 @dataclass
 class Publication:
-    """A stream's tokens below `stop`, which are final once this step has computed them.
+    """A stream's tokens from `start` to `stop`, which are final once this step has computed them.
 
     Attributes:
         blocks: A table for each of vLLM's cache groups.
         is_last: Whether `stop` is the stream's end.
-        by_bands: Whether to publish a few layers at a time, during the forward pass.
     """
 
     ticket: str
     blocks: list[list[int]]
+    start: int
     stop: int
     is_last: bool
-    by_bands: bool
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from altkv.core.validate import cdiv
 from altkv.transfer.engine.rank import RankEndpoints
 from altkv.vllm_plugin.caches import EngineCache
 from altkv.vllm_plugin.compat.log import get_logger
@@ -10,15 +9,23 @@ from altkv.vllm_plugin.metadata import Publication
 
 logger = get_logger(__name__)
 
-LARGE_BANDS = 3
-LAST_BAND_DIVISOR = 16  # the last band has this fraction of the layers, as it alone is waited for
+# The last band alone is waited for, so it is this much smaller than a full chunk. On an H100, a
+# smaller one than that arrives no sooner.
+LAST_BAND_DIVISOR = 4
 
 
-def band_ends(layers: int) -> set[int]:
-    """Return after how many of a rank's layers each band is published."""
-    before_last = max(0, layers - max(1, layers // LAST_BAND_DIVISOR))
-    size = max(1, cdiv(before_last, LARGE_BANDS))
-    return {*range(size, before_last, size), before_last, layers} - {0}
+def band_ends(layers: int, layer_bytes: int, chunk_bytes: int) -> list[int]:
+    """Return after how many of a rank's layers each band is published.
+
+    A chunk has a fixed cost, so each band but the last fills one, and a short step goes whole.
+
+    Args:
+        layer_bytes: What the step gives of each layer.
+        chunk_bytes: The size of a full chunk.
+    """
+    size = max(1, chunk_bytes // layer_bytes)
+    last = max(1, size // LAST_BAND_DIVISOR)
+    return [*reversed(range(layers - last, last - 1, -size)), layers]
 
 
 class Publisher:
@@ -26,62 +33,86 @@ class Publisher:
 
     A layer is published at the first of these points that is known to follow its last write:
 
-    - by bands, after its attention op, which follows the write of all of the step's tokens;
+    - in a prompt's last step, by bands, after the attention op that follows the step's write;
     - after the forward pass, if vLLM did not report that op, as in a full CUDA graph;
     - at the start of the step after its request's last, if vLLM writes it after sampling.
 
     Args:
+        chunk_bytes: The size of a full chunk.
         splits_batches: Whether the engine has micro-batches. An attention op then follows the write
             of only some tokens, so no step goes by bands.
     """
 
     def __init__(
-        self, endpoints: RankEndpoints, engine_cache: EngineCache, *, splits_batches: bool
+        self,
+        endpoints: RankEndpoints,
+        engine_cache: EngineCache,
+        *,
+        chunk_bytes: int,
+        splits_batches: bool,
     ) -> None:
         self._endpoints = endpoints
         self._engine_cache = engine_cache
+        self._chunk_bytes = chunk_bytes
         self._late_layers = engine_cache.late_layers
         self._layers = [name for name in engine_cache.layer_names if name not in self._late_layers]
-        self._band_ends = set() if splits_batches else band_ends(len(self._layers))
+        self._has_bands = bool(self._layers) and not splits_batches
+        self._layer_bytes = _mean_layer_bytes(engine_cache) if self._has_bands else 0
         self._publications: Sequence[Publication] = ()  # of the step that is under way
-        self._by_bands: list[Publication] = []  # those of them that go so
         self._unwritten: set[str] = set()  # layers, while a step goes by bands
-        self._band: list[str] = []  # layers that are written and not yet published
+        self._written: list[str] = []
+        # By the count of written layers that completes them: a publication, and its band's start.
+        self._bands: dict[int, list[tuple[Publication, int]]] = {}
         self._late: list[Publication] = []
 
     def start(self, publications: Sequence[Publication]) -> None:
         """Take in a step's publications, before its forward pass."""
-        self._publish(self._late, self._late_layers)
+        for publication in self._late:
+            self._publish(publication, self._late_layers)
         self._late = []
         self._publications = publications
-        self._by_bands = [one for one in publications if one.by_bands and self._band_ends]
-        self._unwritten = set(self._layers if self._by_bands else ())
-        self._band = []
+        self._bands = {}
+        for publication in publications:
+            if publication.is_last and self._has_bands:
+                layer_bytes = self._layer_bytes * (publication.stop - publication.start)
+                ends = band_ends(len(self._layers), layer_bytes, self._chunk_bytes)
+                for start, end in zip([0, *ends], ends, strict=False):
+                    self._bands.setdefault(end, []).append((publication, start))
+        self._unwritten = set(self._layers if self._bands else ())
+        self._written = []
 
     def layer_done(self, name: str) -> None:
         """Note that a layer's attention op has been queued."""
         if name not in self._unwritten:
             return
         self._unwritten.remove(name)
-        self._band.append(name)
-        if len(self._layers) - len(self._unwritten) in self._band_ends:
-            self._publish(self._by_bands, self._band)
-            self._band = []
+        self._written.append(name)
+        for publication, start in self._bands.get(len(self._written), ()):
+            self._publish(publication, self._written[start:])
 
     def forward_done(self) -> None:
         """Publish what is left, now that the forward pass has been queued."""
         publications, self._publications = self._publications, ()
-        if self._by_bands and not self._unwritten:
-            logger.info_once("altkv streams a prompt's last step in %d bands", len(self._band_ends))
-            publications_left = [one for one in publications if not one.by_bands]
-        else:
-            publications_left = list(publications)
+        went_by_bands = bool(self._bands) and not self._unwritten
+        if went_by_bands and len(self._bands) > 1:
+            logger.info_once("altkv streams a prompt's last step in bands of layers")
+        self._bands = {}
         self._unwritten = set()
-        self._publish(publications_left, self._layers)
-        if self._late_layers:
-            self._late += [one for one in publications if one.is_last]
-
-    def _publish(self, publications: Sequence[Publication], layers: Sequence[str]) -> None:
         for publication in publications:
-            tables = self._engine_cache.tables(publication.blocks)
-            self._endpoints.publish(publication.ticket, tables, publication.stop, layers)
+            if not (publication.is_last and went_by_bands):
+                self._publish(publication, self._layers)
+            if publication.is_last and self._late_layers:
+                self._late.append(publication)
+
+    def _publish(self, publication: Publication, layers: Sequence[str]) -> None:
+        tables = self._engine_cache.tables(publication.blocks)
+        self._endpoints.publish(publication.ticket, tables, publication.stop, layers)
+
+
+def _mean_layer_bytes(engine_cache: EngineCache) -> int:
+    """Return what a token takes of one of the layers that this rank keeps by tokens."""
+    cache = engine_cache.cache
+    specs = [section.spec for section in cache.sections if section.retention.counts_tokens]
+    shards = [spec.holding(cache.rank) for spec in specs]
+    nbytes = sum(spec.token_bytes(shard) for spec, shard in zip(specs, shards, strict=True))
+    return max(1, nbytes // sum(len(shard.layers) for shard in shards))

@@ -25,9 +25,6 @@ from altkv.vllm_plugin.metadata import Begin, Publication, StepCommands
 from altkv.vllm_plugin.offers import Outgoing
 from altkv.vllm_plugin.prompt_rules import PromptRules
 
-# A last step with fewer tokens to give goes whole, as each band costs a chunk. It is not tuned.
-MIN_TOKENS_FOR_BANDS = 256
-
 
 @dataclass(eq=False)
 class _Push:
@@ -220,9 +217,9 @@ class Pushes:
         publication = Publication(
             ticket=stream.signed.ticket,
             blocks=self._rules.tables(manager.tables(request_id, stop), stop),
+            start=stream.published,
             stop=stop,
             is_last=stop == tokens,
-            by_bands=stop == tokens and stop - stream.published >= MIN_TOKENS_FOR_BANDS,
         )
         commands.publications.append(publication)
         stream.published = stop

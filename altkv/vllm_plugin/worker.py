@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from altkv.core.chunks import CHUNKS
 from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory
@@ -64,7 +65,10 @@ class Worker:
             backend=kernel_backend(),
         )
         self._publisher = Publisher(
-            self._endpoints, engine_cache, splits_batches=config.splits_batches
+            self._endpoints,
+            engine_cache,
+            chunk_bytes=len(staging[0].tensor) // CHUNKS,
+            splits_batches=config.splits_batches,
         )
         self._commands = StepCommands()  # of the step that is under way
         self._report = WorkerReport()

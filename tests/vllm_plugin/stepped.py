@@ -118,7 +118,7 @@ class SteppedEngine:
         self.scheduler = AsyncScheduler(config, self.plan, StructuredOutputManager(config), BLOCK)
         self.connector = AltKVConnector(config, KVConnectorRole.WORKER, self.plan)
         worker_config = read_worker_config(config, rank=0)
-        staging = StagingReservation().take(torch.device("cpu"), [1 << 16], 0)
+        staging = StagingReservation().take(torch.device("cpu"), [1 << 12], 0)
         self.worker = self.connector._worker = Worker(
             worker_config, cache, model="m", staging=staging
         )

@@ -47,7 +47,7 @@ ENGINES = {"prefill": ("FLASH_ATTN", "HND", 16), "decode": ("CUSTOM", "NHD", 64)
 CONNECTOR = {
     "kv_connector": "AltKVConnector",
     "kv_role": "kv_both",
-    "kv_connector_extra_config": {"transfer_mode": "push", "staging_bytes": 1 << 25},
+    "kv_connector_extra_config": {"transfer_mode": "push", "staging_bytes": 1 << 23},
 }
 
 
@@ -113,4 +113,4 @@ def test_the_last_step_goes_by_bands_between_graphs(site):
     push(site.prefill, site.decode, site.identity, scored(PROMPT))
     log = site.prefill.log.read_text()
     assert "Graph capturing finished" in log
-    assert "altkv streams a prompt's last step in 4 bands" in log
+    assert "altkv streams a prompt's last step in bands of layers" in log

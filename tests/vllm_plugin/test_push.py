@@ -13,7 +13,6 @@ from vllm.v1.request import RequestStatus
 import altkv
 from altkv.harness.engine import reserve_port
 from altkv.transfer.engine.rank import RankEndpoints
-from altkv.vllm_plugin import pushes
 from altkv.vllm_plugin.compat.engine import read_directory_config
 from altkv.vllm_plugin.compat.weights import WeightLoad
 from altkv.vllm_plugin.publisher import band_ends
@@ -42,8 +41,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def start(model, monkeypatch):
-    monkeypatch.setattr(pushes, "MIN_TOKENS_FOR_BANDS", 8)
+def start(model):
     with contextlib.ExitStack() as stack:
 
         def start(role, settings=None, **options):
@@ -155,11 +153,18 @@ def test_each_step_leaves_whole_and_the_last_by_bands(pair):
 
 
 @pytest.mark.parametrize(
-    ("layers", "ends"),
-    [(1, {1}), (2, {1, 2}), (6, {2, 4, 5, 6}), (32, {10, 20, 30, 32}), (0, set())],
+    ("tokens", "ends"),
+    [
+        (1, [32]),
+        (300, [32]),
+        (512, [16, 32]),
+        (1024, [24, 32]),
+        (8192, [3, 7, 11, 15, 19, 23, 27, 31, 32]),
+        (1 << 16, list(range(1, 33))),
+    ],
 )
-def test_there_are_a_few_bands_and_the_last_is_small(layers, ends):
-    assert band_ends(layers) == ends
+def test_a_band_fills_a_chunk_and_the_last_is_small(tokens, ends):
+    assert band_ends(32, tokens * 4096, 128 << 20) == ends
 
 
 def test_only_bands_are_published(pair, monkeypatch):
@@ -171,9 +176,9 @@ def test_only_bands_are_published(pair, monkeypatch):
         publish(self, ticket, tables, stop, layers)
 
     monkeypatch.setattr(RankEndpoints, "publish", record)
-    for length in (20, 7):
+    for length in (4, 2):
         site.finish(*site.send(prompt(length)))
-    assert bands == ["abc", "def", "ghi", "j", "abcdefghij"]
+    assert bands == ["a", "bcde", "fghi", "j", "abcdefgh", "ij"]
 
 
 @pytest.mark.parametrize(
