@@ -1,6 +1,8 @@
 """Tracked moves for a backend whose kernels neither sum what they move nor report their end."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -42,6 +44,21 @@ class Fence:
 def _current_stream(device: torch.device, handle: int) -> torch.cuda.Stream:
     """Return the current stream, which has that handle. torch is slow to make the object."""
     return torch.cuda.current_stream(device)
+
+
+class _Several(NamedTuple):
+    moves: Sequence[Pending]
+
+    def done(self) -> bool:
+        return all(move.done() for move in reversed(self.moves))
+
+    def checksum(self) -> int:
+        return sum(move.checksum() for move in self.moves) % MODULUS
+
+
+def all_of(moves: Sequence[Pending]) -> Pending:
+    """Return a `Pending` for some moves together. Its checksum is the sum of theirs."""
+    return moves[0] if len(moves) == 1 else _Several(moves)
 
 
 class TwoPassTracker:

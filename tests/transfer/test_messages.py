@@ -28,6 +28,7 @@ SAMPLES = [
     m.Published(0, [[5, 1]]),
     m.Declined(1),
     m.Pull(2, 0, 0, 0, 5, 0, (1, 2), True),
+    m.Pull(2, 0, 0, 0, 1, bundle=((0, 0, 1), (0, 1, 2))),
     m.Pushed(2, 2**64 - 1),
     m.Failed(1, "expired", "late"),
     m.Close(1),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import msgspec
 
 from altkv.backends import Pending
+from altkv.backends.tracking import all_of
 from altkv.cache.tables import Place
 from altkv.transfer.data.agents import Agents, RankAgent
 from altkv.transfer.data.path import Outdated, Quiet, ReceiveEvent
@@ -84,14 +85,14 @@ class StagedReceivePath:
             agent.expect_host_writes()
 
     def unpack(self, grant: Grant) -> Pending:
-        seed = grant.chunk_format.seed(grant.request.claim.ticket)
-        return self._staging.unpack(
-            grant.chunk_format,
-            grant.extent,
-            grant.slots,
-            seed=seed,
-            first=grant.tokens.start,
-            from_host=grant.peer.to_host,
+        ticket, from_host = grant.request.claim.ticket, grant.peer.to_host
+        return all_of(
+            [
+                self._staging.unpack(
+                    form, extent, slots, seed=form.seed(ticket), first=first, from_host=from_host
+                )
+                for form, extent, slots, first in grant.moves
+            ]
         )
 
     def clear(self, places: Sequence[Place]) -> Pending:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from altkv.backends import Pending
+from altkv.backends.tracking import all_of
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.data.agents import Agents, RankAgent, Write
 from altkv.transfer.data.path import (
@@ -87,13 +88,15 @@ class StagedSendPath:
 
     def send(self, sub_chunk: SubChunk) -> None:
         peer = sub_chunk.peer.number
-        packing = self._staging.pack(
-            sub_chunk.chunk_format,
-            sub_chunk.extent,
-            sub_chunk.slots,
-            seed=sub_chunk.seed,
-            first=sub_chunk.tokens.start,
-            to_host=self._routes.forced or self._receivers[peer].host is not None,
+        ticket = sub_chunk.lease.ticket
+        to_host = self._routes.forced or self._receivers[peer].host is not None
+        packing = all_of(
+            [
+                self._staging.pack(
+                    form, extent, slots, seed=form.seed(ticket), first=first, to_host=to_host
+                )
+                for form, extent, slots, first in sub_chunk.moves
+            ]
         )
         deadline = self._clock() + self._pack_seconds
         self._in_flight.append(InFlight(sub_chunk, peer, packing, deadline, self._agents.current))

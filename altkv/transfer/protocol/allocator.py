@@ -9,7 +9,7 @@ from altkv.core.validate import cdiv
 
 
 class Extent(NamedTuple):
-    """Bytes of staging for one chunk. `start` is a multiple of `token_bytes`."""
+    """Bytes of staging for one chunk. But for a bundle, `start` is a multiple of `token_bytes`."""
 
     start: int
     stop: int
@@ -47,13 +47,21 @@ class StagingAllocator:
         self._held: Counter[int] = Counter()  # bytes, by peer
 
     def take(
-        self, peer: int, wanted: int, *, token_bytes: int, chunk_tokens: int, ranks: int
+        self,
+        peer: int,
+        wanted: int,
+        *,
+        token_bytes: int,
+        chunk_tokens: int,
+        ranks: int,
+        alignment: int = 0,
     ) -> Extent | None:
         """Return an extent for up to `wanted` tokens, or None if the peer must wait.
 
         Args:
             chunk_tokens: The most tokens in a chunk.
             ranks: How many ranks of the peer's engine this rank exchanges chunks with.
+            alignment: What the extent's start is a multiple of, if not of `token_bytes`.
         """
         held = self._held[peer]
         left_by_others = self.size - self.used + held
@@ -65,7 +73,7 @@ class StagingAllocator:
         while longest >= shortest:
             size = min(wanted, longest) * token_bytes
             allowed = size <= room or (size == token_bytes and not held)
-            start = self._find_gap(size, token_bytes) if allowed else None
+            start = self._find_gap(size, alignment or token_bytes) if allowed else None
             if start is not None:
                 return self._add(Extent(start, start + size, token_bytes, peer))
             longest //= 2

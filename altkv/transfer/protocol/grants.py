@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from altkv.cache.indices import HostSlots
 from altkv.core.chunks import CHUNKS
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.bundles import Bundle, ChunkKind, Move, bundled
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.limits import MAX_CHUNKS
-from altkv.transfer.protocol.messages import STREAM, Message, Pull
+from altkv.transfer.protocol.messages import BUNDLES, STREAM, Message, Pull
 from altkv.transfer.protocol.peers import RemoteSender
 from altkv.transfer.protocol.requests import Request
 
@@ -21,20 +21,23 @@ class Grant:
     extent: Extent
     request: Request
     peer: RemoteSender
-    chunk_format: NegotiatedFormat
+    chunk_format: ChunkKind
     tokens: range  # as the format counts them
     checksum: int = 0  # the sender's
     declinable: bool = False  # whether it was pulled early, and its request does not count on it
 
     @property
-    def slots(self) -> HostSlots:
+    def moves(self) -> list[Move]:
         """Where in the cache its tokens go, followed by any slots that are to be zeroed."""
+        if isinstance(self.chunk_format, Bundle):
+            return self.chunk_format.moves(self.extent, self.request.tables, packing=False)
         overlap = self.chunk_format.overlap
         table = self.request.tables[overlap.match.target]
         tokens = self.tokens
         if overlap.match.target in self.request.padded and tokens.stop == table.tail.tokens.start:
             tokens = range(tokens.start, table.tail.tokens.stop)
-        return table.slots(overlap.stripes, tokens)
+        slots = table.slots(overlap.stripes, tokens)
+        return [Move(self.chunk_format, self.extent, slots, tokens.start)]
 
 
 class Grants:
@@ -90,7 +93,9 @@ class Grants:
             request.unasked[peer] = deque()
             self._turns.setdefault(peer, deque()).append(request)
         if pieces:
-            request.unasked[peer].extend(pieces)
+            assert peer.info is not None
+            may_bundle = len(pieces) > 1 and BUNDLES in peer.info.features
+            request.unasked[peer].extend(bundled(pieces) if may_bundle else pieces)
 
     def pull_all(self, now: float) -> None:
         """Ask for as many chunks as there is staging for."""
@@ -166,7 +171,7 @@ class Grants:
         self,
         peer: RemoteSender,
         request: Request,
-        chunk_format: NegotiatedFormat,
+        chunk_format: ChunkKind,
         wanted: range,
         now: float,
         *,
@@ -179,6 +184,7 @@ class Grants:
             token_bytes=chunk_format.token_bytes,
             chunk_tokens=chunk_format.chunk_tokens,
             ranks=chunk_format.senders,
+            alignment=chunk_format.alignment,
         )
         if extent is None:
             return None
@@ -192,6 +198,12 @@ class Grants:
         request.granted += 1
         peer.extents[number] = extent
         peer.unanswered.start(number, now)
+        if isinstance(chunk_format, Bundle):
+            members = chunk_format.on_the_wire
+            self._send(
+                peer.number, Pull(number, request.number, extent.start, 0, 1, bundle=members)
+            )
+            return grant
         band = chunk_format.band_of
         pull = Pull(
             number=number,

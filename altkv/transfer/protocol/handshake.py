@@ -35,6 +35,11 @@ class NegotiatedFormat(ChunkFormat):
     band_of: range | None = None
     _bands: dict[range, "NegotiatedFormat"] = field(default_factory=dict, init=False, repr=False)
 
+    @property
+    def alignment(self) -> int:
+        """What the start of a chunk in staging is a multiple of."""
+        return self.token_bytes
+
     def seed(self, ticket: str) -> int:
         """Return the checksum's seed for a request's chunks in this format."""
         return seed_of(ticket, self.number, self.band_of.start if self.band_of else 0)

@@ -9,5 +9,6 @@ MAX_CONNECTIONS = 4096
 MAX_REQUESTS = 16384  # that wait at one rank
 MAX_REQUEST_BLOCKS = 1 << 20
 MAX_CHUNKS = 64  # that one receiver rank has asked of one sender rank
+MAX_BUNDLED = 64  # sections of state in one chunk
 MAX_RENEWALS = 1024  # tickets in one message
 REMEMBERED_TICKETS = 1 << 20  # a sender knows at least this many of the latest to have been used

@@ -34,7 +34,7 @@ import msgspec
 from altkv.core.identity import MAX_FACT_LENGTH, MAX_FACTS
 from altkv.core.validate import plain_text
 from altkv.errors import AltKVError, Cause, TransferError
-from altkv.transfer.protocol.limits import MAX_NAME, MAX_REASON, MAX_RENEWALS
+from altkv.transfer.protocol.limits import MAX_BUNDLED, MAX_NAME, MAX_REASON, MAX_RENEWALS
 
 IDENTITY = "identity"  # `facts` in Hello, Welcome and Open
 ROTATION = "rotation"  # every replica of a head can be asked for it
@@ -43,7 +43,8 @@ GPU_EXPORT = "gpu-export"  # `export` in StagingInfo
 STREAM = "stream"  # `watermarks` in Ready, Published, `layers` and `early` in Pull, Declined
 KINDS = "kinds"  # a SpecRecord's fields that have defaults, and dtypes beyond `FIRST_DTYPES`
 HOST_STAGING = "host-staging"  # `host` in StagingInfo, `to_host` in Welcome
-FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM, KINDS, HOST_STAGING})
+BUNDLES = "bundles"  # `bundle` in Pull
+FEATURES = frozenset({IDENTITY, ROTATION, SCALES, GPU_EXPORT, STREAM, KINDS, HOST_STAGING, BUNDLES})
 
 # Those that every peer knows.
 FIRST_DTYPES = frozenset(
@@ -230,6 +231,9 @@ class Pull(_Message, frozen=True, omit_defaults=True):
     """Grant an extent of staging for one chunk. It begins `position` tokens into the staging.
 
     `start` and `stop` count only the tokens that go in its format, which under DCP are not all.
+
+    For a bundle, `position` counts bytes and the tokens are 0 to 1. Each member is a format's
+    number, and the start and stop of a band of its layers.
     """
 
     number: Count
@@ -240,6 +244,9 @@ class Pull(_Message, frozen=True, omit_defaults=True):
     format_number: Count = msgspec.field(default=0, name="wire")
     layers: tuple[Count, Count] | None = None  # a band's start and stop among the format's layers
     early: bool = False  # whether it was sent before the `Ready` was heard
+    bundle: Annotated[
+        tuple[tuple[Count, Count, Count], ...], msgspec.Meta(max_length=MAX_BUNDLED)
+    ] = ()
 
 
 class Declined(_Message, frozen=True):

@@ -10,6 +10,7 @@ from altkv.core.checksum import seed_of
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.bands import Remainder
+from altkv.transfer.protocol.bundles import Bundle
 from altkv.transfer.protocol.claims import Claims
 from altkv.transfer.protocol.grants import Grant, Grants
 from altkv.transfer.protocol.handshake import NegotiatedFormat, check_senders, negotiate
@@ -125,8 +126,11 @@ class ReceiveState:
             request.nbytes += item.extent.nbytes
             self._grants.free(item, now)
             if checksum != item.checksum:
+                what = f"tokens {item.tokens.start} to {item.tokens.stop}"
+                if isinstance(item.chunk_format, Bundle):
+                    what = "recurrent state"
                 reason = (
-                    f"sender {item.peer.address}: tokens {item.tokens.start} to {item.tokens.stop} "
+                    f"sender {item.peer.address}: {what} "
                     "arrived with the wrong checksum: check the link and the memory of both sides"
                 )
                 request.error = request.error or TransferError(reason, cause="checksum")
@@ -248,7 +252,7 @@ class ReceiveState:
         early = self._grants.take_early(request)
         if early and ready.watermarks is None:  # then it is being served, and not declined
             early.declinable = False
-            early.chunk_format = formats[early.chunk_format.number]
+            early.chunk_format = request.sources[peer][0]
             spans[0] = spans[0][len(early.tokens) :]
         request.unpublished[peer] = list(map(Remainder, request.sources[peer], spans))
         request.unready.remove(peer)
@@ -294,9 +298,11 @@ class ReceiveState:
     def _take_what_is_final(self, peer: RemoteSender, request: Request) -> None:
         watermarks = request.watermarks[peer]
         remainders = request.unpublished[peer]
+        pieces = []
         for remainder in remainders:
             marks = None if watermarks is None else watermarks[remainder.chunk_format.number]
-            self._grants.enqueue(peer, request, remainder.take(marks))
+            pieces += remainder.take(marks)
+        self._grants.enqueue(peer, request, pieces)
         if not any(remainders):
             del request.unpublished[peer]
 

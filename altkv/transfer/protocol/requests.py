@@ -16,6 +16,7 @@ from altkv.core.identity import Identity
 from altkv.core.spec import Shard
 from altkv.errors import AltKVError
 from altkv.transfer.protocol.bands import Remainder
+from altkv.transfer.protocol.bundles import ChunkKind
 from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.messages import Watermarks
@@ -56,7 +57,7 @@ class Request:
     unready: set[RemoteSender] = field(default_factory=set)
     watermarks: dict[RemoteSender, Watermarks] = field(default_factory=dict)
     unpublished: dict[RemoteSender, list[Remainder]] = field(default_factory=dict)
-    unasked: dict[RemoteSender, deque[tuple[NegotiatedFormat, range]]] = field(default_factory=dict)
+    unasked: dict[RemoteSender, deque[tuple[ChunkKind, range]]] = field(default_factory=dict)
     padded: Collection[int] = ()
     unfilled: Sequence[Place] = ()
     reserved: list[tuple[int, HostSlots]] = field(default_factory=list)

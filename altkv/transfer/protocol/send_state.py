@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from altkv.cache.indices import HostSlots
 from altkv.core.checksum import MODULUS
 from altkv.core.identity import Identity, first_difference
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
 from altkv.transfer.protocol.bands import watermarks
+from altkv.transfer.protocol.bundles import Bundle, ChunkKind, Move
 from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.leases import Lease, Leases, Offer
@@ -33,9 +33,9 @@ from altkv.transfer.protocol.messages import (
     Release,
     Renew,
     Watermarks,
-    broken,
     unexpected,
 )
+from altkv.transfer.protocol.pulls import check_published, format_of
 from altkv.transfer.protocol.ranks import RankInfo
 
 # An `Open` waits at least this long for its offer, however short the timeout. An engine can hand
@@ -50,7 +50,7 @@ class PendingPull:
     """A `Pull` that has not been answered. When staging is short, it goes in several sub-chunks."""
 
     pull: Pull
-    chunk_format: NegotiatedFormat
+    chunk_format: ChunkKind
     remaining: range  # the tokens that no sub-chunk has taken yet
     in_flight: int = 0  # sub-chunks
     checksum: int = 0
@@ -98,15 +98,12 @@ class RemoteReceiver:
 
 @dataclass(eq=False)
 class SubChunk:
-    """The cache's `slots`, to pack into `extent` and write `offset` bytes into a peer's staging."""
+    """The `moves` that pack `extent`, to be written `offset` bytes into a peer's staging."""
 
     peer: RemoteReceiver
-    chunk_format: NegotiatedFormat
     pending: PendingPull
     lease: Lease
-    tokens: range  # as the format counts them
-    slots: HostSlots
-    seed: int
+    moves: Sequence[Move]
     extent: Extent
     offset: int
     is_packed: bool = False
@@ -286,12 +283,9 @@ class SendState:
             self._send(peer.number, Busy([*waiting, *peer.pulls]))
 
     def _queue(self, peer: RemoteReceiver, pull: Pull) -> None:
-        chunk_format = _format_of(peer, pull)
+        chunk_format = format_of(pull, peer.formats, peer.info)
         if len(peer.pulls) >= MAX_CHUNKS:
             raise AltKVError(f"the limit is {MAX_CHUNKS} chunks asked for at once", cause="limit")
-        end = (pull.position + pull.stop - pull.start) * chunk_format.token_bytes
-        if pull.start >= pull.stop or end > peer.info.staging_bytes:
-            raise broken("asked for a chunk that is empty, or does not lie within its staging")
         reader = peer.readers.get(pull.request)
         if reader and pull.early and (reader.streamed or not reader.ready):
             self._send(peer.number, Declined(pull.number))
@@ -299,7 +293,7 @@ class SendState:
         if reader and not reader.ready and STREAM in peer.info.features:
             raise unexpected(pull)
         if reader:
-            _check_within(reader, pull, chunk_format)
+            check_published(pull, chunk_format, reader.spans, reader.watermarks)
         pending = PendingPull(pull, chunk_format, range(pull.start, pull.stop))
         peer.pulls[pull.number] = pending
         if reader and not reader.ready:
@@ -331,6 +325,7 @@ class SendState:
             token_bytes=chunk_format.token_bytes,
             chunk_tokens=chunk_format.chunk_tokens,
             ranks=chunk_format.receivers,
+            alignment=chunk_format.alignment,
         )
         if extent is None:
             return None
@@ -344,18 +339,14 @@ class SendState:
         assert lease.offer is not None
         lease.packing += 1
         self.leases.renew(lease.ticket, now)
+        if isinstance(chunk_format, Bundle):
+            moves = chunk_format.moves(extent, lease.offer.tables, packing=True)
+            return SubChunk(peer, pending, lease, moves, extent, offset=pull.position)
         overlap = chunk_format.overlap
-        return SubChunk(
-            peer=peer,
-            chunk_format=chunk_format,
-            pending=pending,
-            lease=lease,
-            tokens=tokens,
-            slots=lease.offer.tables[overlap.match.source].slots(overlap.stripes, tokens),
-            seed=chunk_format.seed(lease.ticket),
-            extent=extent,
-            offset=(pull.position + tokens.start - pull.start) * chunk_format.token_bytes,
-        )
+        slots = lease.offer.tables[overlap.match.source].slots(overlap.stripes, tokens)
+        moves = [Move(chunk_format, extent, slots, tokens.start)]
+        offset = (pull.position + tokens.start - pull.start) * chunk_format.token_bytes
+        return SubChunk(peer, pending, lease, moves, extent, offset)
 
     def _answer_if_over(self, peer: RemoteReceiver, pending: PendingPull) -> None:
         if pending.in_flight or pending.remaining or peer.gone:
@@ -420,25 +411,3 @@ def _watermarks_for(peer: RemoteReceiver, reader: Reader, offer: Offer) -> Water
         if span and min(of_layers) < span.stop:
             return marks
     return None
-
-
-def _format_of(peer: RemoteReceiver, pull: Pull) -> NegotiatedFormat:
-    if pull.format_number >= len(peer.formats):
-        raise broken(f"asked for chunk format {pull.format_number}, which was not negotiated")
-    chunk_format = peer.formats[pull.format_number]
-    if pull.layers is None:
-        return chunk_format
-    start, stop = pull.layers
-    if not start < stop <= len(chunk_format.overlap.shard.layers):
-        raise broken(f"asked for layers {start} to {stop}, which its chunk format does not have")
-    return chunk_format.band(range(start, stop))
-
-
-def _check_within(reader: Reader, pull: Pull, chunk_format: NegotiatedFormat) -> None:
-    span = reader.spans[pull.format_number]
-    if pull.start not in span or pull.stop > span.stop:
-        raise broken(f"asked for tokens {pull.start} to {pull.stop}, outside its request")
-    if reader.watermarks is not None:
-        marks = reader.watermarks[pull.format_number]
-        if any(marks[layer] < pull.stop for layer in chunk_format.band_of or range(len(marks))):
-            raise broken(f"asked for tokens {pull.start} to {pull.stop} before they were published")
