@@ -12,6 +12,8 @@ from triton.backends.compiler import GPUTarget
 import altkv
 import oracle
 from altkv.backends.slots import first_slots
+from altkv.bench.reshard import FORMAT_SIDES
+from altkv.bench.workload import LLAMA
 from altkv.cache.base import dense_regions
 from altkv.cache.paged import TORCH_DTYPES
 from altkv.check.draw import draw_case
@@ -26,6 +28,7 @@ from altkv.triton_kernels import (
     tracked_reshard,
     write_launch,
 )
+from altkv.vllm_plugin.pages import PageShape, page_regions
 
 CPU, GPU, AMD = torch.device("cpu"), torch.device("cuda"), "gfx942"
 
@@ -197,6 +200,27 @@ def test_no_kernel_spills_its_registers(compile_for, tmp_path):
     convert("bfloat16", "fp8_e4m3", layouts=("rocm", "rocm-shuffle"), summing=True)
     convert("fp8_e4m3", "float32", layouts=("NHD", "rocm"), summing=True)
     assert len(binaries) >= 24
+    assert_no_spills(binaries, tmp_path)
+
+
+@pytest.mark.slow
+def test_planes_and_their_swizzle_stay_in_registers(compile_for, tmp_path):
+    binaries, slots = compile_for(90, "cubin"), first_slots(5)
+    for dtype in ("int4_per_token_head", "nvfp4", "fp8_ds_mla_v4", "fp8_indexer"):
+        fields = LLAMA | FORMAT_SIDES[f"format {dtype}"][0] | {"layers": 1}
+        cache = altkv.PagedCache.allocate(altkv.CacheSpec(**fields), num_blocks=2)
+        regions = cache.regions
+        if dtype == "nvfp4":
+            pages = [cache.buffer.view(2, 16, 16, 72)]
+            regions = page_regions(cache.spec, 0, pages, PageShape("KHND", 16, 0, swizzled=True))
+        tracked_reshard(cache.regions, regions, None, PinnedArgsPool(CPU), summed="src")(
+            slots, slots, 0, 0
+        )
+    assert len(binaries) == 1 + 3 + 2 + 2
+    assert_no_spills(binaries, tmp_path)
+
+
+def assert_no_spills(binaries, tmp_path):
     for binary in binaries:
         (file := tmp_path / "kernel.cubin").write_bytes(binary)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file]

@@ -187,7 +187,7 @@ def _opaque_layer(
     _, layer, page, group, tensor = found
     has_scales = hasattr(layer, "_k_scale")
     scales = layer._k_scale.numel() if has_scales else 1
-    view = opaque_view(tensor, page, kv_cache_config.num_blocks, scales)
+    view = opaque_view(tensor, page, scales)
     facts = opaque_facts(layer, page, group, tensor, kv_cache_config.kv_cache_layout, vllm_config)
     fields = opaque_fields(group, view, facts, vllm_config)
     return _Kind(tuple(fields.items()), layer_scales=has_scales), view

@@ -22,7 +22,7 @@ _TUNING = ("_splits_", "_split_", "_workspace_", "_min_tokens")
 _LAYOUT_VARIABLES = ("VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT")
 
 
-def opaque_view(tensor: torch.Tensor, page: Any, num_blocks: int, scales: int) -> torch.Tensor:
+def opaque_view(tensor: torch.Tensor, page: Any, scales: int) -> torch.Tensor:
     """Return a layer's pages as bytes, in the shape `[blocks, pieces, rows, row bytes]`.
 
     Args:
@@ -30,7 +30,8 @@ def opaque_view(tensor: torch.Tensor, page: Any, num_blocks: int, scales: int) -
         scales: How many the layer has for K. Each piece of a page carries one.
     """
     data = tensor.view(torch.uint8)
-    block_stride = data.stride(0) * (len(data) // num_blocks)
+    kernel_blocks = page.num_states // data.shape[2]  # in a page
+    num_blocks, block_stride = len(data) // kernel_blocks, data.stride(0) * kernel_blocks
     span = 1 + sum((data.shape[axis] - 1) * data.stride(axis) for axis in (1, 2, 3))
     if span > data[0].numel():  # the heads of a page lie apart
         pieces, piece_bytes, piece_stride = data.shape[1], data[0, 0].numel(), data.stride(1)
