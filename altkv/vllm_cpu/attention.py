@@ -1,5 +1,7 @@
 """`--attention-backend CUSTOM` on the CPU platform: altkv's `write`, and attention in torch."""
 
+from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +22,7 @@ class TorchAttention(AttentionImpl):
     """One layer's attention over its cache. vLLM sets the arguments of each method.
 
     Raises:
-        AltKVError: If the layer has ALiBi, a soft cap or attention sinks.
+        AltKVError: If the layer has ALiBi or a soft cap.
     """
 
     fp8: torch.dtype | None
@@ -41,8 +43,8 @@ class TorchAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        if alibi_slopes is not None or logits_soft_cap or sinks is not None:
-            raise AltKVError("this model needs a GPU: ALTKV_CPU=1 has no ALiBi, soft cap or sinks")
+        if alibi_slopes is not None or logits_soft_cap:
+            raise AltKVError("this model needs a GPU: ALTKV_CPU=1 has no ALiBi or soft cap")
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size
@@ -50,6 +52,7 @@ class TorchAttention(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.attn_type = attn_type
         self._window = sliding_window
+        self._sinks = sinks
         self._reader = PageReader(self.dcp_world_size)
 
     def forward(
@@ -69,7 +72,7 @@ class TorchAttention(AttentionImpl):
             return output.zero_()
         for rows, pages, mask in self._reader.requests(kv_cache, attn_metadata, self._window):
             keys, values = self._keys_and_values(layer, pages, query.dtype)
-            output[rows] = attend(query[rows], keys, values, mask, self.scale)
+            output[rows] = attend(query[rows], keys, values, mask, self.scale, self._sinks)
         return output
 
     def _keys_and_values(
@@ -91,7 +94,7 @@ class TorchImpl(CacheUpdate, TorchAttention):
 
 
 class TorchMetadataBuilder(AttentionMetadataBuilder):
-    """Passes vLLM's common metadata on as it is."""
+    """Passes vLLM's common metadata on, in an object to which chunked attention can add."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
         super().__init__(*args, **kwargs)
@@ -99,7 +102,10 @@ class TorchMetadataBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Any:
-        return common_attn_metadata
+        batch = common_attn_metadata
+        return SimpleNamespace(
+            **{field.name: getattr(batch, field.name) for field in fields(batch)}
+        )
 
 
 class TorchBackend(KernelBlocks, AttentionBackend):
@@ -123,6 +129,10 @@ class TorchBackend(KernelBlocks, AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True
 
     @classmethod

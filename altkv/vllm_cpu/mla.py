@@ -35,9 +35,20 @@ class TorchMLA(MLAAttentionImpl):
         queries = torch.cat(query, dim=-1)
         output = queries.new_zeros(*queries.shape[:2], self.kv_lora_rank)
         for rows, pages, mask in self._reader.requests(kv_cache[:, None], metadata.decode):
-            latents = pages[..., : self.kv_lora_rank]
-            output[rows] = attend(queries[rows], pages, latents, mask, self.scale)
+            keys = self._latents(pages).to(queries.dtype)
+            values = keys[..., : self.kv_lora_rank]
+            output[rows] = attend(
+                queries[rows], keys, values, self._visible(rows, mask), self.scale
+            )
         return output, None
+
+    def _latents(self, pages: torch.Tensor) -> torch.Tensor:
+        """Return the numbers that a request's rows of the cache stand for."""
+        return pages
+
+    def _visible(self, rows: slice, mask: torch.Tensor) -> torch.Tensor:
+        """Return which tokens these rows of the batch attend to, of those that `mask` allows."""
+        return mask
 
 
 class TorchMLAImpl(LatentUpdate, TorchMLA):

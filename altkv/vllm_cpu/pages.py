@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import get_dcp_group
 
@@ -16,6 +16,7 @@ def attend(
     values: torch.Tensor,
     mask: torch.Tensor,
     scale: float,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Compute one request's attention.
 
@@ -25,10 +26,16 @@ def attend(
         values: `[KV heads, tokens, V channels]`.
         mask: `[new tokens, tokens]`, true where a query sees a key.
         scale: The factor of the scores.
+        sinks: For each head, the score of a further token whose value is zero.
 
     Returns:
         `[new tokens, heads, V channels]`.
     """
+    if sinks is not None:
+        keys, values = (pad(part, (0, 0, 0, 1)) for part in (keys, values))
+        biases = pad(torch.where(mask, 0.0, -torch.inf), (0, 1)).repeat(len(sinks), 1, 1)
+        biases[..., -1] = sinks[:, None]
+        mask = biases[None].to(queries.dtype)
     batch = queries.transpose(0, 1)[None], keys[None], values[None]
     output = scaled_dot_product_attention(*batch, attn_mask=mask, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)

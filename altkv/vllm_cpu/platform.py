@@ -50,6 +50,14 @@ class AltKVCpuPlatform(CpuPlatform):
         registry._run_in_subprocess = lambda inspect: inspect()
 
     @classmethod
+    def verify_model_arch(cls, model_arch: str) -> None:
+        """Prepare for a model's class. Kimi's code is too slow to import for any other."""
+        if model_arch == "KimiLinearForCausalLM":
+            from altkv.vllm_cpu import kimi
+
+            kimi.install()
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
@@ -67,6 +75,11 @@ class AltKVCpuPlatform(CpuPlatform):
             )
         config = attn_selector_config._asdict()
         backend = TorchMLABackend if attn_selector_config.use_mla else TorchBackend
+        if attn_selector_config.use_mla and attn_selector_config.use_sparse:
+            from altkv.vllm_cpu import sparse
+
+            sparse.install()
+            backend = sparse.TorchSparseMLABackend
         reasons = backend.validate_configuration(device_capability=None, **config)
         if reasons:
             raise AltKVError(f"this model needs a GPU; with ALTKV_CPU=1, {', '.join(reasons)}")
@@ -109,7 +122,9 @@ class AltKVCpuPlatform(CpuPlatform):
         block_size = cache.block_size
         prefix_caching = cache.enable_prefix_caching
         chunked_prefill = scheduler.enable_chunked_prefill
+        batched_tokens = scheduler.max_num_batched_tokens
 
+        cache.enable_prefix_caching = False  # or it would refuse MLA beside recurrent layers
         super().check_and_update_config(vllm_config)
 
         # vLLM spawns so that each worker can bind its OpenMP threads. None does here, and forking
@@ -122,6 +137,7 @@ class AltKVCpuPlatform(CpuPlatform):
         cache.block_size = block_size
         cache.enable_prefix_caching = prefix_caching
         scheduler.enable_chunked_prefill = chunked_prefill
+        scheduler.max_num_batched_tokens = batched_tokens
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
@@ -130,12 +146,13 @@ class AltKVCpuPlatform(CpuPlatform):
         from vllm.v1.sample.ops import topk_topp_sampler
         from vllm.v1.worker.gpu.sample import sampler
 
-        from altkv.vllm_cpu import recurrent
+        from altkv.vllm_cpu import experts, recurrent
 
         topk_topp_sampler.HAS_TRITON = False
         sampler.gumbel_sample = _sample
-        # These kernels are in the CPU wheel only. vLLM picks the second on processors with AMX.
+        # These kernels are in the CPU wheel only. vLLM picks the last on processors with AMX.
         recurrent.install()
+        experts.install()
         utils.check_cpu_sgl_kernel = lambda *shape: False
 
 

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops import ssd_combined
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.worker import mamba_utils
 
 from altkv.errors import AltKVError
 
@@ -28,6 +29,8 @@ def install() -> None:
     _cpu_ops.selective_state_update_cpu = _mamba_update
     gdn_attention.cpu_gdn_attention_core = _delta_net
     vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)  # vLLM packs the weights if it finds this
+    # Each step has a copy of each state cut into this many programs. Interpreted, they take turns.
+    mamba_utils._TEMPORAL_TILES = 1
 
 
 def _conv_update(
@@ -118,8 +121,28 @@ def _delta_net(
     if context.attn_metadata is None:  # a profiling run
         return
     layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
-    _refuse_speculation(layer.num_spec > 0)
+    decay = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
     batch = context.attn_metadata[layer.prefix]
+    run_delta_rule(layer, batch, mixed_qkv, decay[..., None], b.float().sigmoid(), core_attn_out)
+
+
+def run_delta_rule(
+    layer: Any, batch: Any, mixed_qkv: Tensor, decay: Tensor, strength: Tensor, output: Tensor
+) -> None:
+    """Fill `output` for a batch, and update the layer's conv and SSM states.
+
+    Args:
+        layer: vLLM's gated delta net.
+        batch: Its `GDNAttentionMetadata`.
+        mixed_qkv: `[tokens, channels of Q, K and V]`, before the convolution.
+        decay: `[tokens, heads, K channels or 1]`, the share of the state that each token keeps.
+        strength: `[tokens, heads]`, the size of each token's update.
+        output: `[tokens, heads, V channels]`.
+
+    Raises:
+        AltKVError: If the engine speculates.
+    """
+    _refuse_speculation(layer.num_spec > 0)
     starts = batch.non_spec_query_start_loc
     blocks = batch.non_spec_state_indices_tensor
     resumed = batch.has_initial_state
@@ -135,22 +158,20 @@ def _delta_net(
         starts,
         blocks,
         resumed,
-        layer.activation,
+        getattr(layer, "activation", "silu"),  # Kimi's layer has no choice
     )
     q, k, v = (part[0].float() for part in layer.rearrange_mixed_qkv(mixed.T))
     value_heads_per_key_head = v.shape[1] // k.shape[1]
     q = normalize(q, dim=-1).repeat_interleave(value_heads_per_key_head, 1)
     k = normalize(k, dim=-1).repeat_interleave(value_heads_per_key_head, 1)
-    decay = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
-    strength = b.float().sigmoid()
     for block, has_state, rows in zip(blocks, resumed, pairwise(starts.tolist()), strict=False):
         # [heads, V channels, K channels]
         state = states[block].float() if has_state else torch.zeros(states.shape[1:])
         for t in range(*rows):
-            state = state * decay[t, :, None, None]
+            state = state * decay[t, :, None]
             error = v[t] - (state * k[t, :, None]).sum(-1)
             state = state + (strength[t, :, None] * error)[..., None] * k[t, :, None]
-            core_attn_out[t] = (state * q[t, :, None]).sum(-1) * layer.head_k_dim**-0.5
+            output[t] = (state * q[t, :, None]).sum(-1) * q.shape[-1] ** -0.5
         states[block] = state
 
 
