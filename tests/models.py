@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from altkv.harness.model import save_seeded
 
@@ -21,6 +22,8 @@ def greedy_tokens(name, prompt, count):
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 WINDOW = 32
+CHUNK = 96
+PICKED = 64  # the tokens that sparse attention sees
 MAMBA = SMALL | {
     "hybrid_override_pattern": "M*M-M*",
     "num_key_value_heads": 2,
@@ -84,11 +87,140 @@ MODELS = {
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 64},
     ),
+    # Its first and third layers attend within a chunk. Every second layer has experts.
+    "llama4": (
+        "llama4_text",
+        SMALL
+        | {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 32}
+        | {"attention_chunk_size": CHUNK, "no_rope_layers": [1, 0, 1, 0]}
+        | {"intermediate_size_mlp": 256, "num_local_experts": 2, "interleave_moe_layer_step": 2},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        SMALL
+        | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 64}
+        | {"sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "lfm2": (
+        "lfm2",
+        SMALL
+        | {"num_hidden_layers": 3, "num_key_value_heads": 2, "full_attn_idxs": [1]}
+        | {"block_auto_adjust_ff_dim": False}
+        | {"conv_dim": 256, "block_dim": 256},  # vLLM's names for the hidden size
+    ),
+    # Each layer has both attention and Mamba 2.
+    "falcon-h1": (
+        "falcon_h1",
+        SMALL
+        | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 64}
+        | {"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_n_groups": 2}
+        | {"mamba_d_state": 32, "mamba_chunk_size": 32},
+    ),
+    # `linear_attn_config` counts layers from 1.
+    "kimi-linear": (
+        "kimi_linear",
+        SMALL
+        | {"num_hidden_layers": 3, "first_k_dense_replace": 3, "num_key_value_heads": 8}
+        | {"mla_use_nope": True, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        | {
+            "linear_attn_config": {"kda_layers": [1, 3], "full_attn_layers": [2]}
+            | {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
+        },
+    ),
+    # With one layer, no value that is rounded to fp8 depends on the order of a sum over ranks.
+    "deepseek-v3.2": (
+        "deepseek_v32",
+        SMALL
+        | {"num_hidden_layers": 1, "first_k_dense_replace": 1, "num_key_value_heads": 8}
+        | {"q_lora_rank": 64, "index_n_heads": 8, "index_topk": PICKED},
+    ),
 }
 
 
 def save_model(name, folder):
-    return save_seeded(*MODELS[name], folder)
+    if name == "llava":
+        return save_llava(folder)
+    path = save_seeded(*MODELS[name], folder)
+    if name == "kimi-linear":  # transformers saves dense layers under the experts' name
+        rename_weights(folder, "block_sparse_moe", "mlp")
+    return path
+
+
+def rename_weights(folder, saved, published):
+    """vLLM loads the names that published checkpoints have, which transformers may not write."""
+    file = folder / "model.safetensors"
+    weights = load_file(file).items()
+    save_file({name.replace(saved, published): weight.clone() for name, weight in weights}, file)
+
+
+def save_llava(folder):
+    """The "two-heads" model behind a vision tower, which makes 64 tokens of an image."""
+    import transformers
+
+    language = transformers.AutoConfig.from_pretrained(save_model("two-heads", folder))
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
+    )
+    vision.update({"image_size": 32, "patch_size": 4})
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=language, image_token_index=511, image_seq_length=64
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    rename_weights(folder, "vision_tower.", "vision_tower.vision_model.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, extra_special_tokens={"image_token": "w511"}
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    template = (
+        "{% for message in messages %}{% for part in message['content'] %}"
+        "{{ 'w511' if part['type'] == 'image' else part['text'] }} {% endfor %}{% endfor %}"
+    )
+    processor = transformers.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template,
+    )
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def save_drafter(model, folder):
+    """Write an EAGLE drafter of one layer for the Llama that has this name in `MODELS`."""
+    kind, settings = MODELS[model]
+    save_seeded(kind, settings | {"num_hidden_layers": 1}, folder)
+    file = folder / "model.safetensors"
+    weights = {
+        name.removeprefix("model."): weight.clone()
+        for name, weight in load_file(file).items()
+        if name.startswith("model.layers.") and "input_layernorm" not in name
+    }
+    size = settings["hidden_size"]
+    joiner = torch.randn(size, 2 * size, generator=torch.Generator().manual_seed(0))
+    save_file(weights | {"fc.weight": joiner * (2 * size) ** -0.5}, file)
+    return str(folder)
+
+
+def rounding_cache(config):
+    """A cache for transformers that rounds as DeepSeek V3.2's does in vLLM, with `fp8_ds_mla`."""
+    from transformers import DynamicCache
+
+    def rounded(values):
+        groups = values.unflatten(-1, (-1, 128))
+        scales = 2 ** (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil()
+        return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+    class RoundingCache(DynamicCache):
+        def update(self, latents, rotary, *args, **kwargs):
+            return super().update(rounded(latents), rotary.bfloat16().float(), *args, **kwargs)
+
+        def update_indexer(self, keys, layer):
+            return super().update_indexer(rounded(keys), layer)
+
+    return RoundingCache(config=config)
 
 
 def logprobs_of(folder, prompt, tokens):
@@ -96,14 +228,15 @@ def logprobs_of(folder, prompt, tokens):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    is_sparse = model.config.model_type == "deepseek_v32"
+    options = {"cache": rounding_cache(model.config)} if is_sparse else {}
     with torch.no_grad():
-        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        logits = model(torch.tensor([prompt + tokens]), **options).logits[0, len(prompt) - 1 : -1]
     return logits.log_softmax(-1)[range(len(tokens)), tokens]
 
 
 def save_adapter(model, folder, seed=0):
     """Write a LoRA adapter for a Llama as PEFT does, large enough to change keys and values."""
-    from safetensors.torch import save_file
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(model)

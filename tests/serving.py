@@ -116,10 +116,11 @@ def start_gpt2(
 
 
 @contextlib.contextmanager
-def run_pair(folder, model, common, sides):
+def run_pair(folder, model, common, sides, *, probed=False):
     """Give a seeded model's path, and an engine with both roles for each of two or three sides.
 
-    `common` and each side are flags and NAME=VALUE variables.
+    `common` and each side are flags and NAME=VALUE variables. With `probed`, the engines have
+    `probing_connector`.
     """
     path = save_model(model, folder / "model")
     connector = {
@@ -127,15 +128,29 @@ def run_pair(folder, model, common, sides):
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"staging_bytes": 1 << 22},
     }
+    if probed:
+        connector["kv_connector_module_path"] = "probing_connector"
     with running() as engines:
         for name, side in zip(("first", "second", "third"), sides, strict=False):
             words = f"OMP_NUM_THREADS=1 VLLM_KV_CACHE_LAYOUT=HND {common} {side}".split()
             env = dict(word.split("=") for word in words if "=" in word)
+            env |= {"PYTHONPATH": python_path(Path(__file__).parent), "PROBE": str(folder / name)}
             flags = [word for word in words if "=" not in word]
             flags += ["--max-num-seqs", "4", "--kv-transfer-config", json.dumps(connector)]
             engines.append(start_engine(name, path, flags, env, folder / f"{name}.log"))
         wait_until_ready(engines, lambda message: None)
         yield path, engines
+
+
+@contextlib.contextmanager
+def erasing(engine, pattern):
+    """Have a probed engine zero what it receives for the layers whose names have a match."""
+    flag = engine.log.with_suffix(".erase")
+    flag.write_text(pattern)
+    try:
+        yield
+    finally:
+        flag.unlink()
 
 
 def greedy(prompt, **changes):

@@ -6,23 +6,18 @@ two cores. A few that have every kind between them always run, and the rest only
 
 import json
 import os
-import random
 import subprocess
 import sys
-from typing import NamedTuple
 
 import pytest
-import torch
 
 from altkv.harness.router import hand_over
-from models import greedy_tokens, logprobs_of, save_model
+from engine_sides import COMMON, NHD, PROMPT, TOLERANCE, TP2, Pair, assert_differs, run_site, short
+from models import greedy_tokens, save_model
 from serving import (
     alone,
-    answer,
-    assert_blocks_are_freed,
     assert_round_trip_is_exact,
     assert_same_answer,
-    at_once,
     received,
     run_pair,
     scored,
@@ -33,28 +28,11 @@ on_request = pytest.mark.skipif(
     os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"
 )
 
-PROMPT = random.Random(0).choices(range(3, 512), k=310)
-TOLERANCE = 1e-4
-COMMON = (
-    "--enforce-eager --attention-backend CUSTOM --dtype float32 --max-model-len 512 "
-    "--max-num-batched-tokens 256 --kv-cache-memory-bytes 33554432 "
-    "ALTKV_CPU=1 VLLM_WORKER_MULTIPROC_METHOD=fork"
-)
-TP2 = "--tensor-parallel-size 2"
 TP4 = "--tensor-parallel-size 4"
 PP2 = "--pipeline-parallel-size 2"
 DCP2 = "--decode-context-parallel-size 2"
-NHD = "VLLM_KV_CACHE_LAYOUT=NHD"
 BF16 = "--dtype bfloat16 --block-size 16"
 FP8 = f"--dtype bfloat16 --kv-cache-dtype fp8 --block-size 32 {NHD}"
-
-
-class Pair(NamedTuple):
-    """A side is its flags and variables. `floats` is what each side receives of `PROMPT`."""
-
-    model: str
-    sides: tuple[str, str]
-    floats: tuple[int, int]
 
 
 def mamba_floats(groups, kv_heads=2):
@@ -125,59 +103,25 @@ OTHERS = [pytest.param(name, marks=on_request) for name in PAIRS if name not in 
 
 @pytest.fixture(scope="module", params=ALWAYS + OTHERS)
 def site(request, tmp_path_factory):
-    pair = PAIRS[request.param]
-    folder = tmp_path_factory.mktemp(request.param)
-    with run_pair(folder, pair.model, COMMON, pair.sides) as (path, engines):
-        yield pair, path, engines
-
-
-@pytest.fixture(params=[1, 0], ids=["forth", "back"])
-def direction(site, request):
-    """Prefill, decode, the bytes that decode needs, and a check against the first engine alone."""
-    pair, _, engines = site
-
-    def check(response, prompt):
-        expected = answer(engines[0].complete(**short(prompt)))
-        assert_same_answer(response, expected, TOLERANCE, request.node.name)
-
-    yield engines[1 - request.param], engines[request.param], 4 * pair.floats[request.param], check
-    assert_blocks_are_freed(*engines)
-
-
-def short(prompt, **changes):
-    return scored(prompt, max_tokens=4) | changes
+    with run_site(PAIRS[request.param], tmp_path_factory.mktemp(request.param)) as site:
+        yield site
 
 
 def test_engine_alone_is_right_and_one_wrong_token_would_show(site):
-    pair, path, (engine, _) = site
-    tokens, logprobs = answer(engine.complete(**short(PROMPT)))
-    if pair.model != "mimo":  # transformers always gives it attention sinks
-        expected = logprobs_of(path, PROMPT, tokens)
-        torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
-    _, changed = answer(engine.complete(**short([*PROMPT[:300], PROMPT[300] ^ 1, *PROMPT[301:]])))
-    assert (logprobs - changed).abs().max() > 20 * TOLERANCE
+    if site.pair.model != "mimo":  # transformers always gives it attention sinks
+        site.check_against_transformers()
+    changed = site.engines[0].complete(**short([*PROMPT[:300], PROMPT[300] ^ 1, *PROMPT[301:]]))
+    assert_differs(changed, site.alone(PROMPT), "one wrong token")
 
 
-def test_pair_matches_one_engine(direction):
-    """At 127 tokens the last one's window begins just before a block. 193 is just past one."""
-    prefill, decode, nbytes, check = direction
-    prompts = [PROMPT, PROMPT[:127], PROMPT[:193], PROMPT[:2]]
-    responses = at_once(lambda prompt: hand_over(prefill, decode, **short(prompt)), prompts)
-    assert received(responses[0]) == nbytes
-    for response, prompt in zip(responses, prompts, strict=True):
-        check(response, prompt)
+@pytest.mark.parametrize("decode", [1, 0], ids=["forth", "back"])
+def test_pair_matches_one_engine(site, decode):
+    site.check_transfers(decode)
 
 
-def test_prefix_hits_before_and_after_a_transfer(direction):
-    """Afterwards, a window's first block must not serve a hit if the sender had freed its start."""
-    prefill, decode, nbytes, check = direction
-    body = short(PROMPT)
-    for engine in (prefill, decode):
-        engine.complete(**body | {"prompt": PROMPT[:200], "max_tokens": 1})
-    response = hand_over(prefill, decode, **body)
-    assert received(response) < nbytes
-    check(response, PROMPT)
-    check(decode.complete(**body), PROMPT)
+@pytest.mark.parametrize("decode", [1, 0], ids=["forth", "back"])
+def test_prefix_hits_before_and_after_a_transfer(site, decode):
+    site.check_prefix_hits(decode)
 
 
 @on_request

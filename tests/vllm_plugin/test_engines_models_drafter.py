@@ -1,0 +1,75 @@
+"""An EAGLE drafter in real engines. Its cache changes no answer, so its own logits are compared."""
+
+import json
+
+import pytest
+import torch
+
+from altkv.harness.router import hand_over
+from engine_sides import COMMON, NHD, PROMPT, TOLERANCE, TP2, short
+from models import save_drafter
+from serving import answer, assert_same_answer, erasing, received, run_pair
+
+pytestmark = pytest.mark.long
+
+DRAFT_LAYER = r"layers\.5\."  # it follows the model's five
+LAYER_BYTES = len(PROMPT) * 2 * 64 * 4
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    """Two that speculate, and one that does not."""
+    folder = tmp_path_factory.mktemp("drafter")
+    drafter = {"model": save_drafter("two-heads", folder / "drafter"), "method": "eagle"}
+    settings = json.dumps(drafter | {"num_speculative_tokens": 2}, separators=(",", ":"))
+    sides = (
+        f"--speculative-config {settings} --block-size 16",
+        f"--speculative-config {settings} {TP2} --block-size 8 {NHD}",
+        "--block-size 32",
+    )
+    with run_pair(folder, "two-heads", COMMON, sides, probed=True) as (_, engines):
+        yield engines
+
+
+def drafted(decode, prefill=None):
+    """A response, and the drafter's log-probabilities over the first two steps after the prompt.
+
+    Later ones are left out, as a step may still run after the response.
+    """
+    file = decode.log.with_suffix(".drafts")
+    file.unlink(missing_ok=True)
+    body = short(PROMPT, max_tokens=5)
+    response = hand_over(prefill, decode, **body) if prefill else decode.complete(**body)
+    *lines, _unfinished = file.read_text().split("\n")
+    rows = {(position - step, step): row for position, step, row in map(json.loads, lines)}
+    first = min(position for position, _ in rows if position >= len(PROMPT) - 1)
+    wanted = [(position, step) for position in (first, first + 1) for step in (0, 1)]
+    return response, torch.tensor([rows[key] for key in wanted])
+
+
+@pytest.fixture(scope="module")
+def expected(engines):
+    response, drafts = drafted(engines[0])
+    return answer(response), drafts
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(0, 1), (1, 0)], ids=["forth", "back"])
+def test_a_drafter_on_both_sides_drafts_as_in_one_engine(engines, expected, prefill, decode):
+    response, drafts = drafted(engines[decode], engines[prefill])
+    assert received(response) == 6 * LAYER_BYTES
+    assert_same_answer(response, expected[0], TOLERANCE, "a drafter on both sides")
+    torch.testing.assert_close(drafts, expected[1], atol=TOLERANCE, rtol=0)
+
+
+def test_a_drafter_on_decode_alone_starts_from_zeros_and_changes_no_answer(engines, expected):
+    """The first half is also the control: a drafter whose cache is erased drafts otherwise."""
+    decode, speculating_prefill, plain_prefill = engines
+    with erasing(decode, DRAFT_LAYER):
+        response, from_zeros = drafted(decode, speculating_prefill)
+    assert_same_answer(response, expected[0], TOLERANCE, "an erased drafter")
+    assert (from_zeros - expected[1]).abs().max() > 20 * TOLERANCE
+
+    response, drafts = drafted(decode, plain_prefill)
+    assert received(response) == 5 * LAYER_BYTES
+    assert_same_answer(response, expected[0], TOLERANCE, "a drafter on decode alone")
+    torch.testing.assert_close(drafts, from_zeros, atol=TOLERANCE, rtol=0)
