@@ -62,8 +62,8 @@ def _at_start(model: _ModelTraits, side: Side) -> Iterator[str]:
     if side.layout not in VLLM_LAYOUTS:
         yield f"vLLM has no layout {side.layout}"
     states = [cache for cache in side.model.groups if isinstance(cache, Recurrent)]
-    if not all(state.conv_sections and state.ssm_heads for state in states):
-        yield "it moves only recurrent layers that have both a conv state and an SSM state"
+    if not all(len(state.conv_sections) == 3 for state in states):  # x, B and C, or Q, K and V
+        yield "it moves no recurrent state but that of Mamba 2 and of delta nets"
     elif states and side.conv != "DN":
         yield "it needs conv=DN, which vLLM calls DS"
     if side.pp > 1 and side.role == "decode":

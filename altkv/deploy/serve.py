@@ -250,7 +250,7 @@ def _dtype_problems(side: Side, device: str) -> Iterator[str]:
     if kernels:
         if side.dtype not in kernels.dtypes:
             known = ", ".join(kernels.dtypes)
-            yield f"this model's kernels cannot read {side.dtype}: use {known}"
+            yield f"altkv knows no kernel that reads {side.dtype} in this model: use {known}"
     elif side.dtype in WRITERS:
         writer = WRITERS[side.dtype]
         if device != "cuda" or side.kernel_block:

@@ -9,7 +9,7 @@ from typing import Any
 
 from altkv.backends import check_backend
 from altkv.core.chunks import CHUNKS, STAGING_BYTES
-from altkv.core.formats import FORMATS, UNQUANTISED, dtype_name
+from altkv.core.formats import FORMATS, OPAQUE, UNQUANTISED, dtype_name
 from altkv.core.groups import AnySpec, MixedSpec, StateSpec, fills_every_stage, sections_of
 from altkv.core.layout import Layout
 from altkv.core.spec import CacheSpec, Shard
@@ -223,6 +223,8 @@ def _value(key: str, text: str, model: Model) -> str | int:
             return Layout.parse(text).name
         case "dtype":
             dtype = model.cache_dtype if folded(text) == "auto" else dtype_name(text)
+            if dtype == OPAQUE:
+                raise AltKVError("only a running engine knows its opaque pages: name a format")
             stored = model.needs.kernels.spellings if model.needs.kernels else {}
             return stored.get(text.lower()) or stored.get(dtype, dtype)
         case "backend":

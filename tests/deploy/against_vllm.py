@@ -8,7 +8,9 @@ from pathlib import Path
 
 from altkv.core.groups import StateSpec, groups_of
 from altkv.core.spec import Shard
+from altkv.deploy.configs.shapes import BLOCK_COMPACT
 from altkv.deploy.serve import side_arguments
+from altkv.deploy.sides import DEFAULT_BLOCK
 from serving import python_path
 
 
@@ -18,7 +20,10 @@ def as_planned(side):
     for group, layers in zip(groups_of(side.spec), side.model.groups.values(), strict=True):
         row = _state(group) if isinstance(group, StateSpec) else _pages(group)
         caches += [[layer, *row] for layer in layers]
+    kernels = side.model.needs.kernels
     return {
+        "least_block": kernels.block if kernels else DEFAULT_BLOCK,
+        "compact_layouts": sorted(kernels.layouts if kernels else BLOCK_COMPACT),
         "folder": side.model.name,
         "dtype": side.compute_dtype,
         "caches": sorted(caches, key=str),

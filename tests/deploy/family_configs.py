@@ -2,8 +2,7 @@
 
 import json
 
-from altkv.deploy.configs.families import FAMILIES
-from altkv.deploy.configs.wrappers import WRAPPERS
+from altkv.deploy.configs.families import FAMILIES, WRAPPERS
 
 DEPTH = 7  # no period of windows divides it
 SIZES = {"num_hidden_layers": DEPTH, "num_attention_heads": 32, "hidden_size": 2048}
@@ -49,6 +48,7 @@ REQUIRED = {
     "hunyuan_v1_moe": {"head_dim": 128},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True},
     "minimax_m2": {"rotary_dim": 64, "use_routing_bias": True, "scoring_func": "sigmoid"},
+    "qwen3_omni_moe_text": {"shared_expert_intermediate_size": 0},
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "bailing_moe": BAILING | {"num_key_value_heads": 4},
     "bailing_hybrid": BAILING | LATENT | {"layer_group_size": 3, "head_dim": 128},
@@ -58,6 +58,8 @@ REQUIRED = {
     "kimi_linear": LATENT | {"linear_attn_config": KIMI_DELTA, "mla_use_nope": True},
     "lfm2": {"full_attn_idxs": [2, 5], "block_dim": 2048, "conv_dim": 2048},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3 + ["conv"]},
+    "lfm3": {"layer_types": ["conv", "full_attention", "sliding_attention"] * 2 + ["conv"]},
+    "zaya": {"layer_types": ["hybrid", "hybrid_sliding"] * 3 + ["hybrid"], "sliding_window": 64},
     "longcat_flash": {"num_layers": DEPTH, "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
     | {"zero_expert_type": "identity", "num_hidden_layers": 2 * DEPTH},
     "chatglm": {"original_rope": True, "multi_query_attention": True, "multi_query_group_num": 2}
@@ -95,7 +97,16 @@ REQUIRED = {
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": DELTA,
 }
+REQUIRED["mimo_v2"] = REQUIRED["mimo_v2_flash"] | {"head_dim": 192, "num_key_value_heads": 4}
+REQUIRED["qwen2"] = {"architectures": ["Qwen2ForCausalLM"]}
 ENCODERS = {name: {"vision_config": {}} for name in ("gemma4", "gemma4_unified")}
+ENCODERS["internvl_chat"] = {"force_image_size": 448, "downsample_ratio": 0.5, "select_layer": -1}
+INTERN_VIT = {"image_size": 448, "patch_size": 14, "hidden_size": 64, "intermediate_size": 64}
+INTERN_VIT |= {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_act": "gelu"}
+INTERN_VIT |= {"qkv_bias": True, "qk_normalization": False, "norm_type": "layer_norm"}
+INTERN_VIT |= {"layer_norm_eps": 1e-6, "initializer_factor": 1.0}
+ENCODERS["internvl_chat"] |= {"ps_version": "v2", "vision_config": INTERN_VIT}
+ENCODERS["qwen3_omni_moe"] = {"vision_config": {"image_size": 768, "apply_vit_abs_pos_embed": True}}
 STATIC_FP8 = {"type": "float", "num_bits": 8, "dynamic": False}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": STATIC_FP8}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
@@ -107,6 +118,7 @@ CHANGES = {
     "kv-heads": {"num_key_value_heads": 2, "dtype": "float32"},
     "window": {"sliding_window": 100},
     "switched-on": {"sliding_window": 100, "use_sliding_window": True, "max_window_layers": 3},
+    "switched-off": {"sliding_window": 100, "use_sliding_window": False},
     "alternating": {"sliding_window": 100, "layer_types": ALTERNATING},
     "all-full": {"sliding_window": 100, "layer_types": ["full_attention"] * DEPTH},
     "pattern": {"sliding_window": 100, "sliding_window_pattern": 3},
@@ -129,6 +141,9 @@ def config_of(model_type, change=()):
     text = {"model_type": text_type} | SIZES | REQUIRED.get(text_type, {}) | dict(change)
     architectures = [(wrapper or FAMILIES[model_type]).architecture]
     if wrapper:
-        parts = {"text_config": text} | ENCODERS.get(model_type, {})
+        text_key = "llm_config" if model_type == "internvl_chat" else "text_config"
+        parts = {text_key: text} | ENCODERS.get(model_type, {})
+        if wrapper.within:
+            parts = {wrapper.within: parts | {"model_type": f"{model_type}_thinker"}}
         return {"model_type": model_type, "architectures": architectures} | parts
     return text | {"architectures": architectures}

@@ -203,6 +203,15 @@ def test_what_moves_of_compressed_caches_and_their_compressors():
     ]
 
 
+@pytest.mark.parametrize(
+    ("side", "refusal"),
+    [("block=64", "block=64 must be a multiple of 128"), ("dtype=opaque", "a running engine")],
+)
+def test_a_side_that_the_model_cannot_have(side, refusal):
+    with pytest.raises(altkv.AltKVError, match=f"--decode: .*{refusal}"):
+        parse_sides(read_config("m", config_of("deepseek_v4")), [], [side])
+
+
 def test_a_window_that_the_models_class_widens():
     model = read_config("m", family("cohere2", 4, 32, 4096, 8, sliding_window=4096))
     assert [layer.window for layer in model.layers] == [4097, 4097, 4097, None]
@@ -236,6 +245,8 @@ def test_only_a_choice_of_precision_keeps_float32():
         (config_of("deepseek_v4", {"compress_rate_csa": 8}), "'compress_rate_csa'"),
         (config_of("lfm2", {"full_attn_idxs": [7]}), "each of full_attn_idxs"),
         (config_of("llama4", {"layer_types": ["full_attention"] * 7}), "agree with no_rope_layers"),
+        (config_of("llama", {"canvas_length": 256}), "'canvas_length'"),
+        (config_of("llama", {"is_causal": 0}), "is_causal is false"),
         (CONFIG | {"frobnicate": 2}, "'frobnicate'"),
         (CONFIG | {"attn_layer_period": 8}, "'attn_layer_period'"),
         (CONFIG | {"mamba_d_state": 16}, "'mamba_d_state'"),

@@ -18,7 +18,12 @@ import paper_h100  # noqa: F401  # before vLLM
 
 # isort: split
 import torch
-from transformers import AutoConfig, LlamaConfig, Qwen2Config
+from transformers import (
+    AutoConfig,
+    LlamaConfig,
+    PreTrainedConfig,
+    Qwen2Config,
+)
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -26,9 +31,11 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
+from vllm.model_executor.models.internvl import InternVLProcessingInfo
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.flashinfer import FlashInferImpl
+from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.workspace import init_workspace_manager
 
 SMALL = (
@@ -45,12 +52,14 @@ def build_without_a_gpu(stack):
     for name in ("Stream", "Event", "current_stream"):
         patch(torch.cuda, name, mock.MagicMock())
     patch(FlashInferImpl, "__init__", lambda *arguments, **options: None)  # it allocates on a GPU
+    patch(InternVLProcessingInfo, "ctx_video_token", None)  # it would ask a tokenizer
     patch(torch.accelerator, "current_device_index", lambda: 0)
     init_workspace_manager(torch.device("meta"))
     # A few classes read constants back as they are built, and the meta device keeps none.
     item, tolist, to_cpu = torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu
     patch(torch.Tensor, "cpu", lambda tensor: tensor if tensor.is_meta else to_cpu(tensor))
     patch(torch.Tensor, "item", lambda tensor: 0.0 if tensor.is_meta else item(tensor))
+    patch(torch.Tensor, "__int__", lambda tensor: int(tensor.item()))
     patch(torch.Tensor, "tolist", lambda tensor: [] if tensor.is_meta else tolist(tensor))
 
 
@@ -65,9 +74,18 @@ def register_remote_configs():
             self.block_configs = json.loads(text, object_hook=Block)
             super().__init__(**{key: value for key, value in keys.items() if value is not None})
 
-    AutoConfig.register("nemotron-nas", DeciLMConfig)
+    class InternVLChatConfig(PreTrainedConfig):
+        model_type = "internvl_chat"
+
+        def __init__(self, llm_config=(), vision_config=(), **keys):
+            self.llm_config = Qwen2Config(**dict(llm_config))
+            self.vision_config = PreTrainedConfig(**dict(vision_config))
+            super().__init__(**keys)
+
+    for stand_in in (DeciLMConfig, InternVLChatConfig):
+        AutoConfig.register(stand_in.model_type, stand_in)
     bases = {"mimo": Qwen2Config} | dict.fromkeys(
-        ("bailing_hybrid", "bailing_moe", "internlm2", "minicpm"), LlamaConfig
+        ("bailing_hybrid", "bailing_moe", "internlm2", "mimo_v2", "minicpm"), LlamaConfig
     )
     for model_type, base in bases.items():
         stand_in = type(model_type, (base,), {"model_type": model_type})
@@ -109,17 +127,29 @@ def caches_of(folder, rendezvous):
                 distributed.initialize_model_parallel(1, 1)
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
             initialize_model(config)
-        caches = []
+        caches, backends = [], set()
         for name, layer in config.compilation_config.static_forward_context.items():
             if not isinstance(layer, AttentionLayerBase):
                 continue
             if getattr(layer, "kv_sharing_target_layer_name", None):
                 continue
             if cache := layer.get_kv_cache_config(config):
+                backends.add(layer.get_attn_backend())
                 number = next(int(part) for part in name.split(".") if part.isdigit())
                 depth = config.model_config.get_total_num_hidden_layers()
                 caches.append([number % depth, *describe(layer, cache)])  # Falcon-H1 counts on
-    return {"dtype": name_of(config.model_config.dtype), "caches": sorted(caches, key=str)}
+        answer = {"dtype": name_of(config.model_config.dtype), "caches": sorted(caches, key=str)}
+        return answer | what_all_read(backends)
+
+
+def what_all_read(backends):
+    """The least of the usual block sizes, and the layouts, that suit every one of these."""
+    sizes = [n for n in (16, 32, 64, 128, 256) if all(b.supports_block_size(n) for b in backends)]
+    layouts = set(KVCacheLayout)
+    for backend in backends:
+        layouts &= set(backend.supported_kv_cache_layouts() or layouts)
+    compact = sorted(layout.name for layout in layouts if layout.is_block_compact)
+    return {"least_block": sizes[0], "compact_layouts": compact}
 
 
 def describe(layer, cache):

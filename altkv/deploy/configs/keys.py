@@ -9,20 +9,21 @@ from altkv.errors import AltKVError
 
 MAX_NUMBER = 1 << 30
 MISSPELT = 0.92  # a letter or two
-# The names of GPT-2 and its descendants.
+# The names of GPT-2 and its descendants, and of InternVL.
 SYNONYMS = {
     "n_layer": "num_hidden_layers",
     "n_head": "num_attention_heads",
     "n_embd": "hidden_size",
     "n_embed": "hidden_size",
+    "llm_config": "text_config",
 }
 
 # A key with one of these words may change a cache, in whichever family it is found...
 CACHE_WORDS = re.compile(
     r"kv|key|value|head|layer|block|att(en|n)|cache|window|sliding|swa|local|global|chunk|sparse"
     r"|index|mamba|ssm|conv|state|recurr|linear|hybrid|pattern|shar(e|ing)|lora|latent|mla"
-    r"|compress|quant|dtype|causal|bidirect|cross|encoder|query|loop|._config$"
-    r"|(^|_)(cla|dsa|kda)(_|$)"
+    r"|compress|quant|dtype|causal|bidirect|cross|encoder|query|loop|canvas|._config$"
+    r"|(^|_)(cla|cca|dsa|kda)(_|$)"
 )
 # ...unless it is about weights or arithmetic, or about a part of the model that keeps no cache.
 INERT = re.compile(

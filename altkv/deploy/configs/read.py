@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from altkv.core.validate import suggest
-from altkv.deploy.configs.families import FAMILIES, UNNAMED, Family
+from altkv.deploy.configs.families import FAMILIES, UNNAMED, WRAPPERS, Family, Wrapper
 from altkv.deploy.configs.keys import MISSPELT, Config
 from altkv.deploy.configs.rules.common import unquantised_dtype
 from altkv.deploy.configs.rules.recurrent import mamba2
 from altkv.deploy.configs.shapes import Model, Needs
-from altkv.deploy.configs.wrappers import WRAPPERS, Wrapper
 from altkv.errors import AltKVError
 
 PREFERRED_DTYPE = "bfloat16"  # what vLLM runs float32 weights in
@@ -36,15 +35,15 @@ def read_config(name: str, given: Any, quantisation: Callable[[], Any] = lambda:
         AltKVError: The config contradicts itself, or has a family, a key or a kind of cache that
             altkv does not know. The message names the key.
     """
-    top = Config("a model config", given)
+    top = _served_part(Config("a model config", given))
     if top.get("is_encoder_decoder"):
         raise AltKVError(
             "it has is_encoder_decoder, which means cross-attention to an encoder. altkv can "
             "neither plan nor move that"
         )
-    family, text, multimodal = _language_model(top)
+    family, text, wrapper = _language_model(top)
     text.set_defaults(family.defaults)
-    if text.get("is_causal") is False:
+    if text.get("is_causal") is not None and not text.flag("is_causal"):
         raise AltKVError("is_causal is false, which makes it an encoder that keeps no cache")
     attends = family.rule is not mamba2
     heads = text.number("num_attention_heads" if attends else "num_heads")
@@ -71,12 +70,21 @@ def read_config(name: str, given: Any, quantisation: Callable[[], Any] = lambda:
     kernels = family.needs.kernels
     return model._replace(
         quantised_cache=(kernels and kernels.default_dtype) or cache_dtype,
-        needs=_needs(model, family, text, multimodal=multimodal, quantised=quantised),
+        needs=_needs(model, family, text, wrapper, quantised=quantised),
     )
 
 
-def _language_model(top: Config) -> tuple[Family, Config, bool]:
-    """The family and the config of the part that keeps caches, and whether there are others."""
+def _served_part(top: Config) -> Config:
+    """Of an omni model, vLLM runs only the thinker. The top's dtypes still come first."""
+    wrapper = WRAPPERS.get(str(top.get("model_type")))
+    if wrapper is None or not wrapper.within:
+        return top
+    stated = {key: top.get(key) for key in TOP_KEYS if top.get(key) is not None}
+    return top.part(wrapper.within).overridden({"architectures": None} | stated)
+
+
+def _language_model(top: Config) -> tuple[Family, Config, Wrapper | None]:
+    """The family and the config of the part that keeps caches, and any model around that."""
     nested = top.get("text_config")
     text = top if nested is None else Config("text_config", nested)
     model_type = _model_type(top)
@@ -89,7 +97,7 @@ def _language_model(top: Config) -> tuple[Family, Config, bool]:
             raise AltKVError(f"it has a text_config, which a {model_type} model does not use")
         if model_type in WRAPPERS:
             raise AltKVError(f"text_config's model_type is {model_type}, which is multimodal")
-        return FAMILIES[model_type] if model_type else UNNAMED, text, False
+        return FAMILIES[model_type] if model_type else UNNAMED, text, None
 
     if nested is None and not wrapper.flat:
         raise AltKVError(f"it has no text_config, where a {model_type} model's layers are given")
@@ -101,7 +109,7 @@ def _language_model(top: Config) -> tuple[Family, Config, bool]:
     family = FAMILIES[text_type]
     if wrapper.any_text and _architecture(text) not in (None, family.architecture, *family.aliases):
         raise _unknown("text_config's architectures", _architecture(text), [family.architecture])
-    return family, text, True
+    return family, text, wrapper
 
 
 def _architecture(config: Config) -> Any:
@@ -189,7 +197,7 @@ def _quantised_cache(model: Model, scheme: Any, inner_scheme: Any) -> str | None
 
 
 def _needs(
-    model: Model, family: Family, text: Config, *, multimodal: bool, quantised: bool
+    model: Model, family: Family, text: Config, wrapper: Wrapper | None, *, quantised: bool
 ) -> Needs:
     features = {
         "quantised weights": quantised,
@@ -201,7 +209,8 @@ def _needs(
     needing_gpu = [feature for feature, present in features.items() if present]
     return family.needs._replace(
         gpu_for=family.needs.gpu_for or next(iter(needing_gpu), None),
-        multimodal=multimodal,
+        remote_code=family.needs.remote_code or bool(wrapper and wrapper.remote_code),
+        multimodal=wrapper is not None,
     )
 
 

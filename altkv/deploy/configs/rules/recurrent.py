@@ -7,6 +7,7 @@ from altkv.deploy.configs.keys import Config
 from altkv.deploy.configs.rules.common import (
     FULL,
     RECURRENT,
+    SLIDING,
     attention_of,
     check_depth,
     checked_types,
@@ -23,6 +24,7 @@ from altkv.deploy.configs.rules.latent import latent_of
 from altkv.deploy.configs.shapes import Attention, Layer, Recurrent
 from altkv.errors import AltKVError
 
+CONV = "conv"
 PATTERN_LETTERS = {"M": RECURRENT, "*": FULL, "-": "mlp", "E": "moe"}
 # transformers repeats Kimi's `linear_attn_config` under these keys, which vLLM does not read.
 KIMI_FLAT_KEYS = {
@@ -128,16 +130,40 @@ def _kimi_delta(config: Config, heads_key: str) -> Recurrent:
 
 def lfm2(config: Config) -> list[Layer]:
     """Each layer has attention, or a short convolution that keeps only its last inputs."""
-    channels = config.expect("conv_dim", config.number("hidden_size"))
-    head = math.gcd(channels, CONV_HEAD)
-    state = Recurrent(((channels // head, head),), config.number("conv_l_cache") - 1)
     depth = depth_of(config)
     attending = layer_numbers(config, "full_attn_idxs", depth)
-    types = listed_types(config, (FULL, "conv"))
+    types = listed_types(config, (FULL, CONV))
     if not types and not attending:
         raise AltKVError("it has no layer_types or full_attn_idxs: give the model's whole config")
-    types = types or [FULL if layer in attending else "conv" for layer in range(depth)]
-    return _hybrid(types, attention_of(config), state)
+    types = types or [FULL if layer in attending else CONV for layer in range(depth)]
+    return _hybrid(types, attention_of(config), _short_conv(config))
+
+
+def lfm3(config: Config) -> list[Layer]:
+    """Likewise, and some of the attention has a window."""
+    caches: dict[str, Layer] = {
+        FULL: attention_of(config),
+        SLIDING: attention_of(config, window_of(config)),
+        CONV: _short_conv(config),
+    }
+    return [caches[kind] for kind in _required_types(config, [*caches])]
+
+
+def _short_conv(config: Config) -> Recurrent:
+    channels = config.expect("conv_dim", config.number("hidden_size"))
+    head = math.gcd(channels, CONV_HEAD)
+    return Recurrent(((channels // head, head),), config.number("conv_l_cache") - 1)
+
+
+def zaya(config: Config) -> list[Layer]:
+    """Beside its attention, each layer keeps its last queries and keys, and half of a value."""
+    unbounded = attention_of(config)
+    channels = (config.number("num_attention_heads") + unbounded.kv_heads) * unbounded.head_dim
+    rows = config.number("cca_time0") + config.number("cca_time1") - 2
+    state = Recurrent(((1, channels),), rows, 1, unbounded.kv_heads * unbounded.head_dim // 2)
+    caches = {"hybrid": unbounded, "hybrid_sliding": attention_of(config, window_of(config))}
+    types = listed_types(config, [*caches]) or ["hybrid"] * depth_of(config)
+    return [(caches[kind], state) for kind in types]
 
 
 # Mamba 2
@@ -187,9 +213,7 @@ def nemotron_h(config: Config) -> list[Layer]:
 
 def granite_hybrid(config: Config) -> list[Layer]:
     """Each layer is Mamba 2 or attention."""
-    types = listed_types(config, (FULL, RECURRENT))
-    if not types:
-        raise AltKVError("it has no layer_types: give the model's whole config")
+    types = _required_types(config, [FULL, RECURRENT])
     return _hybrid(types, attention_of(config), _bamba_state(config))
 
 
@@ -238,6 +262,13 @@ def _mamba2(*, heads: int, head_dim: int, groups: int, state_size: int, kernel: 
     """The conv state holds x, B and C."""
     sections = (heads, head_dim), (groups, state_size), (groups, state_size)
     return Recurrent(sections, kernel - 1, heads, head_dim * state_size)
+
+
+def _required_types(config: Config, known: list[str]) -> list[str]:
+    types = listed_types(config, known)
+    if not types:
+        raise AltKVError("it has no layer_types: give the model's whole config")
+    return types
 
 
 def _hybrid(types: list[str], attention: Attention, state: Recurrent) -> list[Layer]:
