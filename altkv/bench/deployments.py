@@ -70,7 +70,7 @@ def connectors(device: str, *, tcp: bool) -> list[ConnectorChoice]:
     ]
 
 
-class Answer(NamedTuple):
+class TimedAnswer(NamedTuple):
     """What a client saw of one request. Times are seconds since it was sent."""
 
     token_times: list[float]
@@ -100,7 +100,7 @@ class Contender:
         """Those that a request passes."""
         return [engine for engine in (self.prefill, self.decode) if engine]
 
-    def ask(self, prompt: list[int], **options: Any) -> Answer:
+    def ask(self, prompt: list[int], **options: Any) -> TimedAnswer:
         """Send a request, and wait for all of its answer. `options` go to decode.
 
         Raises:
@@ -127,7 +127,9 @@ class Contender:
                 self._address = push_address(ticket)
         response = last.result()
         times = [at - first.sent_at for at in last.times]
-        return Answer(times, first.times[0] - first.sent_at if self.prefill else None, response)
+        return TimedAnswer(
+            times, first.times[0] - first.sent_at if self.prefill else None, response
+        )
 
     @contextlib.contextmanager
     def accounted(self) -> Iterator[list[list[int]]]:

@@ -19,9 +19,9 @@ from altkv.bench.deployments import (
     MODELS,
     SETUPS,
     VOCABULARY,
-    Answer,
     Contender,
     Deployment,
+    TimedAnswer,
     connectors,
 )
 from altkv.bench.engines import PUSH, EngineSetup, save_model
@@ -34,7 +34,7 @@ from altkv.harness.engine import log_folder, stop_all, wait_until_ready
 from altkv.vllm_plugin.compat.version import check_version
 
 TURNS = 2  # of each contender in a case
-ROUNDS = 6  # in a turn, after one that is not counted
+ROUNDS = 5  # in a turn, after one that is not counted
 SLOW_SECONDS = 1.0  # a round that takes longer is counted, and ends its turn
 SETTLE_SECONDS = 0.005  # for the engines to go idle before a round
 
@@ -175,12 +175,12 @@ class Contest:
 
     def time(self, case: FirstTokenCase) -> list[BenchRow]:
         """Return a case's rows."""
-        take_turn: Callable[[Contender, int], list[Answer]]
+        take_turn: Callable[[Contender, int], list[TimedAnswer]]
         if case.tokens is None:
             take_turn = partial(_under_load, self._setup, LOAD_RATES[self._device])
         else:
             take_turn = partial(_one_at_a_time, self._setup, case.pool, case.tokens)
-        answers: dict[str, list[Answer]] = defaultdict(list)
+        answers: dict[str, list[TimedAnswer]] = defaultdict(list)
         for turn in range(TURNS):
             # The order alternates, so that drift favours none.
             for deployment in self.deployments[:: -1 if turn % 2 else 1]:
@@ -224,7 +224,7 @@ def _logprobs(contender: Contender, prompt: list[int]) -> list[float]:
 
 def _one_at_a_time(
     setup: EngineSetup, pool: str, tokens: int, contender: Contender, turn: int
-) -> list[Answer]:
+) -> list[TimedAnswer]:
     orders = [free_blocks(pool, setup.pool_tokens // BLOCK, seed) for seed in range(2)]
     draw = random.Random(turn)
     answers = []
@@ -239,7 +239,9 @@ def _one_at_a_time(
     return answers[1:]
 
 
-def _under_load(setup: EngineSetup, rate: int, contender: Contender, turn: int) -> list[Answer]:
+def _under_load(
+    setup: EngineSetup, rate: int, contender: Contender, turn: int
+) -> list[TimedAnswer]:
     """Every contender gets the same arrivals: at random times, and evenly spread in log length."""
     draw = random.Random(turn)
     arrivals = sorted(draw.uniform(0, LOAD_SECONDS) for _ in range(round(rate * LOAD_SECONDS)))
@@ -259,11 +261,11 @@ def _under_load(setup: EngineSetup, rate: int, contender: Contender, turn: int) 
 
 
 def summarise(
-    case: FirstTokenCase, setup: EngineSetup, answers: dict[str, list[Answer]]
+    case: FirstTokenCase, setup: EngineSetup, answers: dict[str, list[TimedAnswer]]
 ) -> list[BenchRow]:
     """Return the rows of what each contender's clients saw in a case."""
 
-    def micros(seconds: Callable[[Answer], list[float]]) -> dict[str, list[float]]:
+    def micros(seconds: Callable[[TimedAnswer], list[float]]) -> dict[str, list[float]]:
         values = {
             name: [1e6 * value for answer in taken for value in seconds(answer)]
             for name, taken in answers.items()

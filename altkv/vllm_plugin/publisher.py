@@ -9,23 +9,24 @@ from altkv.vllm_plugin.metadata import Publication
 
 logger = get_logger(__name__)
 
-# The last band alone is waited for, so it is this much smaller than a full chunk. On an H100, a
-# smaller one than that arrives no sooner.
-LAST_BAND_DIVISOR = 4
+LAST_BAND_DIVISOR = 16  # the last band has this fraction of the layers, as it alone is waited for
 
 
 def band_ends(layers: int, layer_bytes: int, chunk_bytes: int) -> list[int]:
     """Return after how many of a rank's layers each band is published.
 
-    A chunk has a fixed cost, so each band but the last fills one, and a short step goes whole.
+    While a band moves, the transfer thread shares the GIL with the thread that launches the forward
+    pass. On an H100 that costs more than it saves for a step that fits in one chunk, and for any
+    step in more than three bands.
 
     Args:
         layer_bytes: What the step gives of each layer.
         chunk_bytes: The size of a full chunk.
     """
-    size = max(1, chunk_bytes // layer_bytes)
-    last = max(1, size // LAST_BAND_DIVISOR)
-    return [*reversed(range(layers - last, last - 1, -size)), layers]
+    if layers * layer_bytes <= chunk_bytes:
+        return [layers]
+    before_last = layers - max(1, layers // LAST_BAND_DIVISOR)
+    return sorted({layers // 2, before_last, layers} - {0})
 
 
 class Publisher:

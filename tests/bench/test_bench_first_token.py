@@ -8,7 +8,7 @@ import torch
 
 import altkv
 from altkv.bench import deployments, engines, first_token
-from altkv.bench.deployments import Answer
+from altkv.bench.deployments import TimedAnswer
 from altkv.bench.first_token import FirstTokenCase
 from altkv.bench.report import BenchReport
 from forked_engines import start_engine
@@ -24,7 +24,7 @@ def rows_of(case, answers):
 def test_one_engine_is_a_limit_and_not_a_peer():
     seconds = {"altkv": 4, "altkv, in turn": 3, "peer": 6, "one engine": 1, "ceiling": 2}
     answers = {
-        name: [Answer([at, 9], None if name == "one engine" else at / 2, None)]
+        name: [TimedAnswer([at, 9], None if name == "one engine" else at / 2, None)]
         for name, at in seconds.items()
     }
     first, prefill = rows_of(FirstTokenCase("used", 1024), answers).values()
@@ -35,7 +35,7 @@ def test_one_engine_is_a_limit_and_not_a_peer():
 
 
 def test_a_load_gives_the_median_and_the_tail_of_first_tokens_and_of_gaps():
-    answers = [Answer([n, n + 2 * n], 0, None) for n in range(101)]
+    answers = [TimedAnswer([n, n + 2 * n], 0, None) for n in range(101)]
     rows = rows_of(FirstTokenCase("used", None), {"altkv": answers})
     assert {name: row["microseconds"]["altkv"]["median"] / 1e6 for name, row in rows.items()} == {
         "under load: first token": 50,

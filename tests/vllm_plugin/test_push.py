@@ -144,8 +144,9 @@ def test_each_step_leaves_whole_and_the_last_by_bands(pair):
     for step in range(2):
         site.prefill.step(at=lambda point, n=step: point == "d" and has_landed(n * 16 * 4))
         has_landed((step + 1) * 16 * 4)
+    layers_sent = {"a": 0, "b": 2, "c": 3, "d": 4}
     site.prefill.step(
-        at=lambda point: point in "abcd" and has_landed(128 + 10 * " abcd".index(point))
+        at=lambda point: point in "abcd" and has_landed(128 + 10 * layers_sent[point])
     )
     site.finish(load)
     assert site.decode.computed["cmpl-header1-0"] == 1
@@ -153,18 +154,17 @@ def test_each_step_leaves_whole_and_the_last_by_bands(pair):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "ends"),
+    ("layers", "tokens", "ends"),
     [
-        (1, [32]),
-        (300, [32]),
-        (512, [16, 32]),
-        (1024, [24, 32]),
-        (8192, [3, 7, 11, 15, 19, 23, 27, 31, 32]),
-        (1 << 16, list(range(1, 33))),
+        (32, 1024, [32]),
+        (32, 1025, [16, 30, 32]),
+        (6, 8192, [3, 5, 6]),
+        (2, 1 << 16, [1, 2]),
+        (1, 1 << 16, [1]),
     ],
 )
-def test_a_band_fills_a_chunk_and_the_last_is_small(tokens, ends):
-    assert band_ends(32, tokens * 4096, 128 << 20) == ends
+def test_a_step_of_more_than_a_chunk_has_a_few_bands_and_the_last_is_small(layers, tokens, ends):
+    assert band_ends(layers, tokens * 4096, 128 << 20) == ends
 
 
 def test_only_bands_are_published(pair, monkeypatch):
@@ -176,9 +176,9 @@ def test_only_bands_are_published(pair, monkeypatch):
         publish(self, ticket, tables, stop, layers)
 
     monkeypatch.setattr(RankEndpoints, "publish", record)
-    for length in (4, 2):
+    for length in (4, 1):
         site.finish(*site.send(prompt(length)))
-    assert bands == ["a", "bcde", "fghi", "j", "abcdefgh", "ij"]
+    assert bands == ["abcde", "fghi", "j", "abcdefghij"]
 
 
 @pytest.mark.parametrize(
