@@ -23,7 +23,6 @@ def greedy_tokens(name, prompt, count):
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 WINDOW = 32
 CHUNK = 96
-PICKED = 64  # the tokens that sparse attention sees
 MAMBA = SMALL | {
     "hybrid_override_pattern": "M*M-M*",
     "num_key_value_heads": 2,
@@ -32,6 +31,15 @@ MAMBA = SMALL | {
     "mamba_head_dim": 32,
     "ssm_state_size": 32,
     "chunk_size": 32,
+}
+# With one layer, no value that is rounded to fp8 depends on the order of a sum over ranks.
+SPARSE = SMALL | {
+    "num_hidden_layers": 1,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 64,
+    "index_n_heads": 8,
+    "index_topk": 64,
 }
 
 # name: transformers' model type and its settings
@@ -127,13 +135,15 @@ MODELS = {
             | {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
         },
     ),
-    # With one layer, no value that is rounded to fp8 depends on the order of a sum over ranks.
-    "deepseek-v3.2": (
-        "deepseek_v32",
+    "granite4": (
+        "granitemoehybrid",
         SMALL
-        | {"num_hidden_layers": 1, "first_k_dense_replace": 1, "num_key_value_heads": 8}
-        | {"q_lora_rank": 64, "index_n_heads": 8, "index_topk": PICKED},
+        | {"num_hidden_layers": 2, "num_key_value_heads": 2, "layer_types": ["mamba", "attention"]}
+        | {"mamba_n_heads": 8, "mamba_d_state": 32, "mamba_expand": 1, "mamba_chunk_size": 32}
+        | {"num_local_experts": 4, "shared_intermediate_size": 256, "attention_multiplier": 0.2},
     ),
+    "deepseek-v3.2": ("deepseek_v32", SPARSE),
+    "glm-5": ("glm_moe_dsa", SPARSE | {"indexer_rope_interleave": True}),
 }
 
 
@@ -146,11 +156,11 @@ def save_model(name, folder):
     return path
 
 
-def rename_weights(folder, saved, published):
-    """vLLM loads the names that published checkpoints have, which transformers may not write."""
+def rename_weights(folder, saved, loaded):
+    """For a weight that transformers saves under another name than vLLM loads."""
     file = folder / "model.safetensors"
     weights = load_file(file).items()
-    save_file({name.replace(saved, published): weight.clone() for name, weight in weights}, file)
+    save_file({name.replace(saved, loaded): weight.clone() for name, weight in weights}, file)
 
 
 def save_llava(folder):
@@ -228,7 +238,7 @@ def logprobs_of(folder, prompt, tokens):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    is_sparse = model.config.model_type == "deepseek_v32"
+    is_sparse = hasattr(model.config, "index_topk")
     options = {"cache": rounding_cache(model.config)} if is_sparse else {}
     with torch.no_grad():
         logits = model(torch.tensor([prompt + tokens]), **options).logits[0, len(prompt) - 1 : -1]

@@ -32,6 +32,7 @@ STORY = (
     "and a flask of coffee. When the newspapers asked him about it afterwards, he said that"
 )
 SECRET = secrets.token_hex(16)
+PUSH_MODE = "push-mode"
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)
 
@@ -119,15 +120,11 @@ def start_gpt2(
 def run_pair(folder, model, common, sides, *, probed=False):
     """Give a seeded model's path, and an engine with both roles for each of two or three sides.
 
-    `common` and each side are flags and NAME=VALUE variables. With `probed`, the engines have
-    `probing_connector`.
+    `common` and each side are flags and NAME=VALUE variables, or `PUSH_MODE`. With `probed`, the
+    engines have `probing_connector`.
     """
     path = save_model(model, folder / "model")
-    connector = {
-        "kv_connector": "AltKVConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"staging_bytes": 1 << 22},
-    }
+    connector = {"kv_connector": "AltKVConnector", "kv_role": "kv_both"}
     if probed:
         connector["kv_connector_module_path"] = "probing_connector"
     with running() as engines:
@@ -135,8 +132,11 @@ def run_pair(folder, model, common, sides, *, probed=False):
             words = f"OMP_NUM_THREADS=1 VLLM_KV_CACHE_LAYOUT=HND {common} {side}".split()
             env = dict(word.split("=") for word in words if "=" in word)
             env |= {"PYTHONPATH": python_path(Path(__file__).parent), "PROBE": str(folder / name)}
-            flags = [word for word in words if "=" not in word]
-            flags += ["--max-num-seqs", "4", "--kv-transfer-config", json.dumps(connector)]
+            mode = "push" if PUSH_MODE in words else "pull"
+            settings = {"staging_bytes": 1 << 22, "transfer_mode": mode}
+            config = json.dumps(connector | {"kv_connector_extra_config": settings})
+            flags = [word for word in words if "=" not in word and word != PUSH_MODE]
+            flags += ["--max-num-seqs", "4", "--kv-transfer-config", config]
             engines.append(start_engine(name, path, flags, env, folder / f"{name}.log"))
         wait_until_ready(engines, lambda message: None)
         yield path, engines

@@ -1,22 +1,31 @@
 """The prompt, flags and checks that the tests of each kind of model share."""
 
 import contextlib
+import os
 import random
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from altkv.harness.router import hand_over
 from models import logprobs_of
 from serving import (
+    PUSH_MODE,
     answer,
     assert_blocks_are_freed,
     assert_same_answer,
     at_once,
     erasing,
+    push,
+    push_identity,
     received,
     run_pair,
     scored,
+)
+
+on_request = pytest.mark.skipif(
+    os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"
 )
 
 PROMPT = random.Random(0).choices(range(3, 512), k=310)
@@ -67,6 +76,7 @@ class Site:
         self.path = path
         self.engines = engines
         self._answers = {}
+        self._pushes = push_identity(*engines[:2]) if PUSH_MODE in pair.sides[0] else None
 
     def alone(self, prompt):
         if tuple(prompt) not in self._answers:
@@ -78,6 +88,11 @@ class Site:
         assert_same_answer(response, self.alone(prompt), TOLERANCE, label)
 
     def hand_over(self, decode, body):
+        """In push mode decode is given no ticket, so whatever it receives came by a stream."""
+        if self._pushes and decode == 1:
+            response = push(*self.engines[:2], self._pushes, body)
+            assert received(response)
+            return response
         return hand_over(self.engines[1 - decode], self.engines[decode], **body)
 
     def check_against_transformers(self, tolerance=TOLERANCE):

@@ -5,14 +5,24 @@ two cores. A few that have every kind between them always run, and the rest only
 """
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
 from altkv.harness.router import hand_over
-from engine_sides import COMMON, NHD, PROMPT, TOLERANCE, TP2, Pair, assert_differs, run_site, short
+from engine_sides import (
+    COMMON,
+    NHD,
+    PROMPT,
+    TOLERANCE,
+    TP2,
+    Pair,
+    assert_differs,
+    on_request,
+    run_site,
+    short,
+)
 from models import greedy_tokens, save_model
 from serving import (
     alone,
@@ -24,9 +34,6 @@ from serving import (
 )
 
 pytestmark = pytest.mark.long
-on_request = pytest.mark.skipif(
-    os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1"
-)
 
 TP4 = "--tensor-parallel-size 4"
 PP2 = "--pipeline-parallel-size 2"

@@ -8,7 +8,16 @@ import torch
 from altkv.harness.router import hand_over
 from engine_sides import COMMON, NHD, PROMPT, TOLERANCE, TP2, short
 from models import save_drafter
-from serving import answer, assert_same_answer, erasing, received, run_pair
+from serving import (
+    PUSH_MODE,
+    answer,
+    assert_same_answer,
+    erasing,
+    push,
+    push_identity,
+    received,
+    run_pair,
+)
 
 pytestmark = pytest.mark.long
 
@@ -18,12 +27,12 @@ LAYER_BYTES = len(PROMPT) * 2 * 64 * 4
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    """Two that speculate, and one that does not."""
+    """Two that speculate, of which the first is in push mode, and one that does not."""
     folder = tmp_path_factory.mktemp("drafter")
     drafter = {"model": save_drafter("two-heads", folder / "drafter"), "method": "eagle"}
     settings = json.dumps(drafter | {"num_speculative_tokens": 2}, separators=(",", ":"))
     sides = (
-        f"--speculative-config {settings} --block-size 16",
+        f"--speculative-config {settings} --block-size 16 {PUSH_MODE}",
         f"--speculative-config {settings} {TP2} --block-size 8 {NHD}",
         "--block-size 32",
     )
@@ -31,7 +40,7 @@ def engines(tmp_path_factory):
         yield engines
 
 
-def drafted(decode, prefill=None):
+def drafted(decode, prefill=None, pushes=None):
     """A response, and the drafter's log-probabilities over the first two steps after the prompt.
 
     Later ones are left out, as a step may still run after the response.
@@ -39,7 +48,10 @@ def drafted(decode, prefill=None):
     file = decode.log.with_suffix(".drafts")
     file.unlink(missing_ok=True)
     body = short(PROMPT, max_tokens=5)
-    response = hand_over(prefill, decode, **body) if prefill else decode.complete(**body)
+    if pushes:
+        response = push(prefill, decode, pushes, body)
+    else:
+        response = hand_over(prefill, decode, **body) if prefill else decode.complete(**body)
     *lines, _unfinished = file.read_text().split("\n")
     rows = {(position - step, step): row for position, step, row in map(json.loads, lines)}
     first = min(position for position, _ in rows if position >= len(PROMPT) - 1)
@@ -53,9 +65,10 @@ def expected(engines):
     return answer(response), drafts
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(0, 1), (1, 0)], ids=["forth", "back"])
+@pytest.mark.parametrize(("prefill", "decode"), [(0, 1), (1, 0)], ids=["pushed", "pulled back"])
 def test_a_drafter_on_both_sides_drafts_as_in_one_engine(engines, expected, prefill, decode):
-    response, drafts = drafted(engines[decode], engines[prefill])
+    pushes = push_identity(*engines[:2]) if prefill == 0 else None
+    response, drafts = drafted(engines[decode], engines[prefill], pushes)
     assert received(response) == 6 * LAYER_BYTES
     assert_same_answer(response, expected[0], TOLERANCE, "a drafter on both sides")
     torch.testing.assert_close(drafts, expected[1], atol=TOLERANCE, rtol=0)

@@ -2,20 +2,22 @@
 
 For each kind, a control zeroes one such tensor on decode once it has arrived, and the answer must
 change. That shows both that decode reads what it received, and that the comparison would notice.
+The first engine of a pair streams its cache in push mode, and the second's is pulled.
 """
 
 import re
 
 import pytest
 
-from engine_sides import NHD, TOLERANCE, TP2, Pair, run_site
+from engine_sides import NHD, TOLERANCE, TP2, Pair, on_request, run_site
+from serving import PUSH_MODE
 
 pytestmark = pytest.mark.long
 
 OTHER_CONV_ORDER = "VLLM_SSM_CONV_STATE_LAYOUT=DS"
 FP8_LATENTS = "--kv-cache-dtype fp8_ds_mla"
 
-# All but the first leave the last of the 310 tokens to decode.
+# All but the sparse models leave the last of the 310 tokens to decode.
 PAIRS = {
     # A token has 656 bytes of latent and 132 of the indexer's key, and each rank needs them all.
     "deepseek-v3.2": Pair(
@@ -59,12 +61,24 @@ PAIRS = {
         tuple(2 * (3 * 3 * 128 + 4 * 32 * 32) + copies * 309 * 576 for copies in (1, 2)),
         erased=(r"layers\.2\..*:0", r"layers\.2\..*:1", r"layers\.1\."),
     ),
+    # Each rank needs the one group's B and C.
+    "granite4": Pair(
+        "granite4",
+        ("--block-size 96", f"{TP2} --block-size 128 {NHD} {OTHER_CONV_ORDER}"),
+        tuple(3 * (256 + copies * 2 * 32) + 8 * 32 * 32 + 309 * 2 * 64 for copies in (1, 2)),
+        erased=(r"layers\.0\..*:0", r"layers\.0\..*:1"),
+    ),
 }
+PAIRS["glm-5"] = PAIRS["deepseek-v3.2"]._replace(model="glm-5")
+ON_REQUEST = ("granite4", "glm-5")  # whose kinds of cache others have
+NAMES = [pytest.param(name, marks=[on_request] if name in ON_REQUEST else []) for name in PAIRS]
 
 
-@pytest.fixture(scope="module", params=PAIRS)
+@pytest.fixture(scope="module", params=NAMES)
 def site(request, tmp_path_factory):
-    with run_site(PAIRS[request.param], tmp_path_factory.mktemp(request.param)) as site:
+    pair = PAIRS[request.param]
+    pair = pair._replace(sides=(f"{pair.sides[0]} {PUSH_MODE}", pair.sides[1]))
+    with run_site(pair, tmp_path_factory.mktemp(request.param)) as site:
         yield site
 
 
@@ -87,7 +101,7 @@ def test_engine_alone_is_right(site):
     site.check_against_transformers(0.01 if FP8_LATENTS in site.pair.sides[0] else TOLERANCE)
 
 
-@pytest.mark.parametrize("decode", [1, 0], ids=["forth", "back"])
+@pytest.mark.parametrize("decode", [1, 0], ids=["pushed", "pulled back"])
 def test_pair_matches_one_engine(site, decode):
     site.check_transfers(decode)
 

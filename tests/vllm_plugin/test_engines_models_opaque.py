@@ -7,7 +7,7 @@ import pytest
 import altkv
 from altkv.harness.router import hand_over
 from engine_sides import PROMPT, Pair, run_site, short
-from serving import failing
+from serving import PUSH_MODE, failing
 
 pytestmark = pytest.mark.long
 
@@ -15,7 +15,7 @@ ALIKE = "SHUFFLED_PAGES=1 --block-size 16"
 # Pages move whole, so the 310 tokens take 320 slots.
 PAIR = Pair(
     "two-heads",
-    (ALIKE, ALIKE, "SHUFFLED_PAGES=1 --block-size 32"),
+    (f"{ALIKE} {PUSH_MODE}", ALIKE, "SHUFFLED_PAGES=1 --block-size 32"),
     (5 * 320 * 2 * 64,) * 2,
     erased=(r"layers\.3\.",),
 )
@@ -35,6 +35,7 @@ def test_each_engine_says_what_it_does_not_know(site):
 def test_like_engines_match_one_engine(site):
     site.check_against_transformers()
     site.check_transfers(decode=1)
+    site.check_transfers(decode=0)
     site.check_prefix_hits(decode=1)
 
 
