@@ -23,6 +23,7 @@ from altkv.ops.api import reshard
 TOKENS = {"cuda": 8192, "cpu": 256}
 FORMAT_TOKENS = {"cuda": 65536, "cpu": 256}  # these formats take few bytes a token
 BLOCK_SIZES = 16, 64  # of the source and the destination
+INDEXER_BLOCK_SIZES = 64, 128  # vLLM runs indexers with no smaller ones
 SCALES = 0.7, 1.3  # likewise, of K in fp8. V's are twice these
 POSTPROCESSING = "vLLM's post-processing"
 POSTPROCESS = (
@@ -121,11 +122,15 @@ def measure_case(case: ReshardCase, device: torch.device, missing: dict[str, str
     """
     tokens = (FORMAT_TOKENS if case.sides in FORMAT_SIDES else TOKENS)[device.type]
     src_fields, dst_fields = (SIDES | STAGED)[case.sides]
-    src = _allocate(src_fields, BLOCK_SIZES[0], SCALES[0], tokens, device)
-    dst = _allocate(dst_fields, BLOCK_SIZES[1], SCALES[1], tokens, device)
+    blocks = INDEXER_BLOCK_SIZES if case.sides.endswith("_indexer") else BLOCK_SIZES
+    src = _allocate(src_fields, blocks[0], SCALES[0], tokens, device)
+    dst = _allocate(dst_fields, blocks[1], SCALES[1], tokens, device)
     src.cache.buffer.random_(0x47)  # no NaN, and nothing too large for fp16
 
     with_altkv = partial(reshard, *src, *dst, range(tokens))
+    if case.sides in FORMAT_SIDES:  # the host takes longer to read such lists than the GPU to move
+        src_blocks, dst_blocks = np.array(src.blocks), np.array(dst.blocks)
+        with_altkv = partial(reshard, src.cache, src_blocks, dst.cache, dst_blocks, range(tokens))
     moves: dict[str, Call] = {ALTKV: with_altkv, "torch indexing": _indexing(src, dst, tokens)}
     if case.sides in STAGED:
         with_sglang = sglang.staging_move(*src, *dst, missing)

@@ -56,7 +56,7 @@ def check_blocks(name: str, slots: HostSlots, *, num_blocks: int, distinct: bool
         raise AltKVError(
             f"{name} names block {outside[0]}, but the cache has blocks 0 to {num_blocks - 1}"
         )
-    if distinct:
+    if distinct and len(set(slots.blocks[: span.stop].tolist())) < span.stop:
         seen = set(slots.blocks[: span.start].tolist())
         for block in used.tolist():
             if block in seen:
