@@ -248,7 +248,7 @@ def _own_kernel_problems(side: Side) -> Iterator[str]:
 def _dtype_problems(side: Side, device: str) -> Iterator[str]:
     kernels = side.model.needs.kernels
     if kernels:
-        if side.dtype not in kernels.dtypes:
+        if device == "cuda" and side.dtype not in kernels.dtypes:
             known = ", ".join(kernels.dtypes)
             yield f"altkv knows no kernel that reads {side.dtype} in this model: use {known}"
     elif side.dtype in WRITERS:
@@ -268,7 +268,8 @@ def _dtype_problems(side: Side, device: str) -> Iterator[str]:
 def _cpu_problems(side: Side) -> Iterator[str]:
     if side.model.needs.gpu_for:
         yield f"the model has {side.model.needs.gpu_for}, which the CPU platform lacks: use a GPU"
-    if side.dtype not in UNQUANTISED and any(cache.latent for cache in side.model.attention):
+    dtypes = (*UNQUANTISED, "fp8_ds_mla") if side.model.needs.kernels else UNQUANTISED
+    if side.dtype not in dtypes and any(cache.latent for cache in side.model.attention):
         yield f"the CPU platform cannot keep an MLA latent in {side.dtype}: use bf16"
 
 

@@ -74,6 +74,14 @@ def test_the_flags_that_a_model_needs(model, side, device, tokens, flags):
     assert flags in " ".join(words_of(decode_of(model, side, device, tokens).command))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "side"),
+    [("gpt_oss", ""), ("llama4", ""), ("kimi_linear", ""), ("deepseek_v32", "dtype=fp8")],
+)
+def test_what_the_engine_tests_run_on_the_cpu_has_a_command_for_it(model_type, side):
+    assert decode_of(read_config("m", config_of(model_type)), side, "cpu").problems == []
+
+
 def test_a_cache_on_the_cpu_holds_the_longest_request():
     words = words_of(decode_of(LLAMA, device="cpu", tokens=7000).command)
     length = int(words[words.index("--max-model-len") + 1])
@@ -83,9 +91,9 @@ def test_a_cache_on_the_cpu_holds_the_longest_request():
 @pytest.mark.parametrize(
     ("model_type", "side", "device", "problem"),
     [
-        ("gpt_oss", "", "cpu", "has attention sinks"),
+        ("deepseek_v4", "", "cpu", "has compressed attention"),
+        ("deepseek_v32", "dtype=fp8_e4m3", "cpu", "MLA latent in fp8_e4m3"),
         ("gemma2", "", "cpu", "has a soft cap"),
-        ("bailing_moe", "", "cpu", "has a mixture of experts"),
         ("bloom", "", "cpu", "has ALiBi"),
         ("deepseek_v3", "dtype=fp8", "cpu", "MLA latent in fp8_e4m3"),
         ("gemma3", "dtype=fp16", "cuda", "does not run this model in float16"),

@@ -31,7 +31,7 @@ INERT = re.compile(
     r"|.*(bias|dropout|drop|eps|epsilon|multipliers?|softcapping|theta|_scale|_scalar|_act|_token_id"
     r"|_token_index|_experts?|intermediate_size|intermediate_size_mlp|layer_?norm|_base_freq)"
     r"|(moe|mlp|mtp|vision|visual|image|video|audio|mm|summary|output|num_mtp|time_step)_.*"
-    r"|use_cache|cache_implementation|generation_config|_?attn_implementation.*|_flash_attn_2_enabled"
+    r"|use_cache|enable_moe_block|cache_implementation|generation_config|_?attn_implementation.*|_flash_attn_2_enabled"
     r"|num_nextn_predict_layers|interleave_moe_layer_step|decoder_sparse_step|clip_qkv"
     r"|chunk_size_feed_forward|encoder_no_repeat_ngram_size|tie_encoder_decoder|ignore_index"
     r"|attention_softmax_in_fp32|scale_attention_softmax_in_fp32|scale_attn_weights"

@@ -14,7 +14,6 @@ from altkv.errors import AltKVError
 PREFERRED_DTYPE = "bfloat16"  # what vLLM runs float32 weights in
 # vLLM takes the least of these as a model's context.
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "model_max_length")
-EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # A text config repeats some of what the whole config says.
 TOP_KEYS = (
     *("model_type", "architectures", "dtype", "torch_dtype", "hidden_size"),
@@ -70,7 +69,7 @@ def read_config(name: str, given: Any, quantisation: Callable[[], Any] = lambda:
     kernels = family.needs.kernels
     return model._replace(
         quantised_cache=(kernels and kernels.default_dtype) or cache_dtype,
-        needs=_needs(model, family, text, wrapper, quantised=quantised),
+        needs=_needs(family, text, wrapper, quantised=quantised),
     )
 
 
@@ -196,15 +195,11 @@ def _quantised_cache(model: Model, scheme: Any, inner_scheme: Any) -> str | None
     return "fp8_e4m3" if fp8 else "nvfp4"
 
 
-def _needs(
-    model: Model, family: Family, text: Config, wrapper: Wrapper | None, *, quantised: bool
-) -> Needs:
+def _needs(family: Family, text: Config, wrapper: Wrapper | None, *, quantised: bool) -> Needs:
     features = {
         "quantised weights": quantised,
-        "a mixture of experts": _has_experts(text, len(model.layers)),
         "a soft cap on attention": text.get("attn_logit_softcapping"),
         "ALiBi": text.get("alibi"),
-        "attention sinks": text.get("add_swa_attention_sink_bias"),
     }
     needing_gpu = [feature for feature, present in features.items() if present]
     return family.needs._replace(
@@ -212,15 +207,3 @@ def _needs(
         remote_code=family.needs.remote_code or bool(wrapper and wrapper.remote_code),
         multimodal=wrapper is not None,
     )
-
-
-def _has_experts(text: Config, depth: int) -> bool:
-    """Whether any layer routes to experts. A config may count some that no layer uses."""
-    if text.get("hybrid_override_pattern"):
-        return "E" in str(text.get("hybrid_override_pattern"))
-    for key, sparse in (("layers_block_type", "moe"), ("mlp_layer_types", "sparse")):
-        if text.items(key) and sparse not in text.get(key):
-            return False
-    if text.get("enable_moe_block") is False or text.count("first_k_dense_replace") >= depth:
-        return False
-    return any(text.get(key) for key in EXPERT_KEYS)

@@ -41,7 +41,6 @@ _MIMO = (
 _HUNYUAN = ("attention_head_dim", "cla_share_factor")
 
 _ALIBI = Needs(gpu_for="ALiBi")
-_SINKS = Needs(gpu_for="attention sinks")
 _WIDE = Needs(wide_range=True)
 
 _MULTI_QUERY = even_heads(attention.multi_query(attention.full))
@@ -190,17 +189,12 @@ FAMILIES = {
         _size(30, 8, 2304) | heads(4, 256, sliding_window=512),
         GEMMA_PARTS,
     ),
-    "gpt_oss": Family(
-        "GptOssForCausalLM", attention.gpt_oss, heads(8, 64, sliding_window=128), needs=_SINKS
-    ),
+    "gpt_oss": Family("GptOssForCausalLM", attention.gpt_oss, heads(8, 64, sliding_window=128)),
     "granite_swa": Family(
-        "GraniteSWAForCausalLM", periodic(4, place=0), heads(4, sliding_window=128), needs=_SINKS
+        "GraniteSWAForCausalLM", periodic(4, place=0), heads(4, sliding_window=128)
     ),
     "granitemoe_swa": Family(
-        "GraniteMoeSWAForCausalLM",
-        even_heads(periodic(4, place=0)),
-        {"sliding_window": 128},
-        needs=_SINKS,
+        "GraniteMoeSWAForCausalLM", even_heads(periodic(4, place=0)), {"sliding_window": 128}
     ),
     "kolibri1": Family("Kolibri1ForCausalLM", periodic(5), heads(4, 128, sliding_window=513)),
     "laguna": Family(

@@ -11,7 +11,7 @@ from altkv.deploy.configs.shapes import Needs
 REMOTE = Needs(remote_code=True)
 QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 WINDOW_SWITCHES = ("max_window_layers", "use_sliding_window")
-GEMMA_PARTS = ("hidden_size_per_layer_input", "vocab_size_per_layer_input", "enable_moe_block")
+GEMMA_PARTS = ("hidden_size_per_layer_input", "vocab_size_per_layer_input")
 
 
 @dataclass(frozen=True)

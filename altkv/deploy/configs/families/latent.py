@@ -1,7 +1,5 @@
 """The families with MLA, and those with sparse attention."""
 
-from typing import Any
-
 from altkv.deploy.configs.families.family import Family, heads
 from altkv.deploy.configs.rules import attention, latent
 from altkv.deploy.configs.shapes import Needs, OwnKernels
@@ -16,19 +14,20 @@ _INDEXER = (
 )
 
 
-def _sparse(block: int, *dtypes: str, **others: Any) -> Needs:
-    return Needs(gpu_for="sparse attention", kernels=OwnKernels(block, dtypes, **others))
-
-
 _PLAIN = ("bfloat16", "float16", "fp8_e4m3")
-_DSA = _sparse(64, *_PLAIN, "fp8_ds_mla", "nvfp4_ds_mla", spellings={"fp8": "fp8_ds_mla"})
-_M3 = _sparse(latent.M3_BLOCK, *_PLAIN)
-_V4 = _sparse(
-    256,
-    "fp8_ds_mla_v4",
-    layouts=("BLHNC", "BLNHC"),
-    spellings=dict.fromkeys(("fp8_e4m3", "fp8_ds_mla"), "fp8_ds_mla_v4"),
-    default_dtype="fp8_ds_mla_v4",
+_DSA = Needs(
+    kernels=OwnKernels(64, (*_PLAIN, "fp8_ds_mla", "nvfp4_ds_mla"), spellings={"fp8": "fp8_ds_mla"})
+)
+_M3 = Needs(gpu_for="MiniMax's sparse attention", kernels=OwnKernels(latent.M3_BLOCK, _PLAIN))
+_V4 = Needs(
+    gpu_for="compressed attention",
+    kernels=OwnKernels(
+        256,
+        ("fp8_ds_mla_v4",),
+        layouts=("BLHNC", "BLNHC"),
+        spellings=dict.fromkeys(("fp8_e4m3", "fp8_ds_mla"), "fp8_ds_mla_v4"),
+        default_dtype="fp8_ds_mla_v4",
+    ),
 )
 
 FAMILIES = {

@@ -3,6 +3,7 @@
 from altkv.deploy.configs.families.family import REMOTE, WINDOW_SWITCHES, Family, heads
 from altkv.deploy.configs.rules import recurrent
 from altkv.deploy.configs.rules.common import even_heads
+from altkv.deploy.configs.shapes import Needs
 
 _MAMBA = {"mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}
 _LFM = heads(8, conv_l_cache=3)
@@ -27,7 +28,7 @@ FAMILIES = {
         "BailingMoeV2_5ForCausalLM",
         recurrent.bailing_hybrid,
         inert=(*WINDOW_SWITCHES, *_DELTA_GATES, *_BAILING),
-        needs=REMOTE,
+        needs=REMOTE._replace(gpu_for="Ling's linear attention"),
         aliases=("BailingMoeV3ForCausalLM",),
     ),
     "falcon_h1": Family(
@@ -86,5 +87,10 @@ FAMILIES = {
             *("num_query_groups", "hybrid_layer_ids"),
         ),
     ),
-    "zaya": Family("ZayaForCausalLM", recurrent.zaya, heads(2, 128, cca_time0=2, cca_time1=2)),
+    "zaya": Family(
+        "ZayaForCausalLM",
+        recurrent.zaya,
+        heads(2, 128, cca_time0=2, cca_time1=2),
+        needs=Needs(gpu_for="convolutional attention"),
+    ),
 }
