@@ -85,11 +85,8 @@ def _attention_backend(side: Side) -> str:
 
 def side_environment(side: Side) -> dict[str, str]:
     """Return the part of a side for which vLLM has no flags. An empty value means the default."""
-    # Without this, vLLM keeps every token of a chunked layer, and so all of them move.
-    chunked = any(cache.attention_chunk for cache in side.model.attention)
     return {
         "VLLM_KV_CACHE_LAYOUT": side.layout,
-        **({"VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1"} if chunked else {}),
         "VLLM_SSM_CONV_STATE_LAYOUT": CONV_NAMES[side.conv],
         "ALTKV_BACKEND": side.backend or "",
         "ALTKV_KERNEL_BLOCK": str(side.kernel_block or ""),

@@ -62,7 +62,6 @@ FP8_CHECKPOINT = LLAMA._replace(quantised_cache="fp8_e4m3")
         (FP8_CHECKPOINT, "", "cuda", 1, "--dtype bfloat16 --kv-cache-dtype fp8_e4m3"),
         (FP8_CHECKPOINT, "dtype=bf16", "cuda", 1, "--dtype bfloat16 --kv-cache-dtype bfloat16"),
         (read_config("m", config_of("nemotron-nas")), "", "cuda", 1, "--trust-remote-code"),
-        (read_config("m", config_of("llama4")), "", "cuda", 1, "WITH_HYBRID_KV_CACHE=1"),
         (read_config("m", config_of("nemotron-nas")), "tp=2,pp=7", "cuda", 1, "parallel-size 7"),
         (LLAMA, "", "cpu", 1000, "--max-model-len 2024"),
         (LLAMA, "", "cpu", 8000, "--max-model-len auto"),  # a longer one would be refused
