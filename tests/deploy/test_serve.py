@@ -93,6 +93,7 @@ def test_a_cache_on_the_cpu_holds_the_longest_request():
         ("deepseek_v4", "", "cpu", "has compressed attention"),
         ("deepseek_v32", "dtype=fp8_e4m3", "cpu", "MLA latent in fp8_e4m3"),
         ("gemma2", "", "cpu", "has a soft cap"),
+        ("olmo_hybrid", "", "cpu", "negative eigenvalues"),
         ("bloom", "", "cpu", "has ALiBi"),
         ("deepseek_v3", "dtype=fp8", "cpu", "MLA latent in fp8_e4m3"),
         ("gemma3", "dtype=fp16", "cuda", "does not run this model in float16"),

@@ -200,6 +200,7 @@ def _needs(family: Family, text: Config, wrapper: Wrapper | None, *, quantised: 
         "quantised weights": quantised,
         "a soft cap on attention": text.get("attn_logit_softcapping"),
         "ALiBi": text.get("alibi"),
+        "delta nets with negative eigenvalues": text.get("linear_allow_neg_eigval"),
     }
     needing_gpu = [feature for feature, present in features.items() if present]
     return family.needs._replace(

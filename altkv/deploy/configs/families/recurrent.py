@@ -72,7 +72,10 @@ FAMILIES = {
         aliases=("NemotronHPuzzleForCausalLM",),
     ),
     "olmo_hybrid": Family(
-        "OlmoHybridForCausalLM", even_heads(recurrent.olmo_hybrid), inert=_OLMO_DELTA
+        "OlmoHybridForCausalLM",
+        even_heads(recurrent.olmo_hybrid),
+        {"linear_allow_neg_eigval": True},
+        _OLMO_DELTA,
     ),
     "qwen3_next": Family("Qwen3NextForCausalLM", recurrent.gated_delta, heads(2, 256), _GATES),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", recurrent.qwen3_5, heads(4, 256), _GATES),
