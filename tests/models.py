@@ -51,6 +51,7 @@ MODELS = {
         | {"num_hidden_layers": 4, "num_key_value_heads": 4},
     ),
     "two-heads": ("llama", SMALL | {"num_hidden_layers": 5, "num_key_value_heads": 2}),
+    "two-layers": ("llama", SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 4}),
     "one-layer": ("llama", SMALL | {"hidden_size": 512, "num_hidden_layers": 1}),
     "gemma3": (
         "gemma3_text",

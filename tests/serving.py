@@ -17,7 +17,7 @@ import torch
 import ranks
 from altkv.deploy.models import find_model
 from altkv.deploy.sides import parse_side
-from altkv.harness.engine import Server, stop_all, wait_until_ready
+from altkv.harness.engine import CPU_ENVIRONMENT, Server, stop_all, wait_until_ready
 from altkv.harness.router import hand_over
 from altkv.harness.small_engines import small_arguments, small_environment
 from forked_engines import start_engine
@@ -45,6 +45,17 @@ def get(server, path):
     with connect(server) as client:
         client.request("GET", path)
         return client.getresponse().read().decode()
+
+
+def send(server, method, path, body=None):
+    with connect(server) as client:
+        client.request(
+            method, path, body and json.dumps(body), {"Content-Type": "application/json"}
+        )
+        response = client.getresponse()
+        text = response.read().decode()
+        assert response.status < 300, text
+        return text
 
 
 def metric(engine, name, *, default=0, **labels):
@@ -114,6 +125,15 @@ def start_gpt2(
     }
     environment |= env or {}
     return start_engine(name, GPT2, arguments, environment, folder / f"{name}.log", port)
+
+
+def start_tiny(folder, name, model, connector, *, flags=(), env=None, start=start_engine):
+    """Start a CPU engine in float32, for a seeded model and this `--kv-transfer-config`."""
+    arguments = ["--skip-tokenizer-init", "--enforce-eager", "--dtype=float32", "--block-size=16"]
+    arguments += ["--max-model-len=256", "--max-num-seqs=4", f"--kv-cache-memory-bytes={1 << 23}"]
+    arguments += [*flags, "--kv-transfer-config", json.dumps(connector)]
+    environment = CPU_ENVIRONMENT | {"OMP_NUM_THREADS": "1", "VLLM_KV_CACHE_LAYOUT": "HND"}
+    return start(name, model, arguments, environment | (env or {}), folder / f"{name}.log")
 
 
 @contextlib.contextmanager
@@ -251,7 +271,7 @@ class Router(Server):
         return all(worker["is_healthy"] for worker in json.loads(get(self, "/workers"))["workers"])
 
 
-def start_router(log, prefill, decodes):
+def start_router(log, prefill, decodes, *flags):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         metrics_port = unused.getsockname()[1]
     command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
@@ -259,7 +279,7 @@ def start_router(log, prefill, decodes):
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
     command += ["--policy", "round_robin", "--health-check-interval-secs", "1"]
     command += ["--worker-startup-check-interval", "1", "--health-check-timeout-secs", "60"]
-    router = Router("router", command, {}, log)
+    router = Router("router", [*command, *flags], {}, log)
     wait_until_ready([router], lambda message: None)
     return router
 

@@ -22,7 +22,7 @@ from altkv.transfer.engine.push.announcer import Announcer
 from altkv.transfer.engine.push.finder import Finder
 from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
-from altkv.vllm_plugin.compat import engine, scheduling, weights
+from altkv.vllm_plugin.compat import engine, neighbours, scheduling, weights
 from altkv.vllm_plugin.compat.adapters import watch_adapters
 from altkv.vllm_plugin.compat.engine import read_settings
 from altkv.vllm_plugin.compat.identity import model_identity
@@ -54,6 +54,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config, kv_cache_config)
+        neighbours.watch_multi_connector()
         settings = read_settings(self._kv_transfer_config)
         admission, timeout = settings.admission(), settings.timeout_seconds
         rules = PromptRules(scheduling.read_scheduling_config(vllm_config, kv_cache_config))
@@ -108,6 +109,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        others = neighbours.in_scheduler(self, kv_cache_manager)
+        self._scheduler.shares_requests = others.hand_over
         self._scheduler.manager = scheduling.BlockManager(kv_cache_manager)
         scheduling.watch_pauses(kv_cache_manager, self._scheduler.set_paused)
         keep_client_ids()
@@ -178,7 +181,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         forward_library_logs()
         engine.exempt_transfers_from_jit_monitor()
         vllm_config, cache = self._vllm_config, self._cache.cache
-        config = engine.read_worker_config(vllm_config, cache.rank)
+        others = neighbours.in_worker(self)
+        config = engine.read_worker_config(vllm_config, cache.rank, port_is_taken=others.hand_over)
         sizes = config.settings.staging_sizes(config.roles, cache.device.type)
         adapter_watch = watch_adapters(vllm_config)
         self._worker = Worker(

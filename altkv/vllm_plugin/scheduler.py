@@ -56,6 +56,7 @@ class Scheduler:
         senders: The address of each rank. It is empty unless this engine is a producer.
         manager: vLLM's allocator, which must be set before the first step.
         pushes: Set before the first request, if this engine is a producer in push mode.
+        shares_requests: Whether another of the engine's connectors also hands caches over.
     """
 
     manager: BlockManager
@@ -65,6 +66,7 @@ class Scheduler:
     ) -> None:
         self.senders: list[str] = []
         self.pushes: Pushes | None = None
+        self.shares_requests = False
         self._new_finder = new_finder
         self._finder: Finder | None = None
         self._lookups: dict[Lookup, Incoming] = {}  # that have yet to be answered
@@ -82,6 +84,10 @@ class Scheduler:
     def add(self, request: EngineRequest) -> None:
         """Take in a new request. Its lease is renewed from now on, as it may wait for blocks."""
         params = request.params
+        if self.shares_requests:
+            if not self._is_own(params):
+                return
+            request.hide_params()
         if params.get("do_remote_prefill") and request.id == request.first_sample_id:
             try:
                 if names_a_directory(params):
@@ -158,7 +164,7 @@ class Scheduler:
             params = {"bytes_transferred": self._received_bytes.pop(request.id)}
         if request.completed and request.id in self._offers:
             keep_blocks, params = self._offer(request, blocks)
-        elif request.completed and request.params.get("do_remote_decode"):
+        elif request.completed and request.params.get("do_remote_decode") and self._only_receives:
             logger.warning(
                 "do_remote_decode was asked of a kv_consumer: check the router's engines"
             )
@@ -218,7 +224,10 @@ class Scheduler:
             self._join_outcome("receive", request_id, outcome)
         self._stats.observe_report(report)
 
+        # Under `MultiConnector` vLLM also lists other connectors' transfers, which have no outcome.
         for request_id in results.sent:
+            if ("send", request_id) not in self._outcomes:
+                continue
             self._offers.end(request_id)
             outcome = self._conclude("send", request_id)
             if self.pushes:
@@ -228,6 +237,8 @@ class Scheduler:
                 self._stats.observe_outcome("send", outcome)
         for request_id in results.received:
             self._incoming.pop(request_id, None)
+            if ("receive", request_id) not in self._outcomes:
+                continue
             outcome = self._conclude("receive", request_id)
             if request_id in self._received_bytes and not outcome.failure:
                 self._received_bytes[request_id] = outcome.nbytes
@@ -243,6 +254,23 @@ class Scheduler:
             self.pushes.close()
         if self._finder:
             self._finder.close()
+
+    @property
+    def _only_receives(self) -> bool:
+        """Whether no connector of this engine can offer a cache."""
+        return not (self.senders or self.shares_requests)
+
+    def _is_own(self, params: dict[str, Any]) -> bool:
+        """Return whether a request is altkv's, in an engine that has another such connector.
+
+        A request for decode that names no prefill at all is. altkv fails just that request, where
+        `NixlConnector` would stop the engine.
+        """
+        if not params.get("do_remote_prefill"):
+            return bool(params.get("do_remote_decode") and self.senders)
+        if "altkv" in params or names_a_directory(params):
+            return True
+        return not params.get("remote_engine_id")
 
     def _look_up(self, request: EngineRequest) -> None:
         """Ask prefill's directory for a request's ticket."""
@@ -285,7 +313,7 @@ class Scheduler:
         self._outcomes[key] = self._outcomes.get(key, Outcome()).join(outcome)
 
     def _conclude(self, direction: Direction, request_id: str) -> Outcome:
-        outcome = self._outcomes.pop((direction, request_id), Outcome())
+        outcome = self._outcomes.pop((direction, request_id))
         self._stats.observe_outcome(direction, outcome)
         return outcome
 

@@ -62,8 +62,11 @@ def read_roles(transfer_config: Any) -> Roles:
     return Roles(sends=transfer_config.is_kv_producer, receives=transfer_config.is_kv_consumer)
 
 
-def read_worker_config(vllm_config: Any, rank: int) -> WorkerConfig:
+def read_worker_config(vllm_config: Any, rank: int, *, port_is_taken: bool = False) -> WorkerConfig:
     """Return the config of one of an engine's ranks.
+
+    Args:
+        port_is_taken: Whether `VLLM_NIXL_SIDE_CHANNEL_PORT` is another connector's.
 
     Raises:
         AltKVError: If a setting or `VLLM_NIXL_SIDE_CHANNEL_PORT` is bad.
@@ -73,7 +76,7 @@ def read_worker_config(vllm_config: Any, rank: int) -> WorkerConfig:
     host = side_channel_host()
     port = 0  # tickets carry every rank's address, so any port serves
     if roles.sends and rank == 0:
-        port = _side_channel_port(parallel.data_parallel_index)
+        port = 0 if port_is_taken else _side_channel_port(parallel.data_parallel_index)
     elif roles.sends and not is_loopback(host) and not _is_local(host):
         host = get_ip()  # this rank is on another of the engine's nodes
 

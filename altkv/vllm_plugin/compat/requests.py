@@ -60,7 +60,7 @@ class EngineRequest:
     @property
     def params(self) -> dict[str, Any]:
         """Its `kv_transfer_params`. They come from a client, so they may hold anything."""
-        params = self._request.kv_transfer_params
+        params = getattr(self._request, "_altkv_params", self._request.kv_transfer_params)
         return params if isinstance(params, dict) else {}
 
     @property
@@ -94,6 +94,14 @@ class EngineRequest:
         """Its LoRA adapter."""
         lora = self._request.lora_request
         return Adapter(lora.lora_int_id, lora.lora_path) if lora else None
+
+    def hide_params(self) -> None:
+        """Keep its `kv_transfer_params` from the engine's other connectors.
+
+        `NixlConnector` acts on any `do_remote_prefill` or `do_remote_decode`, whatever its role.
+        """
+        self._request._altkv_params = self.params
+        self._request.kv_transfer_params = None
 
     def can_end_at(self, stop: int) -> bool:
         """Return whether a decode engine could take over after the prompt's first `stop` tokens."""
