@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from altkv.check.report import CheckFailed
     from altkv.check.run import check_kernel
     from altkv.ops.api import read, reshard, write
+    from altkv.transfer.data.options import NixlOptions
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
     from altkv.transfer.stream import Stream
@@ -37,6 +38,7 @@ _LAZY = {
     "read": "altkv.ops.api",
     "reshard": "altkv.ops.api",
     "write": "altkv.ops.api",
+    "NixlOptions": "altkv.transfer.data.options",
     "Receiver": "altkv.transfer.receiver",
     "Stream": "altkv.transfer.stream",
     "Sender": "altkv.transfer.sender",
@@ -50,6 +52,7 @@ __all__ = [
     "Identity",
     "MixedCache",
     "MixedSpec",
+    "NixlOptions",
     "OpaquePages",
     "PagedCache",
     "PallasRun",

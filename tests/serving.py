@@ -93,6 +93,13 @@ def python_path(folder):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
+def free_ports(count):
+    """The first of a run. It lies below those that the kernel hands out by itself."""
+    taken = {connection.laddr.port for connection in psutil.net_connections()}
+    starts = range(15600 + os.getpid() % 400 * 32, 32000)  # tests run side by side
+    return next(start for start in starts if taken.isdisjoint(range(start, start + count)))
+
+
 def start_gpt2(
     folder,
     name,

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from altkv.backends.tracking import Fence
@@ -17,6 +18,7 @@ from altkv.transfer.commands import Command, RequestFuture
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.control.sockets import Network
 from altkv.transfer.data.memory import StagingMemory
+from altkv.transfer.data.options import NixlOptions
 from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.staging import make_staging
 from altkv.transfer.drivers import Driver
@@ -59,12 +61,16 @@ class Endpoint:
         backend: str | None,
         patience: float,
         checksum: bool,
-        secret: str | None,
+        secret: str | Path | None,
         allowed_peers: Sequence[str] | None,
+        nixl: NixlOptions | None,
     ) -> None:
         if not isinstance(model, Identity):
             check_type("model", model, str, "a string that names the weights")
         check_type("checksum", checksum, bool, "True or False")
+        self._nixl = NixlOptions() if nixl is None else nixl
+        check_type("nixl", self._nixl, NixlOptions, "a NixlOptions")
+        self._nixl.check_checksum(checksum)
         self._admission = Admission(secret, allowed_peers)
         self._staging = make_staging(cache, staging_bytes, backend, patience)
         self._cache = self._staging.cache
@@ -72,7 +78,11 @@ class Endpoint:
         self._scale_tables = _scale_tables(self._cache)
         self._info = describe_rank(self._cache, model, self.staging_bytes, checksum)
         self._allocator = StagingAllocator(self.staging_bytes)
-        self._routes = HostRoutes(self._staging.gpu is not None, self._staging.always_through_host)
+        self._routes = HostRoutes(
+            self._staging.gpu is not None,
+            self._staging.always_through_host,
+            self._nixl.has_libfabric,
+        )
         self._network = Network(self._admission)
         self._loop = TransferLoop(role, self._network, self._staging)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 
 from altkv.cache.base import SectionedCache
 from altkv.cache.tables import Blocks
@@ -18,6 +19,7 @@ from altkv.transfer.commands import RequestFuture
 from altkv.transfer.control.addresses import is_loopback, resolve, split_address
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.nixl import open_agent
+from altkv.transfer.data.options import NixlOptions
 from altkv.transfer.data.path import ReceivePath
 from altkv.transfer.data.receive_path import StagedReceivePath
 from altkv.transfer.drivers import ReceiveDriver
@@ -43,8 +45,10 @@ class Receiver(Endpoint):
         timeout_seconds: A sender that owes an answer and is silent for this long is given up.
         backend: The kernels that unpack, as in `altkv.reshard`.
         checksum: Whether chunks are checksummed. They are unless both sides say no.
-        secret: If given, only senders with the same one are admitted.
+        secret: If given, only senders with the same one are admitted. To rotate it, give one on
+            each line, or the `Path` of such a file: the first is used, and all are accepted.
         allowed_peers: If given, the only IP addresses and networks that are connected to.
+        nixl: NIXL's backends and their settings. The default is UCX.
 
     Raises:
         AltKVError: An argument is wrong, or NIXL does not start.
@@ -62,8 +66,9 @@ class Receiver(Endpoint):
         timeout_seconds: float = TIMEOUT_SECONDS,
         backend: str | None = None,
         checksum: bool = True,
-        secret: str | None = None,
+        secret: str | Path | None = None,
         allowed_peers: Sequence[str] | None = None,
+        nixl: NixlOptions | None = None,
     ) -> None:
         self._timeout = check_seconds("timeout_seconds", timeout_seconds)
         self._allow_remote = allow_remote
@@ -77,6 +82,7 @@ class Receiver(Endpoint):
             checksum=checksum,
             secret=secret,
             allowed_peers=allowed_peers,
+            nixl=nixl,
         )
         self._log = _FirstTransferLog(self._info)
         self._driver = self._loop.start(self._make_driver)
@@ -192,7 +198,9 @@ class Receiver(Endpoint):
         )
 
     def _open_data_path(self) -> ReceivePath:
-        new_agent = partial(open_agent, self._staging, loopback_only=not self._allow_remote)
+        new_agent = partial(
+            open_agent, self._staging, self._nixl, loopback_only=not self._allow_remote
+        )
         return StagedReceivePath(self._staging, new_agent, self._routes, self._loop.clock.read)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 
 from altkv.cache.base import SectionedCache
 from altkv.cache.tables import Blocks, Tables
@@ -13,6 +14,7 @@ from altkv.transfer.commands import RequestFuture
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.nixl import open_agent
+from altkv.transfer.data.options import NixlOptions
 from altkv.transfer.data.path import SendPath
 from altkv.transfer.data.send_path import StagedSendPath
 from altkv.transfer.drivers import SendDriver
@@ -38,8 +40,10 @@ class Sender(Endpoint):
             for a ticket before it is offered or begun waits this long, but at least 15 s.
         backend: The kernels that pack, as in `altkv.reshard`.
         checksum: Whether chunks are checksummed. They are unless both sides say no.
-        secret: If given, only receivers with the same one are admitted.
+        secret: If given, only receivers with the same one are admitted. To rotate it, give one on
+            each line, or the `Path` of such a file: the first is used, and all are accepted.
         allowed_peers: If given, the IP addresses and networks that receivers may connect from.
+        nixl: NIXL's backends and their settings. The default is UCX.
 
     Attributes:
         address: `"host:port"`, for `Receiver.receive`.
@@ -62,8 +66,9 @@ class Sender(Endpoint):
         timeout_seconds: float = TIMEOUT_SECONDS,
         backend: str | None = None,
         checksum: bool = True,
-        secret: str | None = None,
+        secret: str | Path | None = None,
         allowed_peers: Sequence[str] | None = None,
+        nixl: NixlOptions | None = None,
     ) -> None:
         self._lease_seconds = check_seconds("lease_seconds", lease_seconds)
         self._timeout = check_seconds("timeout_seconds", timeout_seconds)
@@ -77,6 +82,7 @@ class Sender(Endpoint):
             checksum=checksum,
             secret=secret,
             allowed_peers=allowed_peers,
+            nixl=nixl,
         )
         try:
             address = self._network.listen(host, port)
@@ -195,7 +201,7 @@ class Sender(Endpoint):
     def _open_data_path(self) -> SendPath:
         return StagedSendPath(
             self._staging,
-            partial(open_agent, self._staging, loopback_only=self._loopback_only),
+            partial(open_agent, self._staging, self._nixl, loopback_only=self._loopback_only),
             self._routes,
             self._loop.clock.read,
             pack_seconds=self._lease_seconds + self._timeout,

@@ -12,13 +12,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from altkv.harness.engine import reserve_port, wait_until_ready
+from altkv.harness.engine import wait_until_ready
 from serving import (
     answer,
     assert_blocks_are_freed,
     assert_same_answer,
     at_once,
     failing,
+    free_ports,
     greedy,
     impatient_client,
     kill,
@@ -192,18 +193,17 @@ def test_prefill_dies_and_comes_back_on_other_ports_as_two_replicas(site):
         kill(site.prefill)
     assert_right(site, response.result(), tokens=0)
 
-    with reserve_port() as directory:
-        restarted = start_gpt2(
-            site.folder,
-            "restarted",
-            "layout=BLNHC,block=4",
-            role="kv_producer",
-            flags=["--data-parallel-size=2", "--api-server-count=1"],
-            settings=PUSH | {"push_port": directory.getsockname()[1]},
-            port=site.prefill.port,
-        )
-        site.servers.append(restarted)
-        wait_until_ready([restarted], lambda message: None)
+    restarted = start_gpt2(
+        site.folder,
+        "restarted",
+        "layout=BLNHC,block=4",
+        role="kv_producer",
+        flags=["--data-parallel-size=2", "--api-server-count=1"],
+        settings=PUSH | {"first_port": free_ports(4)},
+        port=site.prefill.port,
+    )
+    site.servers.append(restarted)
+    wait_until_ready([restarted], lambda message: None)
     wait_for(site.router.has_every_worker, "the router to find the new engine")
     serve_short(site)  # which may go to the old address
 

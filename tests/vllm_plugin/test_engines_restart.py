@@ -16,6 +16,7 @@ from serving import (
     at_once,
     counting,
     failing,
+    free_ports,
     frozen,
     greedy,
     kill,
@@ -27,10 +28,6 @@ from serving import (
 )
 
 pytestmark = pytest.mark.long
-
-
-def ports_in_use(status=None):
-    return {c.laddr.port for c in psutil.net_connections() if status in (None, c.status)}
 
 
 def test_through_a_router_while_prefill_is_killed_and_restarted(tmp_path):
@@ -76,8 +73,7 @@ def test_through_a_router_while_prefill_is_killed_and_restarted(tmp_path):
             assert answers.result() == expected
 
         # It comes back at the same URL, as two data-parallel engines.
-        taken = ports_in_use()
-        first_port = next(port for port in range(15600, 20000) if not {port, port + 1} & taken)
+        first_port = free_ports(2)
         restarted = start_gpt2(
             tmp_path,
             "restarted",
@@ -92,7 +88,8 @@ def test_through_a_router_while_prefill_is_killed_and_restarted(tmp_path):
         wait_until_ready([restarted], lambda message: None)
         wait_for(router.has_every_worker, "the router to find the new engine")
         assert_served_by_transfers()
-        assert {first_port, first_port + 1} <= ports_in_use("LISTEN")
+        listening = {c.laddr.port for c in psutil.net_connections() if c.status == "LISTEN"}
+        assert {first_port, first_port + 1} <= listening
 
         body = greedy(story, max_tokens=1)
         offered = restarted.complete(**body, kv_transfer_params={"do_remote_decode": True})

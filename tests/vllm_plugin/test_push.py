@@ -11,13 +11,14 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import altkv
-from altkv.harness.engine import reserve_port
+from altkv.transfer.engine import listening
 from altkv.transfer.engine.rank import RankEndpoints
 from altkv.vllm_plugin.compat.engine import read_directory_config
 from altkv.vllm_plugin.compat.weights import WeightLoad
 from altkv.vllm_plugin.publisher import band_ends
 from cache_plans import FULL, WINDOW
 from ranks import wait_for
+from serving import free_ports
 from stepped import BLOCK, SteppedEngine, model_config
 
 SECRET = "a secret of the two engines"
@@ -453,9 +454,8 @@ def test_decode_connects_only_where_prefill_signed(pair, errors, change, message
 
 
 def test_one_identity_covers_every_data_parallel_replica(start):
-    with reserve_port() as reserved:
-        settings = {"push_port": reserved.getsockname()[1]}
-        replicas = [start("kv_producer", settings, replica=index) for index in range(2)]
+    settings = {"first_port": free_ports(4)}
+    replicas = [start("kv_producer", settings, replica=index) for index in range(2)]
     site = Pair(replicas[1], start("kv_consumer"))
     for site.prefill in replicas:
         site.finish(*site.send(prompt(9)))
@@ -467,18 +467,22 @@ def test_one_identity_covers_every_data_parallel_replica(start):
 def test_where_the_replicas_meet(monkeypatch):
     def config(index, port, external=False):
         parallel = SimpleNamespace(
+            tensor_parallel_size=2,
+            pipeline_parallel_size=1,
             data_parallel_index=index,
             data_parallel_external_lb=external,
             data_parallel_master_ip="192.0.2.1",
         )
-        transfer = SimpleNamespace(kv_connector_extra_config={"push_port": port})
+        settings = {"transfer_mode": "push", "first_port": port}
+        transfer = SimpleNamespace(kv_connector_extra_config=settings)
         return read_directory_config(
             SimpleNamespace(parallel_config=parallel, kv_transfer_config=transfer)
         )
 
-    assert config(0, 0) == ("127.0.0.1", 0, True)
-    with pytest.raises(altkv.AltKVError, match="push_port"):
-        config(1, 0)
+    assert config(0, None) == ("127.0.0.1", 0, True)
+    with pytest.raises(altkv.AltKVError, match="first_port"):
+        config(1, None)
     monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "192.0.2.2")
-    assert config(1, 5599) == ("192.0.2.1", 5599, False)
-    assert config(1, 5599, external=True) == ("192.0.2.2", 5600, True)
+    monkeypatch.setattr(listening, "_is_local", lambda address: address.ip == "192.0.2.2")
+    assert config(1, 5700) == ("192.0.2.1", 5702, False)
+    assert config(1, 5700, external=True) == ("192.0.2.2", 5705, True)

@@ -3,30 +3,26 @@
 import hmac
 import ipaddress
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
 from altkv.errors import AltKVError
-
-MIN_SECRET = 16  # characters: anyone who can reach a sender can try guesses against its proof
+from altkv.transfer.control.secret import Secrets
 
 
 class Admission:
-    """An endpoint's rules for its peers. It never changes, so any thread may use it.
+    """An endpoint's rules for its peers. Any thread may use it.
+
+    Args:
+        secret: As `Secrets` takes it.
 
     Raises:
         AltKVError: The secret is too short, or `allowed_peers` is not a list of IP networks.
     """
 
-    def __init__(self, secret: str | None, allowed_peers: Sequence[str] | None) -> None:
-        if secret is not None and not (
-            isinstance(secret, str) and len(secret) >= MIN_SECRET and secret.isprintable()
-        ):
-            raise AltKVError(
-                f"secret must be printable text of at least {MIN_SECRET} characters: "
-                "make one with `openssl rand -hex 16`"
-            )
-        self._key = None if secret is None else secret.encode()
+    def __init__(self, secret: str | Path | None, allowed_peers: Sequence[str] | None) -> None:
+        self._secrets = Secrets(secret)
         self._networks = None if allowed_peers is None else _networks(allowed_peers)
 
     def check_peer(self, ip: str) -> None:
@@ -38,14 +34,18 @@ class Admission:
 
     def prove(self, *facts: object) -> bytes:
         """Vouch for `facts`. With no secret the proof is empty."""
+        keys = self._secrets.current()
         body = msgspec.msgpack.encode(facts)
-        return hmac.digest(self._key, body, "sha256") if self._key else b""
+        return hmac.digest(keys[0], body, "sha256") if keys else b""
 
     def verify(self, who: str, proof: bytes, *facts: object) -> None:
         """Raise `AltKVError`, naming `who`, unless `proof` vouches for `facts`."""
-        if hmac.compare_digest(proof, self.prove(*facts)):
+        keys = self._secrets.current()
+        body = msgspec.msgpack.encode(facts)
+        accepted = [hmac.digest(key, body, "sha256") for key in keys] or [b""]
+        if any(hmac.compare_digest(proof, each) for each in accepted):
             return
-        if not self._key:
+        if not keys:
             problem = "has a secret and this side has none"
         else:
             problem = "does not prove this side's secret" if proof else "has no secret"

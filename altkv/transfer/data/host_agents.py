@@ -15,7 +15,7 @@ from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.links import fresh
 from altkv.transfer.protocol.messages import HostStaging, HostTarget, StagingInfo
 
-CONNECTIONS = 4  # for each peer, each with a thread on both sides
+CONNECTIONS = 4  # by default, for each peer, each with a thread on both sides
 MIN_STRIPE_BYTES = 1 << 20
 IDLE_SECONDS = 0.05  # between polls while no write is expected
 POLL_SECONDS = 0.1  # of polling after each word that a write is expected
@@ -171,11 +171,18 @@ class RoutingAgent:
         direct: The agent on the staging itself.
         new_host_agent: Makes an agent on the host staging. None is made until a peer needs it.
         always_from_host: Whether writes leave from host staging whatever they land in.
+        connections: How many agents the host staging gets.
     """
 
     def __init__(
-        self, direct: Agent, new_host_agent: Callable[[], Agent], *, always_from_host: bool
+        self,
+        direct: Agent,
+        new_host_agent: Callable[[], Agent],
+        *,
+        always_from_host: bool,
+        connections: int,
     ) -> None:
+        self._connections = connections
         self._direct = direct
         self._new_host_agent = new_host_agent
         self._always_from_host = always_from_host
@@ -235,7 +242,7 @@ class RoutingAgent:
         del self._new_host_agent  # which refers to the staging, and so to the cache
 
     def _start_threads(self) -> list[AgentThread]:
-        while len(self._threads) < CONNECTIONS:
+        while len(self._threads) < self._connections:
             self._threads.append(AgentThread(self._new_host_agent))
         return self._threads
 

@@ -1,4 +1,4 @@
-"""NIXL, with its UCX backend, as the transport of the data path."""
+"""NIXL as the transport of the data path."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ import torch
 from altkv.errors import AltKVError, Cause, TransferError
 from altkv.transfer.data import cuda_ipc
 from altkv.transfer.data.host_agents import RoutingAgent
+from altkv.transfer.data.options import NixlOptions
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.messages import StagingInfo
@@ -70,10 +71,10 @@ class NixlAgent:
         loopback_only: Whether UCX is kept off every other network interface.
 
     Raises:
-        AltKVError: UCX does not start.
+        AltKVError: A backend does not start.
     """
 
-    def __init__(self, memory: torch.Tensor, *, loopback_only: bool) -> None:
+    def __init__(self, memory: torch.Tensor, options: NixlOptions, *, loopback_only: bool) -> None:
         self._address = memory.data_ptr()
         self._gpu: int | None = memory.device.index if memory.is_cuda else None
         self._export = cuda_ipc.export(memory)
@@ -81,10 +82,14 @@ class NixlAgent:
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
         try:
             self._nixl = nixl.nixl_agent(f"altkv-{uuid.uuid4().hex}", config)
-            self._nixl.create_backend("UCX", _ucx_parameters(loopback_only))
+            for name in options.backends:
+                parameters = _ucx_parameters(options, loopback_only) if name == "UCX" else {}
+                self._nixl.create_backend(name, parameters)
             self._registration = self._nixl.register_memory(memory)
         except _ERRORS as error:
-            what = "start its UCX backend (check the UCX_* variables)"
+            variables = "UCX_* and FI_*" if options.has_libfabric else "UCX_*"
+            names = " and ".join(options.backends)
+            what = f"start its {names} backend (check the {variables} variables)"
             raise _failure(what, error, "refused") from None
 
     def describe(self) -> StagingInfo:
@@ -100,7 +105,7 @@ class NixlAgent:
             name = self._nixl.add_remote_agent(staging.nixl_metadata)
         except _ERRORS as error:
             cuda_ipc.MAPPINGS.release(mapping)
-            what = "reach the receiver (check UCX_TLS and UCX_NET_DEVICES on both sides)"
+            what = "reach the receiver (check backends, UCX_TLS and UCX_NET_DEVICES on both sides)"
             raise _failure(what, error, "refused") from None
         name = name.decode() if isinstance(name, bytes) else str(name)
         self._remotes[peer] = _RemoteAgent(name, staging, mapping)
@@ -142,22 +147,28 @@ class NixlAgent:
         return self._nixl.get_xfer_descs([(address, size, gpu or 0)], kind)
 
 
-def open_agent(staging: Staging, *, loopback_only: bool) -> RoutingAgent:
+def open_agent(staging: Staging, options: NixlOptions, *, loopback_only: bool) -> RoutingAgent:
     """Return a `RankAgent` on NIXL, for a rank's staging and its host staging."""
 
     def new_host_agent() -> NixlAgent:
         if staging.gpu is not None:
             torch.cuda.set_device(staging.gpu)  # or this thread would open a context on GPU 0
-        return NixlAgent(staging.host_memory(), loopback_only=loopback_only)
+        return NixlAgent(staging.host_memory(), options, loopback_only=loopback_only)
 
-    direct = NixlAgent(staging.memory, loopback_only=loopback_only)
-    return RoutingAgent(direct, new_host_agent, always_from_host=staging.always_through_host)
+    direct = NixlAgent(staging.memory, options, loopback_only=loopback_only)
+    return RoutingAgent(
+        direct,
+        new_host_agent,
+        always_from_host=staging.always_through_host,
+        connections=options.host_threads,
+    )
 
 
-def _ucx_parameters(loopback_only: bool) -> dict[str, str]:
-    """Return altkv's settings for UCX, less those that the environment gives."""
+def _ucx_parameters(options: NixlOptions, loopback_only: bool) -> dict[str, str]:
+    """Return the user's parameters, with those of altkv's that the environment does not give."""
     settings = {"TCP_CONN_NB": "y"}  # or UCX would wait in connect() for a host that is down
     if loopback_only:
         settings["NET_DEVICES"] = "lo"
     unset = [f"{key}={value}" for key, value in settings.items() if f"UCX_{key}" not in os.environ]
-    return {"engine_config": ",".join(unset)} if unset else {}
+    config = ",".join(filter(None, [*unset, options.ucx_params.get("engine_config")]))  # last wins
+    return {**options.ucx_params, **({"engine_config": config} if config else {})}

@@ -31,16 +31,18 @@ class HostRoutes(NamedTuple):
     Attributes:
         on_gpu: Whether this rank's staging is in GPU memory.
         forced: Whether it uses host staging with every peer.
+        libfabric: Whether NIXL has that backend, which altkv allows only where it is RDMA.
     """
 
     on_gpu: bool
     forced: bool
+    libfabric: bool = False
 
     def offers_to(self, sender: Address) -> bool:
         """Return whether a receiver should give this sender host memory to write to."""
         if self.forced or not self.on_gpu:
             return self.forced
-        return not has_rdma() and not (_allows_ipc() and _is_own(sender.ip))
+        return not (self.libfabric or has_rdma() or (_allows_ipc() and _is_own(sender.ip)))
 
     def accepts(self, staging: StagingInfo) -> bool:
         """Return whether a sender should write to the host memory that a receiver offers."""

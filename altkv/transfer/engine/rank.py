@@ -95,8 +95,9 @@ class RankEndpoints:
             "backend": backend,
             "timeout_seconds": settings.timeout_seconds,
             "checksum": settings.checksum,
-            "secret": settings.secret,
+            "secret": settings.secret_source,
             "allowed_peers": settings.allowed_peers,
+            "nixl": settings.nixl_options(),
         }
         self._sender: Sender | None = None
         self._receiver: Receiver | None = None

@@ -1,20 +1,23 @@
 """An engine's settings, and a worker's place in it: its rank, its address and its GPU."""
 
 import os
-import socket
 import threading
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
+from vllm.distributed.parallel_state import get_node_count
 from vllm.utils import jit_monitor
 from vllm.utils.network_utils import get_ip
 
 from altkv.errors import AltKVError
 from altkv.transfer.control.addresses import is_loopback
+from altkv.transfer.engine.listening import PortRun, advertised_host
 from altkv.transfer.engine.settings import Roles, Settings, parse_settings
+from altkv.vllm_plugin.nixl_settings import translate
 
 TRANSFER_THREAD_PREFIX = "altkv-"
+HOST_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST"
 
 
 class WorkerConfig(NamedTuple):
@@ -49,7 +52,7 @@ class DirectoryConfig(NamedTuple):
 def read_settings(transfer_config: Any) -> Settings:
     """Return the settings in a `KVTransferConfig`, or raise `AltKVError` if one is bad."""
     source = "kv_connector_extra_config for AltKVConnector"
-    return parse_settings(transfer_config.kv_connector_extra_config, source)
+    return parse_settings(translate(transfer_config.kv_connector_extra_config or {}), source)
 
 
 def buffer_device(vllm_config: Any) -> str:
@@ -69,20 +72,23 @@ def read_worker_config(vllm_config: Any, rank: int, *, port_is_taken: bool = Fal
         port_is_taken: Whether `VLLM_NIXL_SIDE_CHANNEL_PORT` is another connector's.
 
     Raises:
-        AltKVError: If a setting or `VLLM_NIXL_SIDE_CHANNEL_PORT` is bad.
+        AltKVError: If a setting or a `VLLM_NIXL_SIDE_CHANNEL_*` variable is bad.
     """
     parallel = vllm_config.parallel_config
     roles = read_roles(vllm_config.kv_transfer_config)
+    settings = read_settings(vllm_config.kv_transfer_config)
     host = side_channel_host()
+    if roles.sends:
+        spans_nodes = model_parallel_is_initialized() and get_node_count() > 1
+        host = advertised_host(host, HOST_VARIABLE, get_ip, spans_nodes=spans_nodes)
     port = 0  # tickets carry every rank's address, so any port serves
-    if roles.sends and rank == 0:
-        port = 0 if port_is_taken else _side_channel_port(parallel.data_parallel_index)
-    elif roles.sends and not is_loopback(host) and not _is_local(host):
-        host = get_ip()  # this rank is on another of the engine's nodes
+    if roles.sends and (ports := _port_run(settings, parallel)):
+        port = ports.rank_port(parallel.data_parallel_index, rank)
+    elif roles.sends and rank == 0 and not port_is_taken:
+        port = _side_channel_port(parallel.data_parallel_index)
 
     one_replica = parallel.data_parallel_size == 1 and not parallel.enable_elastic_ep
     steps_alone = one_replica and parallel.pipeline_parallel_size == 1
-    settings = read_settings(vllm_config.kv_transfer_config)
     path = model_path(vllm_config)
     return WorkerConfig(settings, roles, path, host, port, steps_alone, parallel.use_ubatching)
 
@@ -97,24 +103,33 @@ def read_directory_config(vllm_config: Any) -> DirectoryConfig:
         AltKVError: If they were not.
     """
     parallel = vllm_config.parallel_config
-    port = read_settings(vllm_config.kv_transfer_config).push_port
-    host = side_channel_host()
+    ports = _port_run(read_settings(vllm_config.kv_transfer_config), parallel)
     index = parallel.data_parallel_index
-    if parallel.data_parallel_external_lb:  # each replica has a URL of its own
-        return DirectoryConfig(host, port + index if port else 0, runs_here=True)
-    if index and not port:
+    is_shared = not parallel.data_parallel_external_lb  # or each replica has a URL of its own
+    if is_shared and index and not ports:
         raise AltKVError(
             'with data parallelism, "transfer_mode": "push" needs a port on which the replicas '
-            'meet: add a free one to kv_connector_extra_config, as in "push_port": 5599'
+            'meet: add to kv_connector_extra_config a run of free ones, as in "first_port": 5700'
         )
-    if not is_loopback(host) and not is_loopback(parallel.data_parallel_master_ip):
+    host = side_channel_host()
+    if is_shared and not is_loopback(host) and not is_loopback(parallel.data_parallel_master_ip):
         host = parallel.data_parallel_master_ip
-    return DirectoryConfig(host, port, runs_here=index == 0)
+    else:
+        host = advertised_host(host, HOST_VARIABLE, get_ip, spans_nodes=False)
+    port = ports.directory_port(0 if is_shared else index) if ports else 0
+    return DirectoryConfig(host, port, runs_here=not (is_shared and index))
+
+
+def _port_run(settings: Settings, parallel: Any) -> PortRun | None:
+    if settings.first_port is None:
+        return None
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    return PortRun(settings.first_port, ranks, has_directory=settings.transfer_mode == "push")
 
 
 def side_channel_host() -> str:
     """Return this engine's own address."""
-    return os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
+    return os.environ.get(HOST_VARIABLE, "127.0.0.1")
 
 
 def model_path(vllm_config: Any) -> str:
@@ -127,15 +142,6 @@ def _side_channel_port(data_parallel_index: int) -> int:
     if not text.strip().isdecimal():
         raise AltKVError(f"VLLM_NIXL_SIDE_CHANNEL_PORT must be a port's number, not {text!r}")
     return int(text) + data_parallel_index if int(text) else 0
-
-
-def _is_local(host: str) -> bool:
-    try:
-        family = socket.getaddrinfo(host, 0)[0][0]
-        socket.create_server((host, 0), family=family).close()
-    except OSError:
-        return False
-    return True
 
 
 def stage_and_tp_rank() -> tuple[int, int]:
