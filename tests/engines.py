@@ -183,8 +183,7 @@ class Engine:
             for part, bits in enumerate(parts):
                 unpadded = bits[:, : len(heads), : spec.widths[part]]
                 if cleared:
-                    begun = math.ceil(len(owned(spec, 0, self.rows(name))) / spec.block_size)
-                    unpadded[slots[len(tokens) : begun * spec.block_size]] = 0
+                    unpadded[slots[len(tokens) :]] = 0
                 if name in src.section:
                     values = oracle.bits(self._converted(src, name, part))
                 for slot, token in zip(slots, tokens, strict=False):

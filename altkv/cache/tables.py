@@ -102,7 +102,9 @@ def read_table(
     stop = held.stop
     if with_tail and tokens:
         # Under DCP, a block that only the first ranks have begun is the request's on all of them.
-        blocks_begun = cdiv(local_range(spec, 0, live).stop, size)
+        # So is one whose first compressed slot has only some of its tokens yet.
+        slots_begun = local_range(spec, 0, live).stop + bool(tokens.stop % spec.tokens_per_slot)
+        blocks_begun = cdiv(slots_begun, size)
         stop = max(stop, min(blocks_begun, len(table)) * size)
     used = Slots(table, size, range(held.start, stop))
     check_blocks(name, used, num_blocks=num_blocks, distinct=written)

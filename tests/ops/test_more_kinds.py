@@ -53,6 +53,13 @@ def test_every_kind_crosses_tp_layout_and_block_size(count, cached, device):
     check_move(*pair_of(*specs[:: 1 if count % 2 else -1], count, device=device), cached)
 
 
+@pytest.mark.parametrize(("count", "cached"), [(17, 0), (35, 32)])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_compressed_block_with_no_finished_slot_is_zeroed(count, cached, backend, device):
+    spec = oracle.spec(tokens_per_slot=4, block_size=4)
+    check_move(*pair_of(spec, spec, count, device=device), cached, backend=backend)
+
+
 def test_planes_are_written_moved_and_read_on_every_backend(target):
     spec = oracle.spec(layers=1, kv_heads=2, head_dim=32, dtype="nvfp4", layout="LBKHND")
     src = oracle.blank(spec, device=target.device)
