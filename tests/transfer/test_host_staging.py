@@ -8,10 +8,11 @@ import torch
 
 import faults
 from altkv.doctor.transfer import describe_routes
-from altkv.transfer.data import host_agents, routes
-from altkv.transfer.data.memory import StagingMemory
+from altkv.transfer.data import host_agents, routes, staging
+from altkv.transfer.data.memory import StagingMemory, pinned_bytes
 from altkv.transfer.protocol.links import Address
 from pairs import WAIT
+from ranks import wait_for
 from simulation import ENGINES, OLDER, World
 
 HERE, ELSEWHERE = Address("127.0.0.1", 1), Address("192.0.2.1", 1)
@@ -86,6 +87,18 @@ def test_every_byte_arrives_in_stripes(pair, device, monkeypatch, caplog, sides)
 def test_every_backend_uses_host_staging(pair, target):
     sender, receiver = (forced(target.device) | {"backend": target.backend} for _ in range(2))
     pair({}, {"layout": "NHD"}, device=target.device, sender=sender, receiver=receiver).move()
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+def test_no_room_for_host_staging_fails_the_request_and_not_the_endpoint(pair, monkeypatch, side):
+    both = pair(**{side: forced("cpu")})
+    with monkeypatch.context() as patch:
+        patch.setattr(staging, "pinned_bytes", lambda size, device: pinned_bytes(1 << 62, device))
+        both.offer("t")
+        assert "could not pin" in str(both.receive("t")[0].exception(WAIT))
+    # A connection that was refused is kept until the receiver's next tick.
+    wait_for(lambda: not both.receivers[0]._state.peers.in_use, "the connection to end")
+    both.move()
 
 
 def test_bit_flipped_in_host_staging_is_caught(pair, device):

@@ -96,7 +96,11 @@ class Peers:
             number = self._links.connect(address)
             peer = RemoteSender(number, address, now, Deadlines(self._timeout))
             self._by_address[address] = self.by_number[number] = self.in_use[number] = peer
-            self._greet(peer)
+            try:
+                self._greet(peer)
+            except AltKVError as error:  # as when there is no room for host staging
+                self.give_up(peer, error)
+                return peer
             peer.unanswered.start(HELLO, now)
         return self._by_address[address]
 
