@@ -32,6 +32,10 @@ TOKEN_BYTES, SECONDS = 512, 4
 STAGING = 8 * TOKEN_BYTES
 END = Closed(altkv.TransferError("closed", cause="disconnected"))
 LAYERS = ("0", "1")
+# What a hybrid model adds to each layer: two sections, whose rows do not divide a token's bytes.
+STATE = {"conv_sections": [(4, 1)], "conv_rows": 3, "conv_dtype": "bf16", "conv_order": "ND"}
+STATE |= {"ssm_heads": 4, "ssm_width": 3, "ssm_dtype": "bf16"}
+STATE_BYTES = 96
 OLDER = {"features": frozenset()}
 NO_DIGEST = altkv.Identity("")
 
@@ -43,14 +47,28 @@ def engine(name, tp=1):
 ENGINES = [engine("a"), engine("b", 2)]
 
 
-def info(tp=1, rank=0, *, model=None, features=FEATURES, staging=STAGING, **shape):
-    sections = sections_of(oracle.spec(tp=tp, **shape))
-    return RankInfo(model or altkv.Identity("m"), sections, rank, (b"",), staging, False, features)
+def info(tp=1, rank=0, *, model=None, features=FEATURES, staging=STAGING, hybrid=False, **shape):
+    spec = oracle.spec(tp=tp, **shape)
+    if hybrid:
+        state = altkv.StateSpec(layers=2, layer_names=["s0", "s1"], tp=tp, **STATE)
+        spec = altkv.MixedSpec([spec, state])
+    sections = sections_of(spec)
+    scales = (b"",) * len(sections)
+    return RankInfo(model or altkv.Identity("m"), sections, rank, scales, staging, False, features)
 
 
-def tables(count):
-    where = {"section": info().sections[0], "rank": 0, "num_blocks": count}
-    return {0: read_table("", range(count), range(count), **where, written=True, with_tail=True)}
+def tables(count, hybrid=False):
+    def table(section):
+        blocks = [0] if section.state else range(count)
+        where = {"section": section, "rank": 0, "num_blocks": count}
+        return read_table("", blocks, range(count), **where, written=True)
+
+    return dict(enumerate(map(table, info(hybrid=hybrid).sections)))
+
+
+def names(info, layers=LAYERS):
+    """What every section calls these layers."""
+    return [section.spec.names[int(layer)] for section in info.sections for layer in layers]
 
 
 def rows(chunk_format, extent, slots):
@@ -80,11 +98,12 @@ class Gpu:
     def __init__(self):
         self.memory, self.host, self.kernels = {}, {}, deque()
         self.tickets = {}  # by the seeds of their chunks
-        self.futures, self.caches, self.published = {}, {}, {}  # by ticket
+        self.futures, self.counts, self.caches, self.published = {}, {}, {}, {}  # by ticket
 
-    def expect(self, ticket, future):
-        self.tickets |= {seed_of(ticket, 0, layer): ticket for layer in range(len(LAYERS))}
-        self.futures[ticket] = future
+    def expect(self, ticket, future, count):
+        formats_and_layers = itertools.product(range(3), range(len(LAYERS)))
+        self.tickets |= {seed_of(ticket, *both): ticket for both in formats_and_layers}
+        self.futures[ticket], self.counts[ticket] = future, count
 
     def pack(self, chunk_format, extent, slots, *, seed, first, to_host):
         def run():
@@ -92,6 +111,8 @@ class Gpu:
             assert not self.futures[ticket].done(), "packed from blocks that were reused"
             for offset, place in rows(chunk_format, extent, slots):
                 layer, _, token = place
+                if chunk_format.overlap.match.src.state:
+                    token = self.counts[ticket] - 1
                 assert token < self.published[ticket][layer], "packed what was not final"
                 (self.host if to_host else self.memory)[offset] = ticket, *place
 
@@ -229,7 +250,7 @@ class World:
     """One receiver rank, its end of the links, and everything at the far end of them."""
 
     def __init__(self, engines=ENGINES, *, senders=None, receiver=None, through_host=(), **common):
-        self.through_host = through_host
+        self.through_host, self.hybrid = through_host, common.get("hybrid", False)
         self.now, self.links, self.agents, self.writes, self.requests = 0.0, [], [], [], []
         self.hosts = {
             address: Host(self, info(len(ranks), rank, **common, **senders or {}))
@@ -261,10 +282,10 @@ class World:
     def offer(self, ticket, senders, count, digest=NO_DIGEST, *, streamed=False):
         futures = []
         for host in (self.hosts[address] for address in senders):
-            offer = Offer(tables(count), count, digest, (b"",), Future())
+            offer = Offer(tables(count, self.hybrid), count, digest, host.info.scales, Future())
             host.offers[ticket] = offer._replace(published={} if streamed else None)
-            host.gpu.expect(ticket, offer.future)
-            host.gpu.published[ticket] = dict.fromkeys(LAYERS, 0 if streamed else count)
+            host.gpu.expect(ticket, offer.future, count)
+            host.gpu.published[ticket] = dict.fromkeys(names(host.info), 0 if streamed else count)
             host.driver.state.offer(ticket, host.offers[ticket], self.now)
             futures.append(offer.future)
         return futures
@@ -273,16 +294,17 @@ class World:
         for host in (self.hosts[address] for address in senders):
             if offer := host.offers.get(ticket):
                 stops = host.gpu.published[ticket]
-                stops |= {name: min(max(stop, stops[name]), offer.num_tokens) for name in layers}
+                for name in names(host.info, layers):
+                    stops[name] = min(max(stop, stops[name]), offer.num_tokens)
                 published = None if min(stops.values()) == offer.num_tokens else dict(stops)
                 host.driver.state.publish(ticket, offer._replace(published=published), self.now)
 
     def receive(self, ticket, senders, count, digest=NO_DIGEST):
         """Each request has a cache of its own."""
-        own = {0: tables(count)[0]._replace(tail=tables(0)[0].tail)}
+        own = tables(count, self.hybrid)
         request = Request(Claim(ticket, senders), digest, range(count), own, Future())
         self.requests.append(request)
-        self.gpu.expect(ticket, request.future)
+        self.gpu.expect(ticket, request.future, count)
         self.gpu.caches[ticket] = {}
         self.state.start(request, self.now)
         return request
@@ -299,9 +321,13 @@ class World:
 
     def assert_exact(self, request):
         ticket, senders = request.claim
-        infos = [self.hosts[address].info for address in senders]
-        heads = {info.spec.heads(info.rank).start for info in infos}
-        places = itertools.product(LAYERS, heads, request.tokens)
+        places = [
+            (name, section.spec.heads(info.rank).start, token)
+            for info in (self.hosts[address].info for address in senders)
+            for section in info.sections
+            for name in section.spec.names
+            for token in (range(section.spec.block_size) if section.state else request.tokens)
+        ]
         assert self.received(request) == {place: (ticket, *place) for place in places}
 
     def to_sender(self, number, event):

@@ -14,7 +14,7 @@ from altkv.transfer.protocol import messages as m
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.leases import REMEMBERED_ENDINGS, UsedTickets
 from altkv.transfer.protocol.limits import MAX_CHUNKS
-from simulation import END, ENGINES, LAYERS, OLDER, SECONDS, TOKEN_BYTES, World, engine
+from simulation import END, ENGINES, LAYERS, OLDER, SECONDS, STATE_BYTES, TOKEN_BYTES, World, engine
 
 ADDRESSES = [address for ranks in ENGINES for address in ranks]
 
@@ -23,9 +23,10 @@ class Protocol(RuleBasedStateMachine):
     @initialize(
         older=st.sampled_from([{}, {}, {}, {"senders": OLDER}, {"receiver": OLDER}]),
         through_host=st.sets(st.sampled_from(["senders", "receiver"])),
+        hybrid=st.booleans(),
     )
-    def start(self, older, through_host):
-        self.world = World(**older, through_host=through_host)
+    def start(self, older, through_host, hybrid):
+        self.world = World(**older, through_host=through_host, hybrid=hybrid)
         self.tickets = (str(n) for n in itertools.count())
 
     @rule(
@@ -131,11 +132,21 @@ class Protocol(RuleBasedStateMachine):
         world.run_dry()
         self.success_means_its_own_bytes()
         world.assert_nothing_is_left()
-        assert world.move("last", ENGINES[1], 12) == 12 * TOKEN_BYTES
+        assert world.move("last", ENGINES[1], 12) == 12 * TOKEN_BYTES + world.hybrid * STATE_BYTES
 
 
 TestProtocol = Protocol.TestCase
 TestProtocol.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+@pytest.mark.parametrize("senders", ENGINES)
+def test_the_simulated_hybrid_sends_its_state_in_bundles(senders):
+    world, sent = World(hybrid=True), []
+    deliver = world.to_sender
+    world.to_sender = lambda number, message: (sent.append(message), deliver(number, message))
+    world.move("t", senders, 3)
+    bundles = [one.bundle for one in sent if isinstance(one, m.Pull) and one.bundle]
+    assert list(map(len, bundles)) == [2] * len(senders)
 
 
 @pytest.mark.parametrize("same_host", [False, True])
