@@ -19,11 +19,14 @@ from altkv.transfer.engine.push.messages import request_key
 from altkv.transfer.engine.push.params import write_push_params
 from altkv.transfer.engine.rank import Outcome
 from altkv.transfer.engine.tickets import SignedTicket, write_params
+from altkv.vllm_plugin.compat.log import get_logger
 from altkv.vllm_plugin.compat.requests import EngineRequest
 from altkv.vllm_plugin.compat.scheduling import BlockManager, PinnedBlocks
 from altkv.vllm_plugin.metadata import Begin, Publication, StepCommands
 from altkv.vllm_plugin.offers import Outgoing
 from altkv.vllm_plugin.prompt_rules import PromptRules
+
+logger = get_logger(__name__)
 
 
 @dataclass(eq=False)
@@ -71,6 +74,7 @@ class Pushes:
         self._announcer = announcer
         self._admission = admission
         self._rules = rules
+        self._may_stream = rules.may_stream
         self._pushes: dict[str, _Push] = {}  # by sample 0's id, until closed and all have ended
         self._by_number: dict[int, _Push] = {}  # until closed
         self._streams: dict[str, _OpenStream] = {}  # by ticket
@@ -93,7 +97,7 @@ class Pushes:
                 push.samples.add(request.id)
             return
         # Whether an adapter was replaced under a prompt is known only once that has been computed.
-        streams = outgoing.wants_preview and request.adapter is None and self._rules.may_stream
+        streams = outgoing.wants_preview and request.adapter is None and self._may_stream
         if streams:
             outgoing.wants_preview = False
         number = self._announcer.announce(request_key(request.shared_id, outgoing.identity))
@@ -121,9 +125,20 @@ class Pushes:
                 self._interrupt(stream, commands)
         for request_id, count in scheduled.items():
             push = self._pushes.get(request_id)
+            if push and not (push.stream or self._may_stream):
+                push.streams = False
             if push and push.streams and not push.closed:
                 stream = push.stream or self._begin(push, manager, senders, commands)
                 self._publish(stream, push.request.computed_tokens + count, manager, commands)
+
+    def stop_streaming(self) -> None:
+        """Begin no more streams, as any request may share blocks whose load is yet to fail."""
+        if self._may_stream:
+            self._may_stream = False
+            logger.warning(
+                "altkv sends each request only when it has ended from now on, as another "
+                "connector loads caches during steps, and such a load may fail"
+            )
 
     def halt(self, commands: StepCommands) -> None:
         """End the streams that wait for a step, as none will be run for some time."""

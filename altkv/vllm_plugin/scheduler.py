@@ -206,6 +206,8 @@ class Scheduler:
         commands = self._commands
         self._commands = StepCommands(step=commands.step + 1)
         if self.pushes:
+            if step.trusts_a_load:
+                self.pushes.stop_streaming()
             self.pushes.plan(step.tokens, self.manager, self.senders, commands)
         self._offers.preview(step.tokens, self.manager, commands)
         # vLLM frees no block before the output of the last step that used it, but it may zero or

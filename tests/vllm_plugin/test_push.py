@@ -12,6 +12,8 @@ from vllm.v1.request import RequestStatus
 
 import altkv
 from altkv.transfer.engine import listening
+from altkv.transfer.engine.identity import Media, prompt_identity
+from altkv.transfer.engine.push.messages import request_key
 from altkv.transfer.engine.rank import RankEndpoints
 from altkv.vllm_plugin.compat.engine import read_directory_config
 from altkv.vllm_plugin.compat.weights import WeightLoad
@@ -209,6 +211,22 @@ def test_a_prefix_hit_on_what_the_same_step_computes_waits_for_that_step(pair):
     site.prefill.step(at=site.let_decode_run)
     assert site.prefill.computed["cmpl-header1-0"] == 2
     site.finish(load)
+
+
+def test_a_step_that_follows_another_connectors_failed_load_does_not_leave(pair, monkeypatch):
+    """Under `MultiConnector`, vLLM hears of the failure only from that step's output."""
+    site = pair(prefill={"policy": "recompute"})
+    scheduler = site.prefill.scheduler
+    first, load = site.send(prompt(3 * BLOCK))
+    with monkeypatch.context() as patch:
+        patch.setattr(scheduler.connector, "get_num_new_matched_tokens", lambda *_: (BLOCK, False))
+        patch.setattr(site.prefill, "_layer", lambda *_: None)  # what it computes is wrong
+        step, output = site.prefill.run(at=site.let_decode_run)
+    (table,) = scheduler.kv_cache_manager.get_block_ids(first.request_id)
+    output.kv_connector_output.invalid_block_ids = {table[0]}
+    site.prefill.take_output(step, output)
+    site.finish(first, load)
+    assert site.decode.computed["cmpl-header1-0"] == 1
 
 
 def test_prefix_hits_on_both_sides(pair):
@@ -433,6 +451,13 @@ def test_a_repeated_id_gets_each_request_its_own_cache(pair, name):
     loads = [site.to_decode("same-7", one, name, salt=salt) for one, salt in reversed(requests)]
     site.finish(*loads)
     assert site.decode.computed[name.format("same-7")] == len(requests)
+
+
+def test_requests_with_no_id_are_told_apart_by_their_media():
+    """With an id they need not be, and the ranks can then say that the media differ."""
+    cat, dog = (prompt_identity([5] * 9, media=[Media(n, n, 0, 8)]) for n in ("cat", "dog"))
+    assert request_key("", cat) != request_key("", dog)
+    assert request_key("h", cat) == request_key("h", dog)
 
 
 @pytest.mark.parametrize(

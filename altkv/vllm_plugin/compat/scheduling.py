@@ -48,10 +48,13 @@ class ScheduledStep(NamedTuple):
     Attributes:
         tokens: How many it computes, by request.
         edits_blocks: Whether it zeroes or copies blocks.
+        trusts_a_load: Whether it computes from what another connector loads during it. If that
+            load fails, vLLM learns only from the step's output that its values are wrong.
     """
 
     tokens: Mapping[str, int]
     edits_blocks: bool
+    trusts_a_load: bool
 
 
 class StepResults(NamedTuple):
@@ -98,7 +101,8 @@ def _block_tokens(group: Any) -> int:
 def read_step(scheduler_output: Any) -> ScheduledStep:
     """Return what the connector needs of a `SchedulerOutput`."""
     edits = scheduler_output.new_block_ids_to_zero or scheduler_output.kv_cache_block_copies
-    return ScheduledStep(scheduler_output.num_scheduled_tokens, bool(edits))
+    tokens = scheduler_output.num_scheduled_tokens
+    return ScheduledStep(tokens, bool(edits), scheduler_output.has_sync_kv_loads)
 
 
 def read_results(connector_output: Any) -> StepResults:

@@ -41,6 +41,8 @@ def request_key(request_id: str, prompt: Identity | None) -> RequestKey:
         return RequestKey(_hash(request_id), ANY_PROMPT)
     # The ranks compare all of the identity later, and can then name the field that differs.
     facts = [prompt.facts[field] for field in ("tokens", "embeddings", "adapter", "cache salt")]
+    if not request_id:  # nothing else tells apart the same question about two images
+        facts.append(prompt.facts["media"])
     return RequestKey(_hash(request_id), _hash(*facts))
 
 
