@@ -136,7 +136,7 @@ def start_gpt2(
 
 def start_tiny(folder, name, model, connector, *, flags=(), env=None, start=start_engine):
     """Start a CPU engine in float32, for a seeded model and this `--kv-transfer-config`."""
-    arguments = ["--skip-tokenizer-init", "--enforce-eager", "--dtype=float32", "--block-size=16"]
+    arguments = ["--enforce-eager", "--dtype=float32", "--block-size=16"]
     arguments += ["--max-model-len=256", "--max-num-seqs=4", f"--kv-cache-memory-bytes={1 << 23}"]
     arguments += [*flags, "--kv-transfer-config", json.dumps(connector)]
     environment = CPU_ENVIRONMENT | {"OMP_NUM_THREADS": "1", "VLLM_KV_CACHE_LAYOUT": "HND"}

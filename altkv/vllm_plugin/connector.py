@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from altkv.errors import AltKVError
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.engine.push.announcer import Announcer
 from altkv.transfer.engine.push.finder import Finder
@@ -24,6 +25,7 @@ from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
 from altkv.vllm_plugin.compat import engine, neighbours, scheduling, weights
 from altkv.vllm_plugin.compat.adapters import watch_adapters
+from altkv.vllm_plugin.compat.completions import answer_for_every_prompt
 from altkv.vllm_plugin.compat.engine import read_settings
 from altkv.vllm_plugin.compat.identity import model_identity
 from altkv.vllm_plugin.compat.log import forward_library_logs
@@ -33,9 +35,13 @@ from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.pushes import Pushes
+from altkv.vllm_plugin.returns import Returns
 from altkv.vllm_plugin.scheduler import Scheduler
 from altkv.vllm_plugin.staging import StagingReservation
 from altkv.vllm_plugin.worker import Worker
+
+# The API server makes no connector, but imports this module to check its config.
+answer_for_every_prompt()
 
 
 class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
@@ -61,6 +67,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         allow_remote = not is_loopback(engine.side_channel_host())
         new_finder = partial(Finder, admission, allow_remote=allow_remote, timeout=timeout)
         self._scheduler = Scheduler(admission, rules, new_finder)
+        if settings.bidirectional_kv_xfer:
+            self._scheduler.returns = Returns(admission, rules, settings.kv_recompute_threshold)
         sends = engine.read_roles(self._kv_transfer_config).sends
         if role is KVConnectorRole.SCHEDULER and sends and settings.transfer_mode == "push":
             forward_library_logs()
@@ -89,7 +97,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
+        """The cache wakes at the same addresses. NIXL knows only staging, which stays awake."""
+        return True
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -111,6 +120,12 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         others = neighbours.in_scheduler(self, kv_cache_manager)
         self._scheduler.shares_requests = others.hand_over
+        takes_turns = self._scheduler.returns and self._kv_transfer_config.is_kv_producer
+        if takes_turns and not others.recompute_failed_loads:
+            raise AltKVError(
+                "with bidirectional_kv_xfer, a turn that comes after decode has dropped the last "
+                'one\'s cache would fail: give prefill "kv_load_failure_policy": "recompute"'
+            )
         self._scheduler.manager = scheduling.BlockManager(kv_cache_manager)
         scheduling.watch_pauses(kv_cache_manager, self._scheduler.set_paused)
         keep_client_ids()
@@ -198,6 +213,11 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             adapters=AdapterGate(adapter_watch) if adapter_watch else None,
         )
         weights.watch_weights(vllm_config, self._cache.layer_names, self._worker.on_weight_load)
+
+    def unregister_kv_caches(self) -> None:
+        """vLLM's pause waits for offers, but one that keeps its requests may leave a fetch."""
+        if self._worker:
+            self._worker.before_sleep()
 
     def get_handshake_metadata(self) -> RankAddress | None:
         address = self._worker.address if self._worker else None

@@ -14,11 +14,8 @@ logger = get_logger(__name__)
 RENAMED = {"kv_lease_duration": "lease_seconds"}
 # With the reason why each has no meaning here.
 IGNORED = {
-    "bidirectional_kv_xfer": "a kv_both engine both offers and takes caches",
-    "decoder_kv_blocks_ttl": "every offer lasts for lease_seconds",
     "enforce_handshake_compat": "any layouts fit, and the models are always compared",
     "engine_ttl": "a peer is forgotten when its connection ends",
-    "kv_recompute_threshold": "every token on offer that the prefix cache lacks is fetched",
     "mamba_checkpoint_backoff": "recurrent state always moves as it is before the last token",
     "push_registration_timeout": "decode waits for as long as prefill has the request",
 }

@@ -6,17 +6,26 @@ what they can from the prefix cache. So the ticket is used once, however data pa
 the samples.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.engine.push.finder import Finder, Lookup
 from altkv.transfer.engine.push.messages import request_key
 from altkv.transfer.engine.push.params import names_a_directory, read_push_params
 from altkv.transfer.engine.rank import Direction, Outcome
-from altkv.transfer.engine.tickets import SignedTicket, read_params, write_params
+from altkv.transfer.engine.tickets import (
+    LATER_PROMPTS,
+    SignedTicket,
+    params_of_prompt,
+    prompt_count,
+    read_params,
+    write_params,
+)
 from altkv.vllm_plugin.compat.log import get_logger
 from altkv.vllm_plugin.compat.requests import EngineRequest
 from altkv.vllm_plugin.compat.scheduling import (
@@ -30,6 +39,7 @@ from altkv.vllm_plugin.metrics import ConnectorStats
 from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.pushes import Pushes
+from altkv.vllm_plugin.returns import Returns
 
 logger = get_logger(__name__)
 
@@ -42,6 +52,8 @@ class Incoming:
     signed: SignedTicket | AltKVError | Lookup  # or what is wrong with it, or the wait for it
     cached_tokens: int = 0  # that the prefix cache has
     started: bool = False
+    digest: Identity | None = None  # of the tokens on offer, if they are an earlier turn
+    least_tokens: int = 1  # that are worth a fetch
 
 
 class Scheduler:
@@ -56,6 +68,7 @@ class Scheduler:
         senders: The address of each rank. It is empty unless this engine is a producer.
         manager: vLLM's allocator, which must be set before the first step.
         pushes: Set before the first request, if this engine is a producer in push mode.
+        returns: Likewise, if it has `bidirectional_kv_xfer`.
         shares_requests: Whether another of the engine's connectors also hands caches over.
     """
 
@@ -66,6 +79,7 @@ class Scheduler:
     ) -> None:
         self.senders: list[str] = []
         self.pushes: Pushes | None = None
+        self.returns: Returns | None = None
         self.shares_requests = False
         self._new_finder = new_finder
         self._finder: Finder | None = None
@@ -89,6 +103,8 @@ class Scheduler:
                 return
             request.hide_params()
         if params.get("do_remote_prefill") and request.id == request.first_sample_id:
+            if LATER_PROMPTS in params:
+                params = self._params_of_prompt(request)
             try:
                 if names_a_directory(params):
                     self._look_up(request)
@@ -101,6 +117,8 @@ class Scheduler:
             if self._paused and request.id in self._incoming:
                 self._release_for_pause(request.id)
         if params.get("do_remote_decode") and self.senders:
+            if self.returns and request.id not in self._incoming:
+                self._take_earlier_turn(request, self.returns)
             outgoing = self._offers.add(request)
             if self.pushes:
                 self.pushes.add(outgoing)
@@ -122,7 +140,7 @@ class Scheduler:
         stop = request.prompt_tokens - self._rules.held_back
         if isinstance(incoming.signed, SignedTicket):
             stop = min(stop, incoming.signed.tokens)
-        return max(0, stop - cached_tokens)
+        return stop - cached_tokens if stop - cached_tokens >= incoming.least_tokens else 0
 
     def allocated(self, request: EngineRequest, blocks: BlockTables, num_tokens: int) -> None:
         """Start to receive `num_tokens` of a request that has been given its blocks.
@@ -143,7 +161,8 @@ class Scheduler:
         assert not isinstance(signed, Lookup)  # it would have had no tokens to load
         tokens = range(incoming.cached_tokens, incoming.cached_tokens + num_tokens)
         tables = self._rules.tables(blocks, tokens.stop)
-        receive = Receive(request.id, signed, request.identify(), tables, tokens, request.adapter)
+        digest = incoming.digest or request.identify()
+        receive = Receive(request.id, signed, digest, tables, tokens, request.adapter)
         self._commands.receives.append(receive)
         if isinstance(signed, AltKVError):
             return
@@ -163,7 +182,11 @@ class Scheduler:
         if request.id in self._received_bytes:
             params = {"bytes_transferred": self._received_bytes.pop(request.id)}
         if request.completed and request.id in self._offers:
-            keep_blocks, params = self._offer(request, blocks)
+            keep_blocks, offered = self._offer(request, blocks)
+            params = offered | params if params else offered
+        elif self.returns and request.completed and self._is_own_decode(request.params):
+            if returned := self.returns.offer(request, blocks, self.senders, self._commands):
+                keep_blocks, params = True, returned | (params or {})
         elif request.completed and request.params.get("do_remote_decode") and self._only_receives:
             logger.warning(
                 "do_remote_decode was asked of a kv_consumer: check the router's engines"
@@ -273,6 +296,29 @@ class Scheduler:
         if "altkv" in params or names_a_directory(params):
             return True
         return not params.get("remote_engine_id")
+
+    def _is_own_decode(self, params: dict[str, Any]) -> bool:
+        is_own = not self.shares_requests or self._is_own(params)
+        return is_own and bool(params.get("do_remote_prefill"))
+
+    def _params_of_prompt(self, request: EngineRequest) -> dict[str, Any]:
+        """Return one prompt's of several. A request that was turned away stands for them all."""
+        params = request.params
+        if not request.rejected:
+            return params_of_prompt(params, request.prompt_index)
+        for index in range(1, prompt_count(params)):
+            with contextlib.suppress(AltKVError):
+                signed = read_params(params_of_prompt(params, index), self._admission)
+                self._commands.releases.append(signed)
+        return params
+
+    def _take_earlier_turn(self, request: EngineRequest, returns: Returns) -> None:
+        if turn := returns.accept(request, self._commands):
+            self._incoming[request.id] = Incoming(
+                request, turn.signed, digest=turn.digest, least_tokens=returns.least_tokens
+            )
+            if self._paused:
+                self._release_for_pause(request.id)
 
     def _look_up(self, request: EngineRequest) -> None:
         """Ask prefill's directory for a request's ticket."""

@@ -180,6 +180,13 @@ class Worker:
         if load.scales:
             self._engine_cache.set_layer_scales(load.layer, load.scales)
 
+    def before_sleep(self) -> None:
+        """End every transfer, as vLLM is about to take the cache's memory away."""
+        reason = "the engine gave up its cache's memory meanwhile"
+        self._endpoints.drain(reason)
+        if self._adapters:
+            self._adapters.spoil_waiting(reason)
+
     def close(self) -> None:
         """Stop the transfers. Afterwards nothing touches the cache."""
         self._endpoints.close()

@@ -256,6 +256,16 @@ class RankEndpoints:
                     transfer.abort_reason = reason
                     self._abort(transfer.direction, transfer.ticket)
 
+    def drain(self, reason: str) -> None:
+        """Do `abort_all`, and return once no transfer touches the cache."""
+        self.abort_all(reason)
+        under_way = self._unreported["send"] | self._unreported["receive"]
+        while True:
+            self._has_ended.clear()
+            if under_way <= {transfer for transfer, _, _ in self._ended.copy()}:
+                return
+            self._has_ended.wait()
+
     def take_ended(self) -> list[EndedTransfer]:
         """Return the transfers that have ended since the last call."""
         ended = []

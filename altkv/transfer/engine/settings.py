@@ -35,6 +35,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         secret_file: A file of secrets, which may change while the engine runs.
         first_port: The start of the engine's `PortRun`, or None for free ports.
         backends, ucx_backend_params, num_threads: The fields of `NixlOptions`.
+        bidirectional_kv_xfer: Whether decode offers its cache to prefill for the next turn.
+        kv_recompute_threshold: The fewest tokens for which prefill takes that offer.
+        decoder_kv_blocks_ttl: For how many seconds an engine that only decodes keeps it.
     """
 
     model: str | None = None
@@ -53,6 +56,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     backends: tuple[str, ...] = ("UCX",)
     ucx_backend_params: dict[str, str | int | float | bool] = {}
     num_threads: Annotated[int, msgspec.Meta(ge=0, le=MAX_HOST_THREADS)] = CONNECTIONS
+    bidirectional_kv_xfer: bool = False
+    kv_recompute_threshold: Annotated[int, msgspec.Meta(ge=0)] = 64
+    decoder_kv_blocks_ttl: Annotated[float, msgspec.Meta(gt=0)] = 480.0
 
     def __post_init__(self) -> None:
         if self.secret is not None and self.secret_file is not None:

@@ -4,6 +4,7 @@ import os
 import threading
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
 from vllm.distributed.parallel_state import get_node_count
@@ -52,7 +53,10 @@ class DirectoryConfig(NamedTuple):
 def read_settings(transfer_config: Any) -> Settings:
     """Return the settings in a `KVTransferConfig`, or raise `AltKVError` if one is bad."""
     source = "kv_connector_extra_config for AltKVConnector"
-    return parse_settings(translate(transfer_config.kv_connector_extra_config or {}), source)
+    settings = parse_settings(translate(transfer_config.kv_connector_extra_config or {}), source)
+    if settings.bidirectional_kv_xfer and not transfer_config.is_kv_producer:
+        return msgspec.structs.replace(settings, lease_seconds=settings.decoder_kv_blocks_ttl)
+    return settings
 
 
 def buffer_device(vllm_config: Any) -> str:
@@ -61,7 +65,9 @@ def buffer_device(vllm_config: Any) -> str:
 
 
 def read_roles(transfer_config: Any) -> Roles:
-    """Return what a `KVTransferConfig`'s `kv_role` asks for."""
+    """Return what a `KVTransferConfig`'s `kv_role` and settings ask for."""
+    if read_settings(transfer_config).bidirectional_kv_xfer:
+        return Roles(sends=True, receives=True)
     return Roles(sends=transfer_config.is_kv_producer, receives=transfer_config.is_kv_consumer)
 
 

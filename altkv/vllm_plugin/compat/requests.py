@@ -8,12 +8,14 @@ from vllm.v1.request import Request, RequestStatus
 from altkv.core.identity import Identity
 from altkv.transfer.engine.adapters import Adapter
 from altkv.transfer.engine.identity import Media, hash_tensors, prompt_identity, unknown
+from altkv.transfer.engine.push.params import transfer_id
 
 # vLLM runs a request with `n` above 1 as samples named `0_ID`, `1_ID` and so on.
 _SAMPLE_NUMBER = re.compile(r"^\d+_")
 _RANDOM_SUFFIX = re.compile(r"(-[0-9a-f]{8})?")  # which vLLM adds to a client's id
 # How vLLM's API server names a request, given its `X-Request-Id`, and a prompt of a completion.
 _NAMED_BY_HEADER = re.compile(r"cmpl-(.*)-\d+|(?:chatcmpl|generate-tokens)-(.*)", re.DOTALL)
+_PROMPT_OF_COMPLETION = re.compile(r"cmpl-.*-(\d{1,9})", re.DOTALL)
 _COUNTED_MEDIA = re.compile(r"uuid:renderer\d+-mm-\d+-")
 
 
@@ -33,17 +35,32 @@ class EngineRequest:
     @property
     def first_sample_id(self) -> str:
         """The id of sample 0, if this is one of a request's samples, or else its own."""
+        return self.id if self._is_whole else _SAMPLE_NUMBER.sub("0_", self.id)
+
+    @property
+    def _is_whole(self) -> bool:
         client_id = getattr(self._request, "_altkv_client_id", None)
-        is_whole_request = (
+        return bool(
             client_id is not None
             and self.id.startswith(client_id)
             and _RANDOM_SUFFIX.fullmatch(self.id, len(client_id))
         )
-        return self.id if is_whole_request else _SAMPLE_NUMBER.sub("0_", self.id)
+
+    @property
+    def prompt_index(self) -> int:
+        """Which of a completion's prompts it is, or else 0."""
+        client_id = getattr(self._request, "_altkv_client_id", None) or ""
+        match = _PROMPT_OF_COMPLETION.fullmatch(client_id)
+        return int(match[1]) if match else 0
 
     @property
     def shared_id(self) -> str:
-        """The `X-Request-Id` that a router gives both engines, or nothing if vLLM drops that."""
+        """The `transfer_id` or `X-Request-Id` that a router gives both engines, or nothing.
+
+        vLLM drops that header from some kinds of request.
+        """
+        if name := transfer_id(self.params):
+            return name
         match = _NAMED_BY_HEADER.fullmatch(getattr(self._request, "_altkv_client_id", None) or "")
         return (match[1] or match[2] or "") if match else ""
 
@@ -72,6 +89,17 @@ class EngineRequest:
     def computed_tokens(self) -> int:
         """The tokens that earlier steps were given, or that came from a cache."""
         return int(self._request.num_computed_tokens)
+
+    @property
+    def settled_tokens(self) -> int:
+        """Those of its prompt and output that are in its cache. A step may yet write the last."""
+        return min(self.computed_tokens, int(self._request.num_tokens) - 1)
+
+    @property
+    def may_be_continued(self) -> bool:
+        """Whether it has one sample, and its tokens and media alone decide that one's cache."""
+        request = self._request
+        return self._is_whole and request.lora_request is None and request.prompt_embeds is None
 
     @property
     def ends_with_prompt(self) -> bool:
@@ -123,20 +151,28 @@ class EngineRequest:
             self._cache_config.hash_block_size, self._config.num_hash_lookahead_tokens
         )
 
-    def identify(self) -> Identity:
-        """Return what its prompt's cache is computed from, but for its adapter's contents."""
+    def identify(self, stop: int | None = None) -> Identity:
+        """Return what its prompt's cache is computed from, but for its adapter's contents.
+
+        Args:
+            stop: Identify this many of its first tokens instead, which may include its output.
+        """
         request = self._request
+        tokens, features = request.prompt_token_ids or (), request.mm_features
+        if stop is not None:
+            tokens = request.all_token_ids[:stop]
+            features = [feature for feature in features if feature.mm_position.offset < stop]
         lora = request.lora_request
         # An engine's settings for media and for adapters matter only to prompts that have them.
         settings = {"positions given as tokens": request.prompt_is_token_ids}
-        if request.mm_features:
+        if features:
             settings |= self._media_settings()
         if lora:
             settings |= self._adapter_settings()
         return prompt_identity(
-            request.prompt_token_ids or (),
+            tokens,
             adapter=lora.lora_name if lora else None,
-            media=[self._media(feature) for feature in request.mm_features],
+            media=[self._media(feature) for feature in features],
             salt=request.cache_salt,
             embeddings=request.prompt_embeds,
             settings=settings,

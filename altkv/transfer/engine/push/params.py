@@ -10,6 +10,7 @@ import msgspec
 
 from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
+from altkv.transfer.engine.tickets import convert_fields
 from altkv.transfer.protocol.links import Address
 from altkv.transfer.protocol.messages import Name
 
@@ -37,6 +38,12 @@ def names_a_directory(params: dict[str, Any]) -> bool:
     return "altkv" not in params and isinstance(engine, str) and engine.startswith(_PREFIX)
 
 
+def transfer_id(params: dict[str, Any]) -> str:
+    """Return the name that some routers give a request for both engines, or nothing."""
+    name = params.get("transfer_id")
+    return name if isinstance(name, str) else ""
+
+
 def read_push_params(params: dict[str, Any], admission: Admission) -> tuple[Address, str]:
     """Return the directory and the request's id. `params` come from a client.
 
@@ -44,7 +51,9 @@ def read_push_params(params: dict[str, Any], admission: Admission) -> tuple[Addr
         AltKVError: If they are malformed, or with cause `denied` if their signature is wrong.
     """
     try:
-        push = msgspec.convert(params, _PushParams)
+        if name := transfer_id(params):
+            params = params | {"remote_request_id": name}
+        push = convert_fields(params, _PushParams)
         ipaddress.ip_address(push.remote_host)  # looking up a name would block a step
         directory = Address(push.remote_host, push.remote_port)
         signature = bytes.fromhex(push.remote_engine_id.removeprefix(_PREFIX))
@@ -52,7 +61,8 @@ def read_push_params(params: dict[str, Any], admission: Admission) -> tuple[Addr
     except (msgspec.ValidationError, ValueError, AltKVError) as error:
         raise AltKVError(
             f"kv_transfer_params do not name a prefill engine in push mode ({error!s:.300}): pass "
-            "on its remote_engine_id, remote_host and remote_port, and give remote_request_id",
+            "on its remote_engine_id, remote_host and remote_port, and give remote_request_id or "
+            "transfer_id",
             cause=getattr(error, "cause", "refused"),
         ) from None
     return directory, push.remote_request_id
