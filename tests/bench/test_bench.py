@@ -111,7 +111,7 @@ def test_a_kernels_benchmark_prints_its_table(what, case, nbytes, device, run_he
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_each_benchmark_has_cases_whose_names_differ(name):
-    benchmark = importlib.import_module(f"altkv.bench.{name}")
+    benchmark = importlib.import_module(f"altkv.bench.{name.replace('-', '_')}")
     for device, quick in itertools.product(("cpu", "cuda"), (False, True)):
         names = [str(case) for case in benchmark.cases(torch.device(device), quick)]
         assert len(set(names)) == len(names) > 1

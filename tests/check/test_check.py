@@ -62,7 +62,7 @@ def test_the_three_backends_agree(device):
     report = json.loads(out)
     assert (status, report["ok"], report["failures"]) == (0, True, [])
     assert {r["name"]: r["passed"] for r in report["results"]} == dict.fromkeys(
-        ["torch", "triton", "pallas"], 40
+        ["torch", "triton", "pallas"], 53
     )
     ran = {name for names in report["lowerings"] for name in names.split("+")}
     assert ran == {"cpu": {"interpreter"}, "cuda": {"mosaic_gpu", "triton"}}[device]

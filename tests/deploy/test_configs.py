@@ -281,6 +281,7 @@ def test_what_is_not_understood_is_refused_by_name(config, named):
 def test_keys_that_say_nothing_of_a_cache_are_accepted():
     usual = {"vocab_size": 9, "rms_norm_eps": 1e-5, "attention_bias": False, "rope_theta": 1e4}
     usual |= {"intermediate_size": 9, "hidden_act": "silu", "use_cache": True, "eos_token_id": 2}
+    usual |= {"is_llama_config": True, "transformers.js_config": {"kv_cache_dtype": {}}}  # SmolLM2
     assert read_config("m", CONFIG | usual) == read_config("m", CONFIG)
     llama = config_of("llama")
     assert read_config("m", llama | usual | {"trained_by": "us"}) == read_config("m", llama)

@@ -167,7 +167,10 @@ def test_peer_is_killed_and_restarted(start, engines, victim):
     def named(name):
         return lambda rank: rank.ask("name_the_agent", name)
 
-    sides = {r: start(r, prepare=named(r) if r == victim else None) for r in ("Sender", "Receiver")}
+    sides = {  # a sender waits for the timeout before it says that it does not know a ticket
+        role: start(role, prepare=named(role) if role == victim else None, timeout_seconds=15)
+        for role in ("Sender", "Receiver")
+    }
     survivor = sides["Receiver" if victim == "Sender" else "Sender"]
     move(*sides.values(), "first")
     descriptors = survivor.ranks[0].process.num_fds()

@@ -38,6 +38,7 @@ INERT = re.compile(
     r"|scale_attn_by_inverse_layer_idx|reorder_and_upcast_attn|use_flash_att(n|ention)"
     r"|(use_)?layer_?norm.*|use_gated_activation|use_embedding_sharing"
     r"|(expert|router|activation|swiglu|shared?_expert)_.*"
+    r"|is_\w+_config|transformers\.js_config"  # notes by the tools that trained or exported it
 )
 # Other keys that any decoder may have, and that say nothing of its cache.
 ORDINARY = re.compile(
