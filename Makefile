@@ -18,8 +18,9 @@ test: install
 test-fast: install
 	$(PYTEST) -m fast
 
-# Real engines for each kind of cache, and against the last release. ALTKV_ALL_ENGINES=1 adds more.
-test-long: install
+# Real engines for each kind of cache, and against the last release and vLLM 0.34.
+# ALTKV_ALL_ENGINES=1 adds more.
+test-long: install .venv/vllm-0.34/installed
 	$(PYTEST) -m long
 
 lint: install
@@ -45,4 +46,10 @@ install: .venv/installed
 	$(INSTALL) --editable '.[dev,jax,plots,vllm]'
 	mkdir -p .venv/source && ln -sfn ../../altkv .venv/source/altkv
 	echo ../../../source > "$$(echo .venv/lib/python*/site-packages)/altkv-source.pth"
+	touch $@
+
+# vLLM 0.34 has the same torch, so only what differs is installed. Tests put it first on the path.
+.venv/vllm-0.34/installed: .venv/installed constraints-vllm-0.34.txt
+	rm -rf $(@D)
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $(@D) -r constraints-vllm-0.34.txt
 	touch $@

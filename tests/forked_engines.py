@@ -15,26 +15,34 @@ from altkv.harness.engine import ENVIRONMENT, Engine, Server
 from ranks import wait_for
 
 FORK_SERVER = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
+OLDER_VLLM = Path(__file__).parent.parent / ".venv" / "vllm-0.34"
 
 
 def start_engine(name, model, arguments, env, log, port=0):
-    """Takes and gives what `Engine` does."""
+    """Takes and gives what `Engine` does. With `OLDER_VLLM=1` in `env`, it is of vLLM 0.34."""
+    if env.get("OLDER_VLLM"):
+        env = with_older_vllm(env)
     kind = ForkedEngine if env.get("ALTKV_CPU") == "1" else Engine
     return kind(name, model, arguments, env, log, port)
 
 
+def with_older_vllm(env):
+    assert OLDER_VLLM.is_dir(), "`make test-long` installs vLLM 0.34"
+    rest = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(OLDER_VLLM), rest]))}
+
+
 @functools.cache
-def fork_server():
+def fork_server(older=False):
     """The socket of the server that `ALTKV_FORK_SERVER` names, or of one for this process."""
-    if given := os.environ.get("ALTKV_FORK_SERVER"):
+    if not older and (given := os.environ.get("ALTKV_FORK_SERVER")):
         return given
     stack = contextlib.ExitStack()
     atexit.register(stack.close)
     path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
     command = [*FORK_SERVER, "serve", path]
-    stack.enter_context(
-        subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | ENVIRONMENT)
-    )
+    env = os.environ | (with_older_vllm(ENVIRONMENT) if older else ENVIRONMENT)
+    stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=env))
     wait_for(lambda: os.path.exists(path), "the fork server's socket")
     return path
 
@@ -43,7 +51,8 @@ class ForkedEngine(Engine):
     def __init__(self, name, model, arguments, env, log, port=0):
         self._session_file = log.with_suffix(".session")
         self._session_file.unlink(missing_ok=True)
-        command = [*FORK_SERVER, "run", fork_server(), "vllm.entrypoints.cli.main", "serve"]
+        server = fork_server(older=True) if env.get("OLDER_VLLM") else fork_server()
+        command = [*FORK_SERVER, "run", server, "vllm.entrypoints.cli.main", "serve"]
         env = env | {"FORK_SESSION_FILE": str(self._session_file)}
         Server.__init__(self, name, [*command, model, *arguments], env, log, port)
 

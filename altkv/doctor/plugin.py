@@ -24,8 +24,9 @@ if spec:
 
 def find_obstacle() -> Finding | None:
     """Return a reason why vLLM cannot load the plugin, if one shows without importing vLLM."""
-    if not version.is_supported():
-        return Finding(CHECK, "absent", f"needs vLLM {version.SUPPORTED}", install_advice("vllm"))
+    if not (version.is_supported() or version.is_newer()):
+        detail = f"needs vLLM {version.SUPPORTED} or {version.OLDEST}"
+        return Finding(CHECK, "absent", detail, install_advice("vllm"))
     if not metadata.entry_points(group="vllm.general_plugins", name="altkv"):
         return Finding(CHECK, "problem", "altkv's entry point is not installed", REINSTALL)
     allowed = os.environ.get("VLLM_PLUGINS")

@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from altkv.core.extras import install_advice, installed
 from altkv.doctor.finding import Finding
-from altkv.vllm_plugin.compat.version import SUPPORTED
+from altkv.vllm_plugin.compat.version import OLDEST, SUPPORTED
 
 # The oldest release series that has been tested, and the newest.
 TESTED = {
@@ -16,7 +16,7 @@ TESTED = {
     "triton": ("3.6", "3.8"),
     "nixl": ("1.5", "1.5"),
     "jax": ("0.10", "0.12"),
-    "vllm": (SUPPORTED, SUPPORTED),
+    "vllm": (OLDEST, SUPPORTED),
 }
 EXTRAS = ("jax", "vllm")  # each is the package of the extra of its name
 
@@ -51,6 +51,6 @@ def _check_version(name: str, version: str | None) -> Finding:
             return Finding(name, "ok", detail)
     except InvalidVersion:  # a private build may be called anything
         too_old = False
-    if too_old or name == "vllm":  # the plugin refuses any other vLLM
+    if too_old:
         return Finding(name, "problem", detail, remedy)
     return Finding(name, "warning", detail, f"if anything misbehaves, {remedy}")

@@ -23,7 +23,7 @@ from altkv.transfer.engine.push.announcer import Announcer
 from altkv.transfer.engine.push.finder import Finder
 from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
-from altkv.vllm_plugin.compat import engine, neighbours, scheduling, weights
+from altkv.vllm_plugin.compat import engine, hooks, neighbours, scheduling, weights
 from altkv.vllm_plugin.compat.adapters import watch_adapters
 from altkv.vllm_plugin.compat.completions import answer_for_every_prompt
 from altkv.vllm_plugin.compat.engine import read_settings
@@ -31,6 +31,7 @@ from altkv.vllm_plugin.compat.identity import model_identity
 from altkv.vllm_plugin.compat.log import forward_library_logs
 from altkv.vllm_plugin.compat.requests import EngineRequest, keep_client_ids
 from altkv.vllm_plugin.compat.support import check_supported
+from altkv.vllm_plugin.compat.v034 import in_current_form
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.prompt_rules import PromptRules
@@ -59,18 +60,20 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        check_supported(vllm_config, kv_cache_config)
+        hooks.check_hooks(AltKVConnector)
+        self._cache_plan = in_current_form(kv_cache_config)
+        check_supported(vllm_config, self._cache_plan)
         neighbours.watch_multi_connector()
         settings = read_settings(self._kv_transfer_config)
         admission, timeout = settings.admission(), settings.timeout_seconds
-        rules = PromptRules(scheduling.read_scheduling_config(vllm_config, kv_cache_config))
+        rules = PromptRules(scheduling.read_scheduling_config(vllm_config, self._cache_plan))
         allow_remote = not is_loopback(engine.side_channel_host())
         new_finder = partial(Finder, admission, allow_remote=allow_remote, timeout=timeout)
         self._scheduler = Scheduler(admission, rules, new_finder)
         if settings.bidirectional_kv_xfer:
             self._scheduler.returns = Returns(admission, rules, settings.kv_recompute_threshold)
-        sends = engine.read_roles(self._kv_transfer_config).sends
-        if role is KVConnectorRole.SCHEDULER and sends and settings.transfer_mode == "push":
+        self._sends = engine.read_roles(self._kv_transfer_config).sends
+        if role is KVConnectorRole.SCHEDULER and self._sends and settings.transfer_mode == "push":
             forward_library_logs()
             host, port, runs_here = engine.read_directory_config(vllm_config)
             announcer = Announcer(admission, host, port, runs_directory=runs_here, timeout=timeout)
@@ -133,9 +136,17 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], RankAddress]
     ) -> None:
-        self._scheduler.senders = [metadata[rank].address for rank in sorted(metadata)]
+        """vLLM 0.34's `MultiConnector` gives every connector the metadata of just one of them."""
+        if not self._sends:
+            return
+        ranks = [metadata[rank] for rank in sorted(metadata)]
+        if not ranks or not all(isinstance(rank, RankAddress) for rank in ranks):
+            raise hooks.unsupported("it does not pass the workers' addresses to the scheduler")
+        self._scheduler.senders = [rank.address for rank in ranks]
 
     def on_new_request(self, request: Any) -> None:
+        if self._sends and not self._scheduler.senders:
+            raise hooks.unsupported("it has not asked the workers for their addresses")
         self._scheduler.add(self._view(request))
 
     def may_load_async(self, request: Any) -> bool:
@@ -187,12 +198,13 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         stage, tp_rank = engine.stage_and_tp_rank()
         self._cache = adopt_cache(
-            self._vllm_config, self._kv_cache_config, kv_caches, stage=stage, tp_rank=tp_rank
+            self._vllm_config, self._cache_plan, kv_caches, stage=stage, tp_rank=tp_rank
         )
 
     def on_kv_cache_ready(self) -> None:
         """The threads start only now, as their CUDA calls could spoil a graph capture."""
-        assert self._cache is not None
+        if self._cache is None:
+            raise hooks.unsupported("it has not registered its cache")
         forward_library_logs()
         engine.exempt_transfers_from_jit_monitor()
         vllm_config, cache = self._vllm_config, self._cache.cache
@@ -220,6 +232,9 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.before_sleep()
 
     def get_handshake_metadata(self) -> RankAddress | None:
+        """vLLM 0.34 has no `on_kv_cache_ready`, but this too comes after its graph captures."""
+        if self._worker is None:
+            self.on_kv_cache_ready()
         address = self._worker.address if self._worker else None
         return RankAddress(address) if address else None
 
@@ -228,6 +243,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
             self._worker.start(connector_metadata)
+        elif connector_metadata.receives or connector_metadata.sends or connector_metadata.begins:
+            raise hooks.unsupported("it has not told the workers that their cache is ready")
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any

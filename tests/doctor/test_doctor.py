@@ -66,7 +66,8 @@ def test_a_torch_that_does_not_load_is_reported(tmp_path):
         ("torch", "2.9.1+cu128", "problem", "pip install 'torch==2.14.*'"),
         ("triton", "4.0.0", "warning", "pip install 'triton==3.8.*'"),
         ("triton", "nightly", "warning", "pip install 'triton==3.8.*'"),
-        ("vllm", "0.36.0rc1", "problem", "pip install 'vllm==0.35.*'"),
+        ("vllm", "0.33.2", "problem", "pip install 'vllm==0.35.*'"),
+        ("vllm", "0.36.0rc1", "warning", "pip install 'vllm==0.35.*'"),
     ],
 )
 def test_an_untested_version(monkeypatch, tmp_path, name, version, status, remedy):

@@ -79,7 +79,7 @@ def test_a_pages_padding_moves_with_it():
 
 def rules_of(config, plan):
     config.model_config.get_sliding_window = lambda: None
-    config.num_reprefillable_tokens = 0
+    config.num_prefill_lookahead_tokens = 0
     return PromptRules(read_scheduling_config(config, plan))
 
 

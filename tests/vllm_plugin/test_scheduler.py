@@ -58,7 +58,7 @@ class Core:
             lora_config=LoRAConfig(),
             parallel_config=SimpleNamespace(enable_fault_tolerance=False, all2all_backend=""),
             speculative_config=None,
-            num_reprefillable_tokens=0,
+            num_prefill_lookahead_tokens=0,
             num_hash_lookahead_tokens=0,
         )
         self.config.model_config.hf_image_processor_config = {}

@@ -4,11 +4,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from vllm.lora.request import _TensorLoRARequest
+from vllm.lora import request as lora_requests
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import WorkerLoRAManager
 
 from altkv.transfer.engine.adapters import Adapter, AdapterContents, AdapterRegistry
+
+_FROM_MEMORY = getattr(lora_requests, "_TensorLoRARequest", ())  # from vLLM 0.35
 
 
 class AdapterWatch:
@@ -26,7 +28,7 @@ class AdapterWatch:
         def load_and_record(manager: Any, request: Any) -> Any:
             self._manager = manager
             number = request.lora_int_id
-            if isinstance(request, _TensorLoRARequest):
+            if isinstance(request, _FROM_MEMORY):
                 adapter = self._load(manager, request)
                 tensors = dict(request._lora_tensors)
                 self.registry.loaded_from_memory(number, request._peft_config, tensors)

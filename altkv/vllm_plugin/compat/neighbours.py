@@ -12,6 +12,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from altkv.errors import AltKVError
+from altkv.vllm_plugin.compat import version
+from altkv.vllm_plugin.compat.engine import read_roles
 
 
 class Neighbours(NamedTuple):
@@ -53,6 +55,12 @@ def _read(connector: Any, outermost: Any) -> Neighbours:
         raise AltKVError(
             f"{type(others[0]).__name__} would take AltKVConnector's requests before that has seen "
             "them: list AltKVConnector first among MultiConnector's connectors"
+        )
+    if others and version.is_oldest() and read_roles(connector._kv_transfer_config).sends:
+        raise AltKVError(
+            f"vLLM {version.OLDEST}'s MultiConnector passes on only one connector's addresses, so "
+            f"beside {type(others[0]).__name__}, AltKVConnector can only receive: make it a "
+            f"kv_consumer without bidirectional_kv_xfer, or use vLLM {version.SUPPORTED}"
         )
     policy = outermost._kv_transfer_config.kv_load_failure_policy
     return Neighbours(hand_over=bool(others), recompute_failed_loads=policy == "recompute")

@@ -189,7 +189,7 @@ class EngineRequest:
         named_by_client = name.startswith("uuid:") and not _COUNTED_MEDIA.match(name)
         if not counts or named_by_client:
             contents = name
-        elif feature.data is None or feature.is_metadata_only:
+        elif feature.data is None or getattr(feature, "is_metadata_only", False):
             contents = unknown("vLLM has neither its hash nor its data")
         else:
             contents = f"processed:{hash_tensors(feature.data.get_data())}"
@@ -213,7 +213,8 @@ class EngineRequest:
         config = self._config.lora_config
         return {
             "lora_target_modules": set(config.target_modules or ()),
-            "enable_lora_embedding_modules": config.enable_embedding_modules,
+            # vLLM 0.34 has no such setting, and always applies them.
+            "enable_lora_embedding_modules": getattr(config, "enable_embedding_modules", True),
             "enable_tower_connector_lora": (
                 config.enable_tower_connector_lora and bool(self._request.mm_features)
             ),

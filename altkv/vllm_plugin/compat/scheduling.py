@@ -74,7 +74,7 @@ def read_scheduling_config(vllm_config: Any, kv_cache_config: Any) -> Scheduling
     return SchedulingConfig(
         groups=[CacheGroup(_retention(group), _block_tokens(group)) for group in groups],
         model_has_window=bool(model.get_sliding_window() or chunk_size),
-        recomputed_tokens=vllm_config.num_reprefillable_tokens,
+        recomputed_tokens=max(0, vllm_config.num_prefill_lookahead_tokens - 1),
         speculates=vllm_config.speculative_config is not None,
         masks_faults=parallel.enable_fault_tolerance
         or parallel.all2all_backend in _MASKING_ALL2ALL,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     CircularBufferManager,
-    DFlashSlidingWindowManager,
     FullAttentionManager,
     MambaManager,
     RSWAManager,
@@ -19,7 +19,7 @@ KNOWN_MANAGERS = (
     FullAttentionManager,
     RSWAManager,  # it drops only tokens that follow the prompt
     SlidingWindowManager,
-    DFlashSlidingWindowManager,
+    getattr(managers, "DFlashSlidingWindowManager", None),  # from vLLM 0.35
     ChunkedLocalAttentionManager,
     MambaManager,
 )
