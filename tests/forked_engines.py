@@ -48,11 +48,13 @@ def fork_server(older=False):
 
 
 class ForkedEngine(Engine):
-    def __init__(self, name, model, arguments, env, log, port=0):
+    """`through` is a module that is to run vLLM's, and its first arguments."""
+
+    def __init__(self, name, model, arguments, env, log, port=0, through=()):
         self._session_file = log.with_suffix(".session")
         self._session_file.unlink(missing_ok=True)
         server = fork_server(older=True) if env.get("OLDER_VLLM") else fork_server()
-        command = [*FORK_SERVER, "run", server, "vllm.entrypoints.cli.main", "serve"]
+        command = [*FORK_SERVER, "run", server, *through, "vllm.entrypoints.cli.main", "serve"]
         env = env | {"FORK_SESSION_FILE": str(self._session_file)}
         Server.__init__(self, name, [*command, model, *arguments], env, log, port)
 

@@ -309,6 +309,11 @@ def frozen(*engines):
         yield
 
 
+def send_signal(engine, number):
+    """To its first process alone, as Kubernetes does."""
+    engine.processes()[0].send_signal(number)
+
+
 def kill(engine):
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in engine.processes():

@@ -3,29 +3,12 @@
 Run it under `unshare --map-root-user --net`, which needs no privileges.
 """
 
-import ctypes
 import os
-import subprocess
 
+from namespaces import HOSTS, become_a_host, bring_up
 from pyroute2 import IPRoute
 
 import ranks
-
-CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
-HOSTS = {"prefill": "192.0.2.1", "decode": "192.0.2.2"}  # reserved for documentation
-
-
-def become_a_host():
-    assert ctypes.CDLL(None).unshare(CLONE_NEWNS | CLONE_NEWNET) == 0
-    subprocess.run(["mount", "-t", "sysfs", "sysfs", "/sys"], check=True)  # UCX looks there
-
-
-def bring_up(name):
-    with IPRoute() as ip:
-        (index,) = ip.link_lookup(ifname=name)
-        ip.link("set", index=index, state="up")
-        ip.addr("add", index=index, address=HOSTS[name], prefixlen=24)
-        ranks.wait_for(lambda: ip.get_links(index)[0].get("operstate") == "UP", "a carrier")
 
 
 def plug(name):

@@ -1,5 +1,7 @@
 """`altkv doctor`: its options and output. The checks are in `altkv.doctor`."""
 
+from typing import Annotated
+
 import typer
 
 from altkv.cli.options import Json
@@ -7,16 +9,25 @@ from altkv.cli.output import FAILED, show_json, show_progress, show_rows, stdout
 
 STATUS_WIDTH = 9
 
+Peer = Annotated[
+    tuple[str, str] | None,
+    typer.Option(
+        metavar="PREFILL DECODE",
+        help="Check two running engines against each other instead, given their URLs.",
+    ),
+]
 
-def doctor(as_json: Json = False) -> None:
+
+def doctor(as_json: Json = False, peer: Peer = None) -> None:
     """Check this installation, and say how to mend what is wrong.
 
     Example: altkv doctor --json
     """
     from altkv.doctor.examine import examine
+    from altkv.doctor.pair import examine_pair
 
     with show_progress() as progress:
-        diagnosis = examine(progress)
+        diagnosis = examine_pair(*peer, progress) if peer else examine(progress)
     if as_json:
         show_json(diagnosis)
     else:

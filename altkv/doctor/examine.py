@@ -1,13 +1,12 @@
 """Run every check in turn, and carry on past any that fails."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from altkv.backends import MODULES
 from altkv.core.extras import install_advice, installed
 from altkv.doctor import plugin
-from altkv.doctor.finding import Finding, describe_error, run_isolated
+from altkv.doctor.finding import Diagnosis, Finding, describe_error, run_isolated
 from altkv.doctor.transfer import check_transfer
 from altkv.doctor.versions import check_versions
 
@@ -18,21 +17,12 @@ KERNEL_REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    """What `altkv doctor` reports. The fields are its JSON keys."""
-
-    ok: bool  # whether no finding is a problem
-    findings: list[Finding]
-
-
 def examine(progress: Callable[[str], None]) -> Diagnosis:
     """Check this installation, and call `progress` with a line about each stage.
 
     A check that raises becomes a problem among the findings.
     """
-    findings = list(_findings(progress))
-    return Diagnosis(all(finding.status != "problem" for finding in findings), findings)
+    return Diagnosis.of(_findings(progress))
 
 
 def _findings(progress: Callable[[str], None]) -> Iterator[Finding]:

@@ -1,10 +1,10 @@
 """What a check found, and how to run one so that a crash or a hang is only a finding."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Literal
+from typing import Literal, Self
 
 from altkv.errors import AltKVError
 from altkv.harness.processes import Child
@@ -24,6 +24,20 @@ class Finding:
     status: Literal["ok", "absent", "warning", "problem"]
     detail: str
     remedy: str | None = None  # for every status but ok
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `altkv doctor` reports. The fields are its JSON keys."""
+
+    ok: bool  # whether no finding is a problem
+    findings: list[Finding]
+
+    @classmethod
+    def of(cls, findings: Iterable[Finding]) -> Self:
+        """Return the diagnosis that these make."""
+        findings = list(findings)
+        return cls(all(finding.status != "problem" for finding in findings), findings)
 
 
 def describe_error(error: BaseException) -> str:

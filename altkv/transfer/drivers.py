@@ -237,7 +237,7 @@ class ReceiveDriver:
         if sender is None:
             return
         if isinstance(event, Closed):
-            self._peers.give_up(sender, event.error)
+            self._peers.closed(sender, event, self._clock())
             if sender.extents:
                 self._path.shut_out(peer)
         elif isinstance(event, Broken):

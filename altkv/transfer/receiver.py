@@ -26,7 +26,9 @@ from altkv.transfer.drivers import ReceiveDriver
 from altkv.transfer.endpoint import TIMEOUT_SECONDS, Endpoint, check_digest, check_seconds
 from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.handshake import describe
+from altkv.transfer.protocol.health import PeerStatus
 from altkv.transfer.protocol.messages import check_name
+from altkv.transfer.protocol.peers import PeerSummary
 from altkv.transfer.protocol.ranks import RankInfo
 from altkv.transfer.protocol.requests import Request
 
@@ -87,6 +89,7 @@ class Receiver(Endpoint):
         self._log = _FirstTransferLog(self._info)
         self._driver = self._loop.start(self._make_driver)
         self._state = self._driver.state
+        self._described: tuple[tuple[PeerSummary, ...], tuple[PeerStatus, ...]] = (), ()
 
     def receive(
         self,
@@ -166,6 +169,19 @@ class Receiver(Endpoint):
         ticket = check_name("ticket", ticket)
         state = self._state
         self._submit(ticket, lambda now: state.abort(ticket))
+
+    def peers(self) -> tuple[PeerStatus, ...]:
+        """Return the address, state and transport of each sender rank that is in use, or stuck.
+
+        It is the same object until something changes. NIXL does not report its transport, so that
+        is worked out from what UCX goes by.
+        """
+        summaries = self._state.peers.summaries
+        if summaries is not self._described[0]:
+            transport = self._routes.transport
+            statuses = (PeerStatus(str(s.address), s.state, transport(s)) for s in summaries)
+            self._described = summaries, tuple(statuses)
+        return self._described[1]
 
     def _claim(self, ticket: str, senders: Sequence[str]) -> Claim:
         ticket = check_name("ticket", ticket)

@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from altkv.errors import AltKVError
 from altkv.transfer.control.addresses import is_loopback
@@ -34,6 +35,7 @@ from altkv.vllm_plugin.compat.support import check_supported
 from altkv.vllm_plugin.compat.v034 import in_current_form
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
+from altkv.vllm_plugin.monitor import Monitor
 from altkv.vllm_plugin.prompt_rules import PromptRules
 from altkv.vllm_plugin.pushes import Pushes
 from altkv.vllm_plugin.returns import Returns
@@ -55,6 +57,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         AltKVError: If a setting is bad, or the engine has a feature that altkv refuses.
     """
 
+    _cache_hit_source = CacheHitSource.P2P
     # vLLM asks the class for `kv_cache_access` before it makes the worker's instance.
     _staging: ClassVar[StagingReservation] = StagingReservation()
 
@@ -78,6 +81,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             host, port, runs_here = engine.read_directory_config(vllm_config)
             announcer = Announcer(admission, host, port, runs_directory=runs_here, timeout=timeout)
             self._scheduler.pushes = Pushes(announcer, admission, rules)
+        self._monitor = Monitor()
         self._cache: EngineCache | None = None
         self._worker: Worker | None = None
         gpu = engine.worker_gpu() if role is KVConnectorRole.WORKER else None
@@ -147,7 +151,9 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         if self._sends and not self._scheduler.senders:
             raise hooks.unsupported("it has not asked the workers for their addresses")
-        self._scheduler.add(self._view(request))
+        view = self._view(request)
+        self._monitor.add(view)
+        self._scheduler.add(view)
 
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler.will_load(self._view(request))
@@ -176,19 +182,25 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         return pushes is not None and pushes.is_freeing_blocks
 
     def build_connector_meta(self, scheduler_output: Any) -> StepCommands:
-        return self._scheduler.take_commands(scheduling.read_step(scheduler_output))
+        commands = self._scheduler.take_commands(scheduling.read_step(scheduler_output))
+        self._monitor.scheduled(commands, ranks=len(self._scheduler.senders))
+        return commands
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.update(scheduling.read_results(connector_output))
+        results = scheduling.read_results(connector_output)
+        self._scheduler.update(results)
+        self._monitor.update(results.report)
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
         """Workers have none: they report to the scheduler, which counts each request once."""
-        return self._scheduler.take_stats()
+        return self._monitor.add_to(self._scheduler.take_stats())
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(self._view(request), block_ids)
+        view = self._view(request)
+        keep_blocks, params = self._scheduler.finished(view, block_ids)
+        return keep_blocks, self._monitor.finished(view, is_offered=keep_blocks) or params
 
     def _view(self, request: Any) -> EngineRequest:
         return EngineRequest(request, self._vllm_config, self._kv_cache_config)

@@ -13,6 +13,8 @@ from altkv.errors import AltKVError
 from altkv.transfer.engine.adapters import Adapter
 from altkv.transfer.engine.rank import Outcome
 from altkv.transfer.engine.tickets import SignedTicket
+from altkv.transfer.engine.trials import RankFailure
+from altkv.transfer.protocol.health import PeerStatus
 
 
 @dataclass
@@ -129,6 +131,8 @@ class WorkerReport(KVConnectorWorkerMetadata):
         receives: Likewise for its receive.
         streams: A ticket and an outcome, for each rank on which its stream has ended.
         staging: A rank, its bytes of staging in use, and their peak.
+        peers: A rank and all of its peers, if they have changed.
+        failures: A request's id and the reason, for each rank on which its receive has failed.
     """
 
     sends: list[tuple[str, Outcome]] = field(default_factory=list)
@@ -136,6 +140,8 @@ class WorkerReport(KVConnectorWorkerMetadata):
     sent_bytes: int = 0
     staging: list[tuple[int, int, int]] = field(default_factory=list)
     streams: list[tuple[str, Outcome]] = field(default_factory=list)
+    peers: list[tuple[int, tuple[PeerStatus, ...]]] = field(default_factory=list)
+    failures: list[tuple[str, RankFailure]] = field(default_factory=list)
 
     def aggregate(self, other: "WorkerReport") -> "WorkerReport":
         """Return the report of both ranks."""
@@ -145,4 +151,6 @@ class WorkerReport(KVConnectorWorkerMetadata):
             self.sent_bytes + other.sent_bytes,
             self.staging + other.staging,
             self.streams + other.streams,
+            self.peers + other.peers,
+            self.failures + other.failures,
         )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -12,9 +13,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 from altkv.errors import Cause
 from altkv.transfer.engine.rank import Direction, Outcome
+from altkv.transfer.protocol.health import PeerStatus, Transport
 from altkv.vllm_plugin.metadata import WorkerReport
 
 SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)]
+PEER_LABELS = [  # a state and a transport
+    ("connecting", "none"),
+    ("stuck", "none"),
+    *(("connected", transport) for transport in get_args(Transport) if transport != "none"),
+]
 
 
 @dataclass
@@ -22,7 +29,8 @@ class ConnectorStats(KVConnectorStats):
     """Lists of observations by name, which is a form that vLLM can pass between processes.
 
     The scheduler fills it, and the API server reads it. The lists are `sent_bytes`, `receives` of
-    (bytes, seconds), `failures` of (direction, cause), and `staging` of (rank, in use, peak).
+    (bytes, seconds), `failures` of (direction, cause), `staging` of (rank, in use, peak),
+    `after_prefill` of seconds, `pinned` of blocks, and `peers` of counts by `PEER_LABELS`.
     """
 
     def observe_report(self, report: WorkerReport) -> None:
@@ -38,6 +46,19 @@ class ConnectorStats(KVConnectorStats):
             self._observe("failures", (direction, outcome.failure))
         elif direction == "receive":
             self._observe("receives", (outcome.nbytes, outcome.seconds))
+
+    def observe_after_prefill(self, seconds: float) -> None:
+        """Add how long a request's transfer went on after its prefill had ended."""
+        self._observe("after_prefill", seconds)
+
+    def observe_pinned(self, blocks: int) -> None:
+        """Note how many blocks leases hold now."""
+        self._observe("pinned", blocks)
+
+    def observe_peers(self, peers: Iterable[PeerStatus]) -> None:
+        """Note the peers of all ranks, as they are now."""
+        counts: Counter[tuple[str, str]] = Counter((peer.state, peer.transport) for peer in peers)
+        self._observe("peers", [counts[labels] for labels in PEER_LABELS])
 
     def reset(self) -> None:
         """Drop every observation."""
@@ -95,7 +116,27 @@ class PrometheusMetrics(KVConnectorPromMetrics):
         self._staging = define(
             gauge, "staging_bytes", "Staging in use.", "rank", multiprocess_mode="mostrecent"
         )
+        self._after_prefill = define(
+            histogram,
+            "after_prefill_seconds",
+            "Time from the end of a request's prefill until decode has all of its cache.",
+            buckets=SECONDS_BUCKETS,
+        )
+        self._pinned = define(
+            gauge, "pinned_blocks", "Blocks that leases hold.", multiprocess_mode="mostrecent"
+        )
+        self._peers = define(
+            gauge,
+            "peers",
+            "Prefill ranks, counted by each decode rank that uses them.",
+            "state",
+            "transport",
+            multiprocess_mode="mostrecent",
+        )
         for engine in self.per_engine_labelvalues.values():  # an alert needs the 0 before a rise
+            self._pinned.labels(*engine)
+            for labels in PEER_LABELS:
+                self._peers.labels(*engine, *labels)
             for direction, cause in itertools.product(get_args(Direction), get_args(Cause)):
                 self._failures.labels(*engine, direction, cause)
 
@@ -112,3 +153,10 @@ class PrometheusMetrics(KVConnectorPromMetrics):
             self._failures.labels(*engine, direction, cause).inc()
         for rank, used, _ in data.get("staging", ()):
             self._staging.labels(*engine, rank).set(used)
+        for seconds in data.get("after_prefill", ()):
+            self._after_prefill.labels(*engine).observe(seconds)
+        for blocks in data.get("pinned", ()):
+            self._pinned.labels(*engine).set(blocks)
+        for counts in data.get("peers", ()):
+            for labels, count in zip(PEER_LABELS, counts, strict=True):
+                self._peers.labels(*engine, *labels).set(count)

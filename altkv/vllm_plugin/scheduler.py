@@ -26,6 +26,7 @@ from altkv.transfer.engine.tickets import (
     read_params,
     write_params,
 )
+from altkv.transfer.engine.trials import TRIAL_KEY
 from altkv.vllm_plugin.compat.log import get_logger
 from altkv.vllm_plugin.compat.requests import EngineRequest
 from altkv.vllm_plugin.compat.scheduling import (
@@ -299,7 +300,8 @@ class Scheduler:
 
     def _is_own_decode(self, params: dict[str, Any]) -> bool:
         is_own = not self.shares_requests or self._is_own(params)
-        return is_own and bool(params.get("do_remote_prefill"))
+        has_next_turn = TRIAL_KEY not in params  # as the doctor's requests do not
+        return is_own and has_next_turn and bool(params.get("do_remote_prefill"))
 
     def _params_of_prompt(self, request: EngineRequest) -> dict[str, Any]:
         """Return one prompt's of several. A request that was turned away stands for them all."""

@@ -8,6 +8,8 @@ from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.engine.identity import NONE, fact_text
 from altkv.transfer.engine.rank import EndedTransfer, RankEndpoints
+from altkv.transfer.engine.trials import RankFailure
+from altkv.transfer.protocol.health import PeerStatus
 from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.attention.options import kernel_backend
 from altkv.vllm_plugin.caches import EngineCache
@@ -74,6 +76,7 @@ class Worker:
         self._report = WorkerReport()
         self._reported_sent_bytes = 0
         self._reported_staging_used = 0
+        self._reported_peers: tuple[PeerStatus, ...] = ()
         self._reported_a_receive = False  # since the last step ended
         for group in cache.spec.groups:
             logger.info("altkv rank %d holds its shard of %s", cache.rank, group)
@@ -153,7 +156,9 @@ class Worker:
             else:
                 self._report.receives.append((request_id, outcome))
                 self._reported_a_receive = True
-                if error:
+                if outcome.failure:
+                    failure = RankFailure(self._engine_cache.cache.rank, outcome.failure, error)
+                    self._report.failures.append((request_id, failure))
                     log = logger.info if outcome.failure == "aborted" else logger.error
                     log("altkv could not load request %s: %s", request_id, error)
         return [transfer for transfer in transfers if not transfer.stream_ticket]
@@ -161,6 +166,9 @@ class Worker:
     def take_report(self) -> WorkerReport | None:
         """Return what the scheduler has not been told yet, or None if there is nothing."""
         self._note_stats()
+        if (peers := self._endpoints.peers()) is not self._reported_peers:
+            self._reported_peers = peers
+            self._report.peers.append((self._engine_cache.cache.rank, peers))
         report, self._report = self._report, WorkerReport()
         return None if report == WorkerReport() else report
 

@@ -66,3 +66,9 @@ def test_an_address_that_no_peer_could_reach_is_refused(given, spans_nodes, prob
 def test_a_name_for_loopback_gets_a_warning(caplog):
     assert advertised_host("debian", "HOST", str, spans_nodes=False) == "127.0.1.1"
     assert "if decode is on another host, set HOST" in caplog.text
+
+
+def test_a_transfer_from_an_ipv6_address(pair):
+    ranks = pair(sender={"host": "::1", "secret": "s" * 16}, receiver={"secret": "s" * 16})
+    assert ranks.addresses[0].startswith("[::1]:")
+    assert ranks.move()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import threading
 import time
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from altkv.transfer.engine import listening
 from altkv.transfer.engine.identity import Media, prompt_identity
 from altkv.transfer.engine.push.messages import request_key
 from altkv.transfer.engine.rank import RankEndpoints
+from altkv.transfer.protocol import health
 from altkv.vllm_plugin.compat.engine import read_directory_config
 from altkv.vllm_plugin.compat.weights import WeightLoad
 from altkv.vllm_plugin.publisher import band_ends
@@ -103,6 +105,8 @@ class Pair:
         run_until(lambda: not any(one.scheduler.has_requests() for one in engines), *engines)
         assert [request.status for request in requests] == [status] * len(requests)
         assert [one.used_blocks for one in engines] == [0, 0]
+        monitor = self.prefill.scheduler.connector._monitor
+        assert not any([monitor._pinned, monitor._offers, monitor._streams, monitor._computing])
 
     def landed(self):
         """The bytes that decode has unpacked, of any request."""
@@ -316,6 +320,23 @@ def test_only_an_announced_request_is_waited_for_past_the_timeout(pair, errors):
     assert "no request with this id and prompt was announced in 1 s" in errors[-1]
     site.let_decode_run()
     site.finish(announced)
+
+
+def test_lookups_in_a_silent_directory_do_not_each_wait(pair, errors, monkeypatch):
+    monkeypatch.setattr(health, "GRACE_SECONDS", 0)
+    site = pair()
+    scheduler = site.decode.scheduler.connector._scheduler
+    scheduler._finder.close()
+    finder = scheduler._finder = scheduler._new_finder(timeout=1.0)
+    woken = threading.Event()
+    announcer = site.prefill.scheduler.connector._scheduler.pushes._announcer
+    announcer._submit(lambda now: woken.wait(60))
+    for message in ("nothing arrived for 1 s", "it is stuck"):
+        run_until(site.to_decode(next(site.ids), prompt(9)).is_finished, site.decode)
+        assert message in errors[-1]
+    woken.set()
+    wait_for(lambda: not finder._stuck.addresses(), "the directory to answer")
+    site.finish(*site.send(prompt(9)))
 
 
 @pytest.mark.parametrize("when", ["before decode asks", "queued", "streaming"])

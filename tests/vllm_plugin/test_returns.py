@@ -6,6 +6,8 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 import altkv
+from altkv.transfer.engine.trials import TRIAL_KEY
+from altkv.vllm_plugin.metrics import ConnectorStats
 from cache_plans import WINDOW
 from ranks import wait_for
 from stepped import BLOCK, SAMPLED, SteppedEngine, model_config
@@ -83,6 +85,26 @@ def test_a_turn_that_decode_has_dropped_is_computed(start):
     run_until(lambda: decode.used_blocks == 0, decode)
     turn(engines, "second", PROMPT + ANSWER + NEW, params)
     assert prefill.responses["second"]["bytes_transferred"] == 0
+
+
+def test_a_returned_turn_counts_as_pinned_but_not_as_time_after_prefill(start, monkeypatch):
+    timed = []
+    monkeypatch.setattr(ConnectorStats, "observe_after_prefill", timed.append)
+    prefill, decode = engines = pair(start)
+    params = turn(engines, "first", PROMPT)
+    decode.step()
+    assert decode.scheduler.connector._monitor._pinned == decode.used_blocks > 0
+    turn(engines, "second", PROMPT + ANSWER + NEW, params, n=2)
+    run_until(lambda: prefill.used_blocks == decode.used_blocks == 0, *engines)
+    assert len(timed) == 2
+
+
+def test_the_doctors_request_is_not_kept_for_a_next_turn(start):
+    prefill, decode = engines = pair(start)
+    run_until(prefill.add("trial", PROMPT, PREFILL).is_finished, prefill)
+    params = prefill.responses["trial"] | {TRIAL_KEY: "name"}
+    run_until(decode.add("trial", PROMPT, params).is_finished, *engines)
+    assert decode.responses["trial"].keys() == {"bytes_transferred"}
 
 
 def test_engines_that_cannot_return_a_turn_are_refused(start):

@@ -284,7 +284,7 @@ class Network:
         if link:
             self._watch(peer, link, 0)
         lost = TransferError(f"no connection ({error.strerror or error})", cause="disconnected")
-        self._events.append((peer, Closed(lost)))
+        self._events.append((peer, Closed(lost, timed_out=error.errno == errno.ETIMEDOUT)))
 
 
 def _is_stranger(link: _Link) -> bool:

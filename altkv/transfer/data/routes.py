@@ -6,6 +6,7 @@ host memory itself. NIXL does not say which transport it will use, so this is wo
 UCX goes by.
 """
 
+import functools
 import ipaddress
 import os
 from collections.abc import Collection
@@ -15,14 +16,18 @@ from typing import NamedTuple
 import psutil
 
 from altkv.transfer.data import cuda_ipc
+from altkv.transfer.protocol.health import Transport
+from altkv.transfer.protocol.limits import MAX_CONNECTIONS
 from altkv.transfer.protocol.links import Address
 from altkv.transfer.protocol.messages import StagingInfo
+from altkv.transfer.protocol.peers import PeerSummary
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 RDMA_FILES = Path("/dev/infiniband")  # which a container lacks unless it is given them
 # As `UCX_TLS` spells them, up to any underscore.
 RDMA_TRANSPORTS = ("ib", "rc", "dc", "ud", "srd")
 IPC_TRANSPORTS = ("cuda", "cuda_ipc", "rocm", "rocm_ipc")
+SHM_TRANSPORTS = ("sm", "shm", "mm", "posix", "sysv", "cma", "xpmem")
 
 
 class HostRoutes(NamedTuple):
@@ -53,6 +58,19 @@ class HostRoutes(NamedTuple):
         # Two containers of one host have different addresses, and may still share GPU memory.
         return not (_allows_ipc() and staging.export and cuda_ipc.can_map(staging.export))
 
+    def transport(self, sender: PeerSummary) -> Transport:
+        """Return what a receiver's chunks from this sender travel by, as far as can be told."""
+        if sender.state != "connected":
+            return "none"
+        if self.on_gpu and not sender.to_host:
+            if sender.offered_host or (_allows_ipc() and _was_own(sender.address.ip)):
+                return "cuda_ipc"  # a sender declines host staging only for that
+        elif _allows(SHM_TRANSPORTS) and _was_own(sender.address.ip):
+            return "shm"
+        if self.libfabric:
+            return "libfabric"
+        return "rdma" if has_rdma() else "tcp"
+
     @property
     def insists(self) -> bool:
         """Whether an offer must be taken even by a sender that could map this rank's GPU."""
@@ -68,9 +86,13 @@ def _chosen_transports() -> tuple[bool, list[str]]:
     return text.startswith("^"), names
 
 
-def _allows_ipc() -> bool:
+def _allows(transports: Collection[str]) -> bool:
     excludes, names = _chosen_transports()
-    return _any_of(names, IPC_TRANSPORTS) != excludes
+    return _any_of(names, transports) != excludes
+
+
+def _allows_ipc() -> bool:
+    return _allows(IPC_TRANSPORTS)
 
 
 def has_rdma() -> bool:
@@ -95,3 +117,6 @@ def _is_own(ip: str) -> bool:
     interfaces = psutil.net_if_addrs().values()
     is_listed = any(entry.address == ip for entries in interfaces for entry in entries)
     return is_listed or ipaddress.ip_address(ip).is_loopback
+
+
+_was_own = functools.lru_cache(maxsize=MAX_CONNECTIONS)(_is_own)  # good enough for a label

@@ -18,6 +18,7 @@ from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.endpoint import Stats
 from altkv.transfer.engine.settings import Roles, Settings
 from altkv.transfer.engine.tickets import SignedTicket
+from altkv.transfer.protocol.health import PeerStatus
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
 from altkv.transfer.stream import Stream
@@ -297,6 +298,10 @@ class RankEndpoints:
             sent.staging_used + received.staging_used,
             sent.staging_peak + received.staging_peak,
         )
+
+    def peers(self) -> tuple[PeerStatus, ...]:
+        """Do `Receiver.peers`, if this rank receives."""
+        return self._receiver.peers() if self._receiver else ()
 
     def close(self) -> None:
         """Stop both endpoints. Afterwards nothing touches the cache."""

@@ -26,6 +26,7 @@ class Closed(NamedTuple):
     """The peer has closed the connection, or died, or its host cannot be reached."""
 
     error: AltKVError
+    timed_out: bool = False  # whether that took the kernel's whole patience to find out
 
 
 Event: TypeAlias = Message | Broken | Closed

@@ -7,19 +7,29 @@ answered for, it is then quarantined, until the data path says that no write fro
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
 from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.handshake import NegotiatedFormat
-from altkv.transfer.protocol.links import Address, Links
+from altkv.transfer.protocol.health import PeerState, StuckPeers
+from altkv.transfer.protocol.links import Address, Closed, Links
 from altkv.transfer.protocol.ranks import RankInfo
 
 if TYPE_CHECKING:
     from altkv.transfer.protocol.requests import Request
 
 HELLO = -1  # its number among a peer's questions
+
+
+class PeerSummary(NamedTuple):
+    """What other threads may know of a peer. The last two fields are `RemoteSender`'s."""
+
+    address: Address
+    state: PeerState
+    offered_host: bool = False
+    to_host: bool = False
 
 
 @dataclass(eq=False)
@@ -37,6 +47,8 @@ class RemoteSender:
         extents: The staging that it may write, by the number of the `Pull`.
         error: With no `given_up`, a refusal: it still takes releases.
         retiring: Whether new requests use another connection, so that this one ends when idle.
+        suspect_since: When this connection began, if the address had timed out before, and until a
+            write lands.
     """
 
     number: int
@@ -56,6 +68,7 @@ class RemoteSender:
     logged: bool = False
     retiring: bool = False
     given_up: bool = False
+    suspect_since: float | None = None
 
 
 class Peers:
@@ -69,6 +82,8 @@ class Peers:
     Attributes:
         by_number: Every peer, those that were given up included.
         in_use: Those that have not been given up, by number.
+        summaries: Of the peers that new requests would use. Any thread may read it, as it is
+            replaced on each change, and before any request fails of that change.
     """
 
     def __init__(
@@ -83,6 +98,8 @@ class Peers:
         self.by_number: dict[int, RemoteSender] = {}
         self.in_use: dict[int, RemoteSender] = {}
         self._by_address: dict[Address, RemoteSender] = {}  # for new requests
+        self.summaries: tuple[PeerSummary, ...] = ()
+        self._stuck = StuckPeers(timeout)
         self._links = links
         self._allocator = allocator
         self._timeout = timeout
@@ -102,13 +119,50 @@ class Peers:
                 self.give_up(peer, error)
                 return peer
             peer.unanswered.start(HELLO, now)
+            peer.suspect_since = now if address in self._stuck else None
+            self._summarise()
         return self._by_address[address]
+
+    def welcomed(self, peer: RemoteSender) -> None:
+        """Note that a peer has answered the `Hello`."""
+        peer.unanswered.stop(HELLO)
+        self._stuck.note_answer(peer.address)
+        self._summarise()
+
+    def clear_of_suspicion(self, peer: RemoteSender) -> None:
+        """Note that a write of a suspect peer has landed."""
+        peer.suspect_since = None
+        self._stuck.note_write(peer.address)
+        self._summarise()
+
+    def refusal(self, peer: RemoteSender, now: float) -> AltKVError | None:
+        """Return the error for a request that has yet to ask this peer, if it is stuck."""
+        if peer.suspect_since is None:
+            return None
+        error = self._stuck.refusal(peer.address, peer.suspect_since, now)
+        return error and error.blaming(f"sender {peer.address}")
+
+    def turned_away(self, peer: RemoteSender, error: AltKVError, now: float) -> None:
+        """Give up on a peer that has ended the connection with this error."""
+        self._stuck.note_answer(peer.address)
+        if error.cause == "timeout":
+            self._stuck.note_stall(peer.address, error, now)
+        self.give_up(peer, error)
+
+    def closed(self, peer: RemoteSender, event: Closed, now: float) -> None:
+        """Give up on a peer whose connection has ended."""
+        if event.timed_out and not peer.given_up:
+            self._stuck.note_silence(peer.address, event.error, now)
+        elif not peer.given_up:  # it has gone, and requests find that out at once
+            self._stuck.note_answer(peer.address)
+        self.give_up(peer, event.error)
 
     def retire(self, peer: RemoteSender) -> None:
         """Leave this connection to the requests that are using it."""
         peer.retiring = True
         if self._by_address.get(peer.address) is peer:
             del self._by_address[peer.address]
+        self._summarise()
 
     def refuse(self, peer: RemoteSender, error: AltKVError) -> None:
         """Fail the peer's requests, but keep the connection for their releases."""
@@ -143,9 +197,23 @@ class Peers:
                 self.give_up(peer, peer.error)
             elif peer.unanswered.take_expired(now):
                 reason = f"nothing arrived for {self._timeout:g} s: check the sender and the link"
-                self.give_up(peer, TransferError(reason, cause="timeout"))
+                error = TransferError(reason, cause="timeout")
+                self._stuck.note_silence(peer.address, error, now)
+                self.give_up(peer, error)
             elif peer.retiring and not peer.unanswered and not peer.requests:
                 self.give_up(peer, AltKVError("it was no longer needed"))
+        if self._stuck.forget_old(now):
+            self._summarise()
+
+    def _summarise(self) -> None:
+        summaries = {
+            address: PeerSummary(
+                address, "connected" if peer.info else "connecting", peer.offered_host, peer.to_host
+            )
+            for address, peer in self._by_address.items()
+        }
+        summaries |= {address: PeerSummary(address, "stuck") for address in self._stuck.addresses()}
+        self.summaries = tuple(summaries.values())
 
     def _forget(self, peer: RemoteSender) -> None:
         del self.by_number[peer.number]

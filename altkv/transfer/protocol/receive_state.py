@@ -140,6 +140,10 @@ class ReceiveState:
     def tick(self, now: float) -> None:
         """Enforce deadlines, and renew leases."""
         self.peers.tick(now)
+        for peer in list(self.peers.in_use.values()):
+            if peer.requests and (error := self.peers.refusal(peer, now)):
+                for request in [each for each in peer.requests if each.number is None]:
+                    self._fail(request, error)
         self.claims.tick(now)
         self._grants.pull_all(now)
         for request in self._grants.starved(now, self._timeout):
@@ -179,7 +183,7 @@ class ReceiveState:
             case Refused("refused") if HELLO in peer.unanswered:
                 self.peers.refuse(peer, message.error)
             case Refused():
-                raise message.error
+                self.peers.turned_away(peer, message.error, now)
             case _:
                 raise unexpected(message)
 
@@ -191,15 +195,15 @@ class ReceiveState:
         peer.info = info
         peer.to_host = welcome.to_host
         peer.lease_seconds = welcome.lease_seconds
-        peer.unanswered.stop(HELLO)
+        self.peers.welcomed(peer)
         for request in list(peer.requests):
             self._open_if_welcomed(request, now)
 
     def _open_if_welcomed(self, request: Request, now: float) -> None:
         senders = []
         for peer in request.peers:
-            if peer.error:
-                self._fail(request, peer.error)
+            if error := peer.error or self.peers.refusal(peer, now):
+                self._fail(request, error)
                 return
             if peer.info:
                 senders.append((peer.info, peer.formats))
@@ -316,6 +320,8 @@ class ReceiveState:
         return peer.rescaled[1]
 
     def _pushed(self, peer: RemoteSender, pushed: Pushed, now: float) -> None:
+        if peer.suspect_since is not None:
+            self.peers.clear_of_suspicion(peer)
         grant = self._grants.answered(peer, pushed.number)
         request = grant.request
         if request.error:

@@ -24,6 +24,7 @@ from altkv.transfer.engine.push.thread import DirectoryThread
 from altkv.transfer.engine.tickets import SignedTicket, read_params
 from altkv.transfer.protocol.claims import RENEW_SECONDS
 from altkv.transfer.protocol.deadlines import Deadlines
+from altkv.transfer.protocol.health import StuckPeers
 from altkv.transfer.protocol.links import Address, fresh
 from altkv.transfer.protocol.messages import broken
 
@@ -39,6 +40,7 @@ class Lookup(NamedTuple):
 class _RemoteDirectory:
     peer: int
     address: Address
+    connected_at: float
     heard_at: float
     pinged_at: float
     waiting: set[int] = field(default_factory=set)  # the lookups that it has yet to answer
@@ -63,6 +65,7 @@ class Finder(DirectoryThread):
         self._by_address: dict[Address, _RemoteDirectory] = {}
         self._by_peer: dict[int, _RemoteDirectory] = {}
         self._unannounced: Deadlines[Lookup] = Deadlines(timeout)
+        self._stuck = StuckPeers(timeout)
         self._thread.start()
 
     def ask(self, address: Address, key: RequestKey) -> Lookup:
@@ -101,8 +104,10 @@ class Finder(DirectoryThread):
 
     def _connect(self, address: Address, now: float) -> _RemoteDirectory:
         if address not in self._by_address:
-            remote = _RemoteDirectory(self._network.connect(address), address, now, now)
+            remote = _RemoteDirectory(self._network.connect(address), address, now, now, now)
             self._by_address[address] = self._by_peer[remote.peer] = remote
+            if address in self._stuck:
+                self._send(remote.peer, Ping())  # any answer shows that it is well again
         return self._by_address[address]
 
     def _ask(self, lookup: Lookup, key: RequestKey, now: float) -> None:
@@ -122,6 +127,7 @@ class Finder(DirectoryThread):
     def _handle(self, peer: int, message: DirectoryMessage, now: float) -> None:
         remote = self._by_peer[peer]
         remote.heard_at = now
+        self._stuck.note_answer(remote.address)
         match message:
             case Queued(number):
                 self._unannounced.stop(Lookup(remote.address, number))
@@ -148,10 +154,17 @@ class Finder(DirectoryThread):
 
     def _tick(self, now: float) -> None:
         timeout = self._timeout
+        self._stuck.forget_old(now)
         for remote in list(self._by_peer.values()):
-            if remote.waiting and now - remote.heard_at >= timeout:
+            if stuck := self._stuck.refusal(remote.address, remote.connected_at, now):
+                for number in list(remote.waiting):
+                    self._end(remote, number, stuck)
+                    self._cancel(Lookup(remote.address, number))
+            elif remote.waiting and now - remote.heard_at >= timeout:
                 reason = f"nothing arrived for {timeout:g} s: check that engine and the link"
-                self._lose(remote.peer, TransferError(reason, cause="timeout"), now)
+                error = TransferError(reason, cause="timeout")
+                self._stuck.note_silence(remote.address, error, now)
+                self._lose(remote.peer, error, now)
             elif remote.waiting and now - remote.pinged_at >= min(RENEW_SECONDS, timeout / 4):
                 remote.pinged_at = now
                 self._send(remote.peer, Ping())
