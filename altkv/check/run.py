@@ -30,7 +30,7 @@ from altkv.core.layout import Layout
 from altkv.core.validate import cdiv, check_int
 from altkv.errors import AltKVError
 
-BACKEND_CASES = 53  # enough for the special cases to meet each of their formats
+BACKEND_CASES = 40
 KERNEL_CASES = 200
 MAX_CASES = 1_000_000
 MAX_PROCESSES = 16

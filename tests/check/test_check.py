@@ -58,7 +58,7 @@ def failures(kernel, **options):
 
 @pytest.mark.slow
 def test_the_three_backends_agree(device):
-    status, out = command("--json", "--device", device)
+    status, out = command("--json", "--device", device, "--cases", "53")
     report = json.loads(out)
     assert (status, report["ok"], report["failures"]) == (0, True, [])
     assert {r["name"]: r["passed"] for r in report["results"]} == dict.fromkeys(

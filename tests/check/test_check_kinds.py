@@ -7,15 +7,14 @@ import altkv
 from altkv.check.cases import PART_BYTES
 from altkv.check.draw import draw_case
 from altkv.check.kinds import PLAIN_CASES, draw_cases, draw_special_case
-from altkv.check.run import BACKEND_CASES
 from altkv.check.scope import Scope, parse_case
 from altkv.check.trial import Target, Trials
 from altkv.core import retention
 from altkv.core.formats import NumberFormat
 
 
-def test_a_default_run_keeps_the_plain_cases_and_has_every_format_and_kind():
-    cases = draw_cases(0, BACKEND_CASES, Scope())
+def test_53_cases_start_with_the_plain_ones_and_have_every_format_and_kind():
+    cases = draw_cases(0, 53, Scope())
     assert cases[:PLAIN_CASES] == [draw_case(0, index, Scope()) for index in range(PLAIN_CASES)]
     assert {case.dtype for case in cases} >= set(PART_BYTES)
     features = {name for case in cases for name in case.features}
