@@ -60,7 +60,7 @@ def site(tmp_path_factory):
             "pp=2,layout=NHD,block=32",
             role="kv_producer",
             flags=["--max-num-batched-tokens", str(STEP)],
-            settings=PUSH,
+            settings=PUSH | {"staging_bytes": 1 << 24},  # a stage's step is more than a chunk
         )
         servers.append(prefill)
         decode = start_gpt2(
