@@ -19,9 +19,11 @@ test-fast: install
 	$(PYTEST) -m fast
 
 # Real engines for each kind of cache, and against the last release and vLLM 0.34.
-# ALTKV_ALL_ENGINES=1 adds more.
+# ALTKV_ALL_ENGINES=1 adds more. The migration runs alone, as NixlConnector's threads spin.
+MIGRATION := tests/vllm_plugin/test_engines_migration.py
 test-long: install .venv/vllm-0.34/installed
-	$(PYTEST) -m long
+	$(PYTEST) -m long --ignore $(MIGRATION)
+	$(BIN)/pytest $(MIGRATION)
 
 lint: install
 	$(BIN)/ruff check
