@@ -1,8 +1,10 @@
 """What users may rely on: the exported names and their signatures, and the wheel's contents.
 
-After a deliberate change, run this file to write `public_api.txt` again.
+`public_api.txt` only grows: a signature that gains an option keeps its earlier line too. After a
+deliberate change, run this file to add the new lines.
 """
 
+import ast
 import dataclasses
 import glob
 import importlib
@@ -58,8 +60,51 @@ def public_api():
     ]
 
 
+def name_of(line):
+    return line.partition("(")[0]
+
+
+def parameters(line):
+    """`{name: (its position or None, its default or None)}`"""
+    text = line[len(name_of(line)) :].replace("<factory>", "factory")
+    found = ast.parse(f"def f{text}: pass").body[0].args
+    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
+    places = [*range(len(found.args)), *[None] * len(found.kwonlyargs)]
+    rows = zip(found.args + found.kwonlyargs, places, defaults + found.kw_defaults, strict=True)
+    return {name.arg: (place, default and ast.unparse(default)) for name, place, default in rows}
+
+
+def still_works(earlier, line):
+    """Whether every call that fits the earlier signature means the same under this one."""
+    old, new = parameters(earlier), parameters(line)
+    kept = all(
+        name in new and place == new[name][0] and default in (None, new[name][1])
+        for name, (place, default) in old.items()
+    )
+    return kept and all(new[name][1] is not None for name in new.keys() - old.keys())
+
+
 def test_names_and_signatures_are_as_pinned():
-    assert public_api() == PINNED.read_text().splitlines()
+    pinned, lines = PINNED.read_text().splitlines(), public_api()
+    assert [line for line in pinned if line in lines] == lines
+    by_name = {name_of(line): line for line in lines}
+    for earlier in set(pinned) - set(lines):
+        assert still_works(earlier, by_name[name_of(earlier)]), earlier
+
+
+@pytest.mark.parametrize(
+    ("line", "works"),
+    [
+        ("f(a, b=1, d=3, *, c=2, e=4)", True),
+        ("f(a, b=2, *, c)", False),
+        ("f(a, b, *, c)", False),
+        ("f(b=1, a=0, *, c)", False),
+        ("f(a, b=1)", False),
+        ("f(a, b=1, *, c, d)", False),
+    ],
+)
+def test_which_changes_of_a_signature_keep_its_callers(line, works):
+    assert still_works("f(a, b=1, *, c)", line) == works
 
 
 def test_the_manual_uses_only_exported_names():
@@ -90,4 +135,6 @@ def test_the_wheel(tmp_path):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(public_api()) + "\n")
+    order = {name_of(line): place for place, line in enumerate(public_api())}
+    every = dict.fromkeys([*PINNED.read_text().splitlines(), *public_api()])
+    PINNED.write_text("\n".join(sorted(every, key=lambda line: order[name_of(line)])) + "\n")
