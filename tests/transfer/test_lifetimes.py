@@ -29,6 +29,7 @@ LONG = 600  # tokens: more than nine times the staging
 def transport(request, monkeypatch):
     if request.param == "tcp":
         monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy" if torch.cuda.is_available() else "tcp")
+    return request.param
 
 
 @pytest.fixture
@@ -279,14 +280,15 @@ def test_strangers_cannot_use_up_a_senders_files(start):
 
 
 @pytest.mark.gpu
-def test_gpu_memory_stays_flat_while_a_receiver_is_killed_and_restarted(start, engines):
+def test_gpu_memory_stays_flat_while_a_receiver_is_killed_and_restarted(start, engines, transport):
     """The sender's own mappings are counted, since other processes may share the GPU."""
+    mappings = 0 if transport == "tcp" else 1  # over TCP, chunks go through host memory
     large = {"device": "cuda", "staging_bytes": 1 << 28}
     prefill, decode = start("Sender", **large), start("Receiver", **large)
     (sender,) = prefill.ranks
     for n in range(10):
         move(prefill, decode, f"transfer {n}")
-        assert sender.ask("run", ranks.peer_mappings) == 1
+        assert sender.ask("run", ranks.peer_mappings) == mappings
         decode.kill()
         wait_for(lambda: not sender.ask("run", ranks.peer_mappings), "the unmapping", pause=0.05)
         engines.append(decode := decode.restarted())
