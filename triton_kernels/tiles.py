@@ -76,9 +76,7 @@ def reshard_tile(
         channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
         return ProgramTile(WARP_THREADS, min(_next_power_of_two(width), channels), WARPS)
     channels = _channels(width)
-    # Where a row leaves over a third of the threads idle, the others keep more loads in flight.
-    loads = RESHARD_LOADS * (2 if 3 * width < 2 * channels else 1)
-    values = min(loads * vector, RESHARD_VALUES) * WARPS * WARP_THREADS
+    values = min(RESHARD_LOADS * vector, RESHARD_VALUES) * WARPS * WARP_THREADS
     return ProgramTile(max(1, values // channels), channels, WARPS)
 
 
