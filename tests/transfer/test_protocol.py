@@ -200,6 +200,22 @@ def test_sender_ends_a_stalled_write_before_it_hangs_up():
     assert (first_agent.open, request.future.exception(0).cause) == (False, "timeout")
 
 
+@pytest.mark.parametrize("written", [False, True])
+def test_sender_replaces_its_agent_after_a_receiver_that_it_never_reached(written):
+    world = World()
+    if written:
+        world.move("t", ENGINES[0], 2)
+    else:
+        world.receive("never offered", ENGINES[0], 2)
+        world.run_dry()
+    world.hang_up(0)
+    for _ in range(2):
+        world.run_dry()
+        world.tick(SECONDS)
+    assert world.agents[0].open == written
+    assert world.move("next", ENGINES[0], 2)
+
+
 def test_long_request_does_not_starve_short_ones():
     world, order = World(), []
     sizes = {"long": (0, 500), "short": (0, 2), "from another engine": (1, 2)}

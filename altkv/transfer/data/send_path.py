@@ -50,6 +50,9 @@ class StagedSendPath:
     When a write fails or stalls, new writes go to a new agent, and the old one is closed once its
     other writes have ended. Only then is the extent used again and the peer `Quiet`.
 
+    UCX keeps the socket of a connection that it could not make until the agent ends. So the agent
+    is also replaced, at most once in `write_seconds`, after a peer has left with nothing written.
+
     Args:
         clock: Returns the time in seconds.
         pack_seconds: How long a kernel may take to start and finish.
@@ -75,10 +78,13 @@ class StagedSendPath:
         self._receivers: dict[int, StagingInfo] = {}
         self._leaving: set[int] = set()  # disconnected, but not yet quiet
         self._in_flight: list[InFlight] = []
+        self._unreached: set[int] = set()  # peers on which no write has landed
+        self._replace_at: float | None = None  # when the agent goes, if it may have such a socket
 
     def connect(self, peer: int, staging: StagingInfo) -> bool:
         if not self._routes.accepts(staging):
             staging = msgspec.structs.replace(staging, host=None)
+        self._unreached.add(peer)
         self._agents.current.connect(peer, staging)
         self._receivers[peer] = staging
         return staging.host is not None
@@ -104,6 +110,8 @@ class StagedSendPath:
     def disconnect(self, peer: int) -> None:
         self._receivers.pop(peer, None)
         self._leaving.add(peer)
+        if peer in self._unreached and self._replace_at is None:
+            self._replace_at = self._clock() + self._write_seconds
         for item in self._in_flight:
             if item.peer == peer:
                 item.deadline = min(item.deadline, self._clock() + CLOSE_SECONDS)
@@ -116,6 +124,9 @@ class StagedSendPath:
                 yield from self._poll_write(item, item.write)
         for agent in self._agents:
             agent.progress()
+        if self._replace_at is not None and self._clock() >= self._replace_at:
+            self._replace_at = None
+            self._agents.retire([self._agents.current])
         if self._leaving or self._agents.retired:
             yield from self._end_writes_in_doubt()
             yield from self._forget_quiet_peers()
@@ -141,6 +152,7 @@ class StagedSendPath:
                 item.agent.connect(item.peer, self._receivers[item.peer])
                 item.write = item.agent.prepare(sub_chunk.extent, item.peer, sub_chunk.offset)
             except AltKVError as error:
+                self._unreached.add(item.peer)
                 yield WriteFailed(item.peer, error)
         if not packing.done():
             if self._clock() >= item.deadline and item.peer in self._receivers:
@@ -170,6 +182,7 @@ class StagedSendPath:
             yield WriteFailed(item.peer, error)
             return
         if landed:
+            self._unreached.discard(item.peer)
             yield from self._end(item, landed=True)
 
     def _end_writes_in_doubt(self) -> Iterator[SendEvent]:
@@ -189,6 +202,7 @@ class StagedSendPath:
             for agent in self._agents:
                 agent.forget(peer)
             self._leaving.remove(peer)
+            self._unreached.discard(peer)
             yield Quiet(peer)
 
     def _end(self, item: InFlight, *, landed: bool) -> Iterator[SendEvent]:
