@@ -17,6 +17,7 @@ import ranks
 IN_FLIGHT = 8
 FAULT_RATE = 0.12  # for each transfer
 SECONDS = 1.0  # of leases and timeouts
+HOST_SECONDS = 4.0  # with host staging, whose first handshake starts four agents at each end
 SHAPES = [
     ("Sender", {"tp": 1}),
     ("Sender", {"tp": 2, "layout": "BLNHC", "block_size": 8}),
@@ -38,6 +39,7 @@ class Transfer(NamedTuple):
 class Chaos:
     def __init__(self, seed, *, through_host=False):
         self.through_host = through_host
+        self.seconds = HOST_SECONDS if through_host else SECONDS
         self.random, self.engines, self.flying = random.Random(seed), [], {}
         self.endings, self.faults, self.stopped = Counter(), Counter(), {}
         self.kinds = Counter()
@@ -45,9 +47,9 @@ class Chaos:
     def run(self, count):
         try:
             for role, shape in SHAPES:
-                options = {"timeout_seconds": SECONDS, "pool_tokens": 2048}
+                options = {"timeout_seconds": self.seconds, "pool_tokens": 2048}
                 options["through_host"] = self.through_host
-                options |= {"lease_seconds": SECONDS} if role == "Sender" else {}
+                options |= {"lease_seconds": self.seconds} if role == "Sender" else {}
                 self.engines.append(ranks.Engine(role, ranks.spec(**shape), **options))
             return self._run(count)
         finally:
@@ -117,7 +119,7 @@ class Chaos:
             (decode if fault == "abort" else prefill).tell("forward", "abort", ticket)
         elif fault == "stop":
             victim.process.suspend()
-            self.stopped[victim] = time.monotonic() + draw.uniform(0, 2 * SECONDS)
+            self.stopped[victim] = time.monotonic() + draw.uniform(0, 2 * self.seconds)
         elif fault == "kill":
             mortal = draw.choice([1, 3])
             self.engines[mortal] = self.engines[mortal].restarted()
