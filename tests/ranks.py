@@ -344,10 +344,12 @@ class Engine:
         return {ending.how for ending in self.endings(ticket)}
 
     def assert_nothing_leaks(self):
+        """The reading that ends the wait is judged, as an agent may be replaced just after it."""
         for rank in self.ranks:
-            with contextlib.suppress(TimeoutError):
-                wait_for(lambda r=rank: not any(r.ask("leaks").values()), "", pause=0.2)
-            assert not any((leaks := rank.ask("leaks")).values()), leaks
+            deadline = time.monotonic() + WAIT
+            while any((leaks := rank.ask("leaks")).values()):
+                assert time.monotonic() < deadline, leaks
+                time.sleep(0.2)
 
     def kill(self):
         for rank in self.ranks:
