@@ -7,13 +7,13 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c co
 # Without this, Python run from here would import triton_kernels/ as a top-level package.
 export PYTHONSAFEPATH := 1
 
-.PHONY: run test test-fast test-long lint pins install
+.PHONY: run test test-fast test-long test-sglang lint pins install sglang
 
 run: install
 	$(BIN)/altkv transfer
 
 test: install
-	$(PYTEST) -m "not long"
+	$(PYTEST) -m "not long and not sglang"
 
 test-fast: install
 	$(PYTEST) -m fast
@@ -22,8 +22,11 @@ test-fast: install
 # ALTKV_ALL_ENGINES=1 adds more. The migration runs alone, as NixlConnector's threads spin.
 MIGRATION := tests/vllm_plugin/test_engines_migration.py
 test-long: install .venv/vllm-0.34/installed
-	$(PYTEST) -m long --ignore $(MIGRATION)
+	$(PYTEST) -m "long and not sglang" --ignore $(MIGRATION)
 	$(BIN)/pytest $(MIGRATION)
+
+test-sglang: sglang
+	$(PYTEST) -m sglang
 
 lint: install
 	$(BIN)/ruff check
@@ -40,6 +43,8 @@ pins: install
 
 install: .venv/installed
 
+sglang: .venv-sglang/installed
+
 # The link puts the package on Python's path. Without it, a script beside this checkout would import
 # the checkout's own folder, if that is called altkv, as an empty package.
 .venv/installed: pyproject.toml constraints.txt
@@ -54,4 +59,17 @@ install: .venv/installed
 .venv/vllm-0.34/installed: .venv/installed constraints-vllm-0.34.txt
 	rm -rf $(@D)
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $(@D) -r constraints-vllm-0.34.txt
+	touch $@
+
+# SGLang for the CPU. It borrows torch and the like from .venv through links, in the place of the
+# gigabytes of CUDA packages that it pins. It would import vLLM and FlashInfer if it could see them.
+SGLANG_INSTALL := $(BIN)/uv pip install --python .venv-sglang/bin/python --no-deps
+.venv-sglang/installed: .venv/installed constraints-sglang.txt
+	rm -rf $(@D)
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(SGLANG_INSTALL) --editable .
+	$(SGLANG_INSTALL) --compile-bytecode -r constraints-sglang.txt
+	mkdir $(@D)/borrowed && ln -s ../../altkv $(@D)/borrowed/altkv
+	cd $(@D)/borrowed && ln -s ../../.venv/lib/python*/site-packages/* . && rm vllm* flashinfer* *altkv?*
+	echo ../../../borrowed > "$$(echo $(@D)/lib/python*/site-packages)/borrowed.pth"
 	touch $@

@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("gpu"):
             if not torch.cuda.is_available():
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
-        elif not (item.get_closest_marker("slow") or item.get_closest_marker("long")):
+        elif not any(map(item.get_closest_marker, ("slow", "long", "sglang"))):
             item.add_marker(pytest.mark.fast)
 
 
