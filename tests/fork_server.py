@@ -1,6 +1,6 @@
-"""Start CPU engines by forking a process that has imported vLLM, which is most of their start-up.
+"""Start CPU engines by forking a process that has imported vLLM or SGLang: most of a start.
 
-    python tests/fork_server.py serve SOCKET                   until standard input closes
+    python tests/fork_server.py serve SOCKET [sglang]          until standard input closes
     python tests/fork_server.py run SOCKET MODULE ARGUMENTS... as `python -m MODULE ARGUMENTS...`
 
 A fork gets the client's variables, folder and output, and imports altkv anew from the client's
@@ -21,7 +21,7 @@ import threading
 import time
 
 GRACE_SECONDS = 5  # for an engine to tidy up after SIGTERM: less than its client is given
-PRELOADED = [
+VLLM_MODULES = [
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.launch",
     "vllm.entrypoints.cli.openai",
@@ -36,9 +36,17 @@ PRELOADED = [
     "vllm.v1.worker.cpu.model_runner",
     "vllm.v1.worker.cpu_worker",
 ]
+SGLANG_MODULES = [
+    "sglang.launch_server",
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.entrypoints.openai.serving_responses",
+    "sglang.srt.managers.tp_worker",
+    "sglang.srt.model_executor.model_runner",
+    "sglang.srt.models.registry",
+]
 
 
-def serve(path):
+def serve(path, engine="vllm"):
     os.setpgid(0, 0)
     listener = socket.create_server(path, family=socket.AF_UNIX)
     if os.fork():  # this process only watches its input, so that the server needs no thread
@@ -49,7 +57,7 @@ def serve(path):
     os.environ.update(ALTKV_CPU="1", OMP_NUM_THREADS="1", VLLM_LOGGING_COLOR="0")
     given = dict(os.environ)
     gc.disable()
-    for module in PRELOADED:
+    for module in {"vllm": VLLM_MODULES, "sglang": SGLANG_MODULES}[engine]:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
@@ -93,8 +101,6 @@ def supervise(client, variables):
 
 
 def become(command, variables, folder, path):
-    from vllm.platforms import current_platform
-
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
@@ -104,12 +110,19 @@ def become(command, variables, folder, path):
     importlib.invalidate_caches()
     for name in [name for name in sys.modules if name.partition(".")[0] == "altkv"]:
         del sys.modules[name]
-    # vLLM's modules all hold this one object.
+    if "vllm" in sys.modules:
+        renew_vllm_platform()
+    sys.modules.pop(command[0], None)
+    sys.argv[:] = command
+    runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+
+
+def renew_vllm_platform():
+    from vllm.platforms import current_platform  # vLLM's modules all hold this one object
+
     platform = pkgutil.resolve_name("altkv.vllm_plugin:cpu_platform")()
     current_platform.__class__ = pkgutil.resolve_name(platform)
     current_platform.import_kernels()
-    sys.argv[:] = command
-    runpy.run_module(command[0], run_name="__main__", alter_sys=True)
 
 
 def run(path, *command):

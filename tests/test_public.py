@@ -129,8 +129,8 @@ def test_the_wheel(tmp_path):
     files = glob.glob("altkv/**/*.py", root_dir=source, recursive=True)  # through the links
     assert {name for name in names if name.startswith("altkv/")} == {*files, "altkv/py.typed"}
     assert "altkv/triton_kernels/write_kernel.py" in names
-    targets = re.findall(r"^altkv = (.*):(.*)", entry_points, re.M)
-    assert len(targets) == 3
+    targets = re.findall(r"^altkv\w* = (.*):(.*)", entry_points, re.M)
+    assert len(targets) == 5
     assert all(callable(getattr(importlib.import_module(module), name)) for module, name in targets)
 
 

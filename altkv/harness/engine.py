@@ -40,8 +40,10 @@ ENVIRONMENT = {
 # `vllm serve` would spawn, and each worker would then import vLLM all over again.
 CPU_ENVIRONMENT = {"ALTKV_CPU": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
-# As in "(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] ".
-_LOG_PREFIX = re.compile(r"^(\(.*? pid=\d+\) *)*(\w+ [\d-]+ [\d:]+ \[.*?\] *)?")
+# As in "(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] ", or "[2026-01-01 00:00:00 TP0] ".
+_LOG_PREFIX = re.compile(
+    r"^(\(.*? pid=\d+\) *)*(\w+ [\d-]+ [\d:]+ \[.*?\] *|\[[\d-]+ [\d:]+.*?\] *)?"
+)
 _ALTKV_ERROR = re.compile(r"altkv could not|altkv\.errors\.")
 # pydantic's count of errors says nothing: the cause follows it, as "Value error, ...".
 _ANY_ERROR = re.compile(r"[\w.]*(Error|Exception): (?!\d+ validation)|Value error")
@@ -76,11 +78,12 @@ def log_folder(messages: Iterable[str] = ()) -> Iterator[Path]:
 class MetricsSnapshot:
     """An engine's Prometheus metrics at one moment."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, prefix: str = "vllm") -> None:
         self._lines = text.splitlines()
+        self._prefix = prefix
 
     def values(self, name: str, **labels: str) -> list[float]:
-        """Return the samples of `vllm:<name>` that have these labels."""
+        """Return the samples of `<prefix>:<name>` that have these labels."""
         from prometheus_client.parser import text_string_to_metric_families
 
         text = "\n".join(line for line in self._lines if name in line)
@@ -88,7 +91,7 @@ class MetricsSnapshot:
             sample.value
             for family in text_string_to_metric_families(text)
             for sample in family.samples
-            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+            if sample.name == f"{self._prefix}:{name}" and labels.items() <= sample.labels.items()
         ]
 
     def total(self, name: str, **labels: str) -> float:
@@ -109,6 +112,8 @@ class Server:
         log: The file for its output.
         port: Its port on loopback, or 0 for any that is free.
     """
+
+    product = "vLLM"  # in lower case, its metrics' names begin with this
 
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str], log: Path, port: int = 0
@@ -158,7 +163,7 @@ class Server:
 
     def metrics(self) -> MetricsSnapshot:
         """Read its Prometheus metrics. Raises `TransferError` if it does not answer."""
-        return MetricsSnapshot(self._fetch("/metrics").decode())
+        return MetricsSnapshot(self._fetch("/metrics").decode(), self.product.lower())
 
     def failure(self, symptom: str) -> TransferError:
         """Return an error that names the symptom, the cause in the log, and the log's path."""
@@ -186,7 +191,7 @@ class Server:
 
     def last_log_line(self) -> str:
         """Return what it logged last, to show progress."""
-        return next(reversed(self._log_lines()), "importing vLLM")
+        return next(reversed(self._log_lines()), f"importing {self.product}")
 
     def begin_stop(self) -> None:
         """Tell the watchdog to end it, without waiting."""
@@ -214,7 +219,8 @@ class Server:
         except (OSError, http.client.HTTPException) as error:
             raise self.failure(str(error)) from None
         if response.status == http.HTTPStatus.BAD_REQUEST:
-            reason = json.loads(content)["error"]["message"]
+            refusal = json.loads(content)
+            reason = refusal.get("error", refusal)["message"]  # SGLang's is not nested
             raise AltKVError(f"the {self.name} engine refused the request: {reason}")
         if response.status != http.HTTPStatus.OK:
             raise self.failure(f"HTTP Error {response.status}: {response.reason}")

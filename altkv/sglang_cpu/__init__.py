@@ -9,7 +9,7 @@ import os
 
 def cpu_platform() -> str | None:
     """Return the name of the platform's class, or None to leave the choice to SGLang."""
-    return "altkv.sglang_cpu.platform.AltKVCpuPlatform" if _on_cpu() else None
+    return "altkv.sglang_cpu.platform.TorchCpuPlatform" if _on_cpu() else None
 
 
 def register() -> None:

@@ -11,7 +11,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", TORCH_COMPILE_DISABLE="1")
 
 
-class AltKVCpuPlatform(CpuDeviceMixin, SRTPlatform):
+class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     """The CPU, as a platform from outside SGLang: its own needs a build that has no wheel."""
 
     _enum = PlatformEnum.OOT
