@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from altkv.harness.model import save_seeded
+from deepseek_v4 import save_deepseek_v4
 
 
 def greedy_tokens(name, prompt, count):
@@ -151,6 +152,8 @@ MODELS = {
 def save_model(name, folder):
     if name == "llava":
         return save_llava(folder)
+    if name == "deepseek-v4":
+        return save_deepseek_v4(folder)
     path = save_seeded(*MODELS[name], folder)
     if name == "kimi-linear":  # transformers saves dense layers under the experts' name
         rename_weights(folder, "block_sparse_moe", "mlp")
