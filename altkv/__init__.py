@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from altkv.check.run import check_kernel
     from altkv.ops.api import read, reshard, write
     from altkv.transfer.data.options import NixlOptions
+    from altkv.transfer.endpoint import serve
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
     from altkv.transfer.stream import Stream
@@ -39,6 +40,7 @@ _LAZY = {
     "reshard": "altkv.ops.api",
     "write": "altkv.ops.api",
     "NixlOptions": "altkv.transfer.data.options",
+    "serve": "altkv.transfer.endpoint",
     "Receiver": "altkv.transfer.receiver",
     "Stream": "altkv.transfer.stream",
     "Sender": "altkv.transfer.sender",
@@ -69,6 +71,7 @@ __all__ = [
     "plan_transfer",
     "read",
     "reshard",
+    "serve",
     "stride_order_of",
     "watch_pallas",
     "write",

@@ -75,20 +75,41 @@ def take_back(array: jax.Array, tensor: torch.Tensor) -> None:
 
 @functools.cache
 def jax_device(device: torch.device) -> Any:
-    """Return JAX's name for a torch device, or refuse one that JAX cannot see."""
+    """Return JAX's name for a torch device, or refuse one that JAX cannot see.
+
+    torch and NIXL number a GPU as CUDA does. JAX calls that number its hardware id, and it is not
+    the GPU's position among JAX's devices once JAX has been given only some of them.
+    """
     try:
-        return jax.local_devices(backend=device.type)[device.index or 0]
-    except (RuntimeError, IndexError):
+        visible = jax.local_devices(backend=device.type)
+    except RuntimeError:
         remedy = "install 'jax[cuda13]'" if device.type == "cuda" else "add cpu to JAX_PLATFORMS"
         raise AltKVError(f"JAX cannot see device {device}: {remedy}") from None
+    if device.type == "cpu":
+        return visible[0]
+    by_hardware_id = {gpu.local_hardware_id: gpu for gpu in visible}
+    if (device.index or 0) not in by_hardware_id:
+        raise AltKVError(
+            f"JAX cannot see device {device}, only GPUs {list(by_hardware_id)}: add it to "
+            "JAX_CUDA_VISIBLE_DEVICES, or to the local_device_ids of jax.distributed.initialize"
+        )
+    return by_hardware_id[device.index or 0]
+
+
+def same_gpu(device: Any) -> torch.device | None:
+    """Return torch's name for a JAX device, or None unless that is a GPU which torch can see."""
+    if device.platform != "gpu" or device.local_hardware_id >= torch.cuda.device_count():
+        return None
+    return torch.device("cuda", device.local_hardware_id)
 
 
 def torch_device(array: jax.Array) -> torch.device:
     """Return torch's name for the device of `array`, or refuse one that torch cannot reach."""
     (device,) = array.devices()
-    if device.platform not in ("cpu", "gpu"):
-        raise AltKVError(f"torch and NIXL cannot reach an array on {device}: move it to the CPU")
-    return torch.device("cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}")
+    named = torch.device("cpu") if device.platform == "cpu" else same_gpu(device)
+    if named is None:
+        raise AltKVError(f"torch cannot reach an array on {device}: move it to the CPU")
+    return named
 
 
 def _import(tensor: torch.Tensor) -> jax.Array:

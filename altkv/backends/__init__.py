@@ -101,7 +101,11 @@ class Pending(Protocol):
         """Return whether the work is done. This never waits."""
 
     def checksum(self) -> int:
-        """Return the checksum of work that is done, or 0 if none was asked for."""
+        """Return the checksum of work that is done, or 0 if none was asked for.
+
+        Raises:
+            TransferError: The work was given up before it started, and never will start.
+        """
 
 
 if TYPE_CHECKING:  # so that mypy holds each backend to the interface

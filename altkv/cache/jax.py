@@ -214,7 +214,9 @@ class JaxCache(Cache[int]):
 
     def holding_buffers(self, buffers: Sequence[Buffer]) -> "JaxCache":
         """Return a cache like this one, with the arrays that `buffers` now hold."""
-        arrays = [buffer.array for buffer in buffers]
+        return self._holding_leaves([buffer.array for buffer in buffers])
+
+    def _holding_leaves(self, arrays: Sequence[Any]) -> "JaxCache":
         new = copy.copy(self)
         new.arrays = jax.tree.unflatten(jax.tree.structure(self.arrays), arrays)
         if self._owner and not any(map(operator.is_, arrays, self._owner.arrays)):

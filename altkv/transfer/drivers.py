@@ -13,8 +13,9 @@ from typing import Protocol
 import msgspec
 
 from altkv.backends import Pending
-from altkv.errors import AltKVError
+from altkv.errors import AltKVError, TransferError
 from altkv.transfer.data.path import (
+    NotPacked,
     Outdated,
     Packed,
     Quiet,
@@ -137,6 +138,8 @@ class SendDriver:
             worked = True
             if isinstance(event, Packed):
                 self.state.packed(event.sub_chunk, event.checksum)
+            elif isinstance(event, NotPacked):
+                self.state.not_packed(event.sub_chunk, event.error)
             elif isinstance(event, WriteEnded):
                 self._end_write(event)
             elif isinstance(event, WriteFailed):
@@ -191,7 +194,7 @@ class SendDriver:
 
     def _end_write(self, event: WriteEnded) -> None:
         sub_chunk = event.sub_chunk
-        assert event.landed or sub_chunk.peer.gone
+        assert event.landed or sub_chunk.peer.gone or sub_chunk.pending.error
         if event.landed:
             self.bytes_moved += sub_chunk.extent.nbytes
         self._in_flight.remove(sub_chunk)
@@ -261,9 +264,14 @@ class ReceiveDriver:
         while self._unpacking and self._unpacking[0][0].done():
             worked = True
             kernel, item = self._unpacking.popleft()
+            try:
+                checksum = kernel.checksum()
+            except TransferError as error:
+                self.state.not_unpacked(item, error, self._clock())
+                continue
             if isinstance(item, Grant):
                 self.bytes_moved += item.extent.nbytes
-            self.state.unpacked(item, kernel.checksum(), self._clock())
+            self.state.unpacked(item, checksum, self._clock())
         self._path.progress()
         writers = self._due_writers()
         if any(peer.to_host for peer in writers):

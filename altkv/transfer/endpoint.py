@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from altkv.backends.tracking import Fence
-from altkv.cache.base import Cache, SectionedCache
+from altkv.cache.base import SectionedCache
 from altkv.cache.scales import Scales
 from altkv.cache.tables import Blocks, Tables
 from altkv.core.identity import Identity, as_identity
@@ -20,7 +20,7 @@ from altkv.transfer.control.sockets import Network
 from altkv.transfer.data.memory import StagingMemory
 from altkv.transfer.data.options import NixlOptions
 from altkv.transfer.data.routes import HostRoutes
-from altkv.transfer.data.staging import make_staging
+from altkv.transfer.data.staging import InlineLauncher, make_staging
 from altkv.transfer.drivers import Driver
 from altkv.transfer.loop import TransferLoop
 from altkv.transfer.protocol.allocator import StagingAllocator
@@ -31,7 +31,8 @@ from altkv.transfer.protocol.ranks import SCALE_DTYPE, RankInfo
 TIMEOUT_SECONDS = 30.0
 _NO_DIGEST = Identity("")
 
-Served = TypeVar("Served", bound=Cache[Any])
+Served = TypeVar("Served")
+Until: TypeAlias = Future[Any] | Sequence[Future[Any]] | None
 
 
 class Stats(NamedTuple):
@@ -97,23 +98,9 @@ class Endpoint:
         peak, allocator.peak = allocator.peak, allocator.used
         return Stats(self._driver.bytes_moved, allocator.used, peak)
 
-    def serve(self, cache: Served, until: Future[Any] | None = None) -> Served:
-        """For a `JaxCache`: run the kernels that are due, on this thread, and return the cache.
-
-        Call this from one thread, at every step of an engine or with a future to wait for.
-
-        Args:
-            cache: The cache as it now is. Go on with the result: a receiver consumes this one.
-            until: A future to wait for. Its error is not raised, so the cache always comes back.
-
-        Raises:
-            AltKVError: `cache` is not a later state of this endpoint's `JaxCache`.
-        """
-        self._loop.check_process()
-        if until is not None:
-            check_type("until", until, Future, "a future from offer or receive")
-        served: Served = self._staging.serve(cache, until)
-        return served
+    def serve(self, cache: Served, until: Until = None) -> Served:
+        """For a cache that JAX holds: do `altkv.serve` for this endpoint alone."""
+        return serve(cache, [self], until)
 
     def close(self) -> None:
         """Stop, and fail what is unfinished. Afterwards nothing touches the cache."""
@@ -172,6 +159,38 @@ class Endpoint:
         """
         fence = Fence(self._staging.device) if fenced else None
         self._loop.submit(Command(ticket, fence, action), future)
+
+
+def serve(cache: Served, endpoints: Sequence[Endpoint], until: Until = None) -> Served:
+    """Run, on this thread, the kernels that are due for a cache that JAX holds. Return the cache.
+
+    Call this from one thread, at every step of an engine or with futures to wait for.
+
+    Args:
+        cache: The cache as it now is. Go on with the result: a receiver consumes this one.
+        endpoints: Senders and receivers of this cache, or if it is sharded, of its ranks.
+        until: A future, or a list of them, to wait for. Their errors are not raised, so the cache
+            always comes back.
+
+    Raises:
+        AltKVError: `cache` is not a later state of each endpoint's cache.
+    """
+    check_type("endpoints", endpoints, Sequence, "a list of senders and receivers")
+    for endpoint in endpoints:
+        check_type("each of endpoints", endpoint, Endpoint, "a Sender or a Receiver")
+        endpoint._loop.check_process()
+    futures = until if isinstance(until, Sequence) else [] if until is None else [until]
+    for future in futures:
+        check_type("until", future, Future, "a future from offer or receive, or a list of them")
+    launchers: list[Any] = [endpoint._staging.launcher for endpoint in endpoints]
+    if not launchers:
+        raise AltKVError("endpoints is empty: list the senders and receivers of this cache")
+    if any(isinstance(launcher, InlineLauncher) for launcher in launchers):
+        raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
+    from altkv.transfer.data import jax_launcher
+
+    served: Served = jax_launcher.serve(cache, launchers, futures)
+    return served
 
 
 def describe_rank(

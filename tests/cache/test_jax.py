@@ -17,7 +17,7 @@ from altkv.bridge.dlpack import array_of, jax_device
 
 pytestmark = pytest.mark.slow
 
-WAIT = 120
+WAIT = 60
 
 
 @pytest.fixture(autouse=True)
@@ -236,17 +236,52 @@ def test_an_interrupted_receiver_keeps_its_cache(device, monkeypatch):
     assert ((held == expected) | (held == oracle.contents(dst))).all()
 
 
-def test_a_jax_receiver_that_is_never_served_fails_and_says_why(device):
-    src, src_blocks, dst, dst_blocks, _ = ends(device, 5)
+def test_a_late_receiver_fails_the_request_that_waited_and_then_goes_on(device):
+    """The request is larger than staging, so some of it also waits for room there."""
+    src, src_blocks, dst, dst_blocks, expected = ends(device, 101)
     cache = in_jax(dst)
     with (
         altkv.Sender(src, **SMALL) as sender,
         altkv.Receiver(cache, **SMALL, timeout_seconds=3) as receiver,
     ):
-        sender.offer("t", src_blocks, 5)
-        with pytest.raises(altkv.TransferError, match=r"nobody called serve\(\)"):
-            receiver.receive("t", [sender.address], dst_blocks, range(5)).result(WAIT)
-        oracle.assert_holds(receiver.serve(cache).to_torch(), oracle.contents(dst))
+        sender.offer("late", src_blocks, 101)
+        error = receiver.receive("late", [sender.address], dst_blocks, range(101)).exception(WAIT)
+        assert (error.cause, str(error)[:30]) == ("timeout", "nobody called serve() for 3 s:")
+        cache = receiver.serve(cache)  # its blocks may have a new owner by now
+        oracle.assert_holds(cache.to_torch(), oracle.contents(dst))
+
+        sender.offer("t", src_blocks, 101)
+        received = receiver.receive("t", [sender.address], dst_blocks, range(101))
+        cache = receiver.serve(cache, until=received)
+        received.result(0)
+        assert receiver.stats().staging_used == 0
+    oracle.assert_holds(cache.to_torch(), expected)
+
+
+def test_a_late_sender_fails_the_ticket_that_waited_and_then_goes_on(device):
+    src, src_blocks, dst, dst_blocks, expected = ends(device, 101)
+    cache, before = in_jax(src), oracle.contents(dst)
+    with (
+        altkv.Sender(cache, **SMALL, lease_seconds=3) as sender,
+        altkv.Receiver(dst, **SMALL) as receiver,
+    ):
+        stream = sender.begin("unpublished", 101)
+        waiting = receiver.receive("unpublished", [sender.address], dst_blocks, range(100, 101))
+        lease = sender.offer("late", src_blocks, 101)
+        received = receiver.receive("late", [sender.address], dst_blocks, range(100))
+        for future in (lease, received):
+            with pytest.raises(altkv.TransferError, match=r"nobody called serve\(\) for 3 s"):
+                future.result(WAIT)
+        oracle.assert_holds(dst, before)
+
+        # Another request on the same connection has lost nothing.
+        stream.publish(src_blocks, 101)
+        sender.offer("t", src_blocks, 101)
+        received = receiver.receive("t", [sender.address], dst_blocks, range(100))
+        sender.serve(cache, until=[waiting, received])
+        assert waiting.result(0) * 100 == received.result(0)
+        assert sender.stats().staging_used == 0
+    oracle.assert_holds(dst, expected)
 
 
 def test_without_jax_the_rest_works_and_the_error_says_what_to_install(device):

@@ -1,144 +1,234 @@
-"""Launches a `JaxCache`'s transfer kernels on the thread that calls `serve`.
+"""Launches the transfer kernels of a cache that JAX holds, on the thread that calls `serve`.
 
 Only that thread knows the cache's current arrays: each donation replaces them and ends the old.
 """
 
+import contextlib
 import math
+import operator
 import queue
+import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import jax
 
-from altkv.backends import Pending
-from altkv.bridge.dlpack import torch_device
-from altkv.cache.jax import JaxCache
+from altkv.backends import Pending, Tracker
+from altkv.backends.tracking import TwoPassTracker
+from altkv.cache.jax import JaxCache, device_of
 from altkv.core.validate import check_type
-from altkv.errors import AltKVError
+from altkv.errors import AltKVError, TransferError
+from altkv.transfer.data import jax_moves
 
-Served = TypeVar("Served")
 
+class _Waiting:
+    """The kernels that wait for `serve`, in order, and for how long each may.
 
-class _ServeDeadline:
-    """How long a kernel may wait for a call of `serve`."""
+    Attributes:
+        lock: Held to take a kernel out, so that none is both started and given up.
+        bell: During `serve`, it is rung for each new kernel.
+    """
 
     def __init__(self, patience: float) -> None:
         self.patience = patience
+        self.launches: deque[_DeferredLaunch] = deque()
+        self.lock = threading.Lock()
+        self.bell: queue.SimpleQueue[None] | None = None
         self.last_served = 0.0  # infinite during a call
 
-    def check(self, queued_at: float) -> None:
-        if time.monotonic() - max(queued_at, self.last_served) > self.patience:
-            raise AltKVError(
-                f"nobody called serve() for {self.patience:g} s: "
-                "a JaxCache is only packed and unpacked within that call"
-            )
+    def take(self) -> "_DeferredLaunch | None":
+        with self.lock:
+            return self.launches.popleft() if self.launches else None
+
+    def give_up_if_late(self, launch: "_DeferredLaunch") -> bool:
+        if time.monotonic() - max(launch.queued_at, self.last_served) <= self.patience:
+            return False
+        with self.lock:
+            is_waiting = launch in self.launches
+            if is_waiting:
+                self.launches.remove(launch)
+        return is_waiting
 
 
 class _DeferredLaunch:
     """A `Pending` that the serving thread starts and the transfer thread polls."""
 
-    def __init__(self, start: Callable[[], Pending], deadline: _ServeDeadline) -> None:
-        self._start = start
-        self._deadline = deadline
-        self._queued_at = time.monotonic()
-        self._started: Pending | None = None
-        self._error: str | None = None  # not the exception, whose traceback would refer to this
-
-    def start(self) -> None:
-        """A kernel's error ends the endpoint and its futures, and the caller keeps the cache."""
-        try:
-            self._started = self._start()
-        except BaseException as error:
-            self._error = repr(error)
-            if not isinstance(error, Exception):
-                raise
+    def __init__(self, start: Callable[[], Pending], waiting: _Waiting) -> None:
+        self.start = start
+        self.queued_at = time.monotonic()
+        self.started: Pending | None = None
+        self.error: str | None = None  # not the exception, whose traceback would refer to this
+        self._waiting = waiting
+        self._given_up = False
 
     def done(self) -> bool:
-        if self._error is not None:
-            raise AltKVError(f"a kernel failed in serve(): {self._error}")
-        if self._started is not None:
-            return self._started.done()
-        self._deadline.check(self._queued_at)
-        return False
+        if self.error is not None:
+            raise AltKVError(f"a kernel failed in serve(): {self.error}")
+        if self.started is not None:
+            return self.started.done()
+        self._given_up = self._given_up or self._waiting.give_up_if_late(self)
+        return self._given_up
 
     def checksum(self) -> int:
-        assert self._started is not None
-        return self._started.checksum()
+        if self.started is None:
+            raise TransferError(
+                f"nobody called serve() for {self._waiting.patience:g} s: "
+                "a cache that JAX holds is only packed and unpacked within that call",
+                cause="timeout",
+            )
+        return self.started.checksum()
 
 
 class JaxLauncher:
     """A `Launcher` that queues the transfer thread's kernels until the engine calls `serve`.
 
     Args:
-        patience: The seconds for which a kernel may wait. After that, polling it raises.
+        patience: The seconds for which a kernel may wait. It is then given up, and so is its
+            request.
 
     Attributes:
         cache: The cache as kernels see it. Its memories hold arrays only during `serve`.
-        device: Where those arrays are.
+        device: Where its staging is to lie.
 
     Raises:
         AltKVError: If the cache is being traced.
     """
 
     def __init__(self, cache: JaxCache, patience: float) -> None:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in cache.leaves):
-            raise AltKVError("a transfer cannot be traced: make the endpoint outside jit")
-        self.device = torch_device(cache.leaves[0])
+        self._jax_device = _concrete_device(cache.leaves)
+        self.device = jax_moves.staging_device(self._jax_device)
         self._structure: object = jax.tree.structure(cache)  # everything but the contents
         self._buffers = cache.buffers(donated=True)
         self.cache = cache.bound_to(self._buffers)
         self._drop_arrays()
-        # None only wakes `serve`, to look at its future again.
-        self._waiting: queue.SimpleQueue[_DeferredLaunch | None] = queue.SimpleQueue()
-        self._deadline = _ServeDeadline(patience)
+        self._waiting = _Waiting(patience)
         self._closed = False
 
+    def tracker(self) -> Tracker:
+        """Return the source of the moves between `cache` and its staging."""
+        return TwoPassTracker(jax_moves.reshard, self.device)
+
     def launch(self, start: Callable[[], Pending]) -> Pending:
-        deferred = _DeferredLaunch(start, self._deadline)
-        self._waiting.put(deferred)
+        deferred = _DeferredLaunch(start, self._waiting)
+        if not self._closed:
+            self._waiting.launches.append(deferred)
+        if bell := self._waiting.bell:
+            bell.put(None)
         return deferred
-
-    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
-        """Start what is waiting, and what comes until `until` is done. Return the new cache.
-
-        Raises:
-            AltKVError: If `cache` is not a later state of the cache that this was made with.
-        """
-        check_type("cache", cache, JaxCache, "the JaxCache as it now is")
-        return cast(Served, self._serve(cast(JaxCache, cache), until))
 
     def close(self) -> None:
         self._closed = True
+        with self._waiting.lock:
+            self._waiting.launches.clear()
 
-    def _serve(self, cache: JaxCache, until: Future[Any] | None) -> JaxCache:
-        if jax.tree.structure(cache) != self._structure:
-            raise AltKVError(f"{cache} is not a later state of this endpoint's cache: pass that")
-        if torch_device(cache.leaves[0]) != self.device:
-            raise AltKVError(f"the cache has left {self.device}: make a new endpoint")
-        for buffer, leaf in zip(self._buffers, cache.leaves, strict=True):
-            buffer.array = leaf
-        waiting = self._waiting
-        if until and not until.done():
-            until.add_done_callback(lambda _: waiting.put(None))
-        self._deadline.last_served = math.inf
+    def check_holds(self, structure: object, device: Any) -> None:
+        """Refuse a rank's cache, given as its pytree's structure, unless it is this one."""
+        if structure != self._structure:
+            raise AltKVError(
+                f"this is not a later state of the cache of rank {self.cache.rank} that the "
+                "endpoint was made with: pass that"
+            )
+        if device != self._jax_device:
+            raise AltKVError(f"the cache has left {self._jax_device}: make a new endpoint")
+
+    @contextlib.contextmanager
+    def being_served(self, bell: queue.SimpleQueue[None]) -> Iterator[None]:
+        """Meanwhile no kernel is given up, and `bell` rings for each new one."""
+        self._waiting.bell, self._waiting.last_served = bell, math.inf
         try:
-            while (until and not until.done()) or not waiting.empty():
-                deferred = waiting.get()
-                if deferred is not None and not self._closed:
-                    deferred.start()
-            new: JaxCache = cache.holding_buffers(self._buffers)
-            return new
-        except BaseException:
-            # Interrupted, the caller has only the cache that it passed, whose arrays may be gone.
-            cache.arrays = cache.holding_buffers(self._buffers).arrays
-            raise
+            yield
         finally:
-            self._deadline.last_served = time.monotonic()
-            self._drop_arrays()
+            self._waiting.bell, self._waiting.last_served = None, time.monotonic()
+
+    def start_waiting(self, replicas: Callable[[int], Sequence[list[Any]]]) -> None:
+        """Start the kernels that wait now, and not those that come meanwhile.
+
+        A kernel's error ends the endpoint and its futures, and the caller keeps the cache.
+
+        Args:
+            replicas: Returns a rank's arrays on each device that has them. They are replaced there.
+        """
+        for _ in range(len(self._waiting.launches)):
+            deferred = self._waiting.take()
+            if deferred is None or self._closed:
+                return
+            try:
+                deferred.started = self._start(deferred.start, replicas(self.cache.rank))
+            except BaseException as error:
+                deferred.error = repr(error)
+                if not isinstance(error, Exception):
+                    raise
+
+    def _start(self, start: Callable[[], Pending], replicas: Sequence[list[Any]]) -> Pending:
+        for arrays in replicas:
+            before = list(arrays)
+            for buffer, array in zip(self._buffers, arrays, strict=True):
+                buffer.array = array
+            try:
+                started = start()
+            finally:
+                arrays[:] = [buffer.array for buffer in self._buffers]
+                self._drop_arrays()
+            if all(map(operator.is_, before, arrays)):  # it only reads, and one replica will do
+                break
+        return started
 
     def _drop_arrays(self) -> None:
-        """Between calls the arrays are the caller's, to donate or to free."""
+        """Between kernels the arrays are the caller's, to donate or to free."""
         for buffer in self._buffers:
             buffer.array = None
+
+
+def serve(cache: Any, launchers: Sequence[JaxLauncher], until: Sequence[Future[Any]]) -> Any:
+    """Start what is waiting, and what comes until each of `until` is done. Return the new cache.
+
+    Raises:
+        AltKVError: If `cache` is not a later state of the cache that each launcher was made with.
+    """
+    check_type("cache", cache, JaxCache, "the JaxCache as it now is")
+    arrays = _OneRank(cache)
+    for launcher in launchers:
+        launcher.check_holds(*arrays.describe(launcher.cache.rank))
+    bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    for future in until:
+        future.add_done_callback(lambda _: bell.put(None))
+    try:
+        with contextlib.ExitStack() as stack:
+            for launcher in launchers:
+                stack.enter_context(launcher.being_served(bell))
+            while True:
+                for launcher in launchers:
+                    launcher.start_waiting(arrays.replicas)
+                if all(future.done() for future in until):
+                    return arrays.joined()
+                bell.get()
+    except BaseException:
+        # Interrupted, the caller has only the cache that it passed, whose arrays may be gone.
+        cache.arrays = arrays.joined().arrays
+        raise
+
+
+class _OneRank:
+    """The arrays of a cache on one device, for as long as a call of `serve` lasts."""
+
+    def __init__(self, cache: JaxCache) -> None:
+        self._cache = cache
+        self._arrays = cache.leaves
+
+    def describe(self, rank: int) -> tuple[object, Any]:
+        return jax.tree.structure(self._cache), _concrete_device(self._arrays)
+
+    def replicas(self, rank: int) -> Sequence[list[Any]]:
+        return [self._arrays]
+
+    def joined(self) -> Any:
+        return self._cache._holding_leaves(self._arrays)
+
+
+def _concrete_device(arrays: Sequence[Any]) -> Any:
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        raise AltKVError("a transfer cannot be traced: make and serve its endpoint outside jit")
+    return device_of(arrays)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from altkv.backends import Pending
 from altkv.cache.tables import Place
-from altkv.errors import AltKVError
+from altkv.errors import AltKVError, TransferError
 from altkv.transfer.protocol.grants import Grant
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.links import Address
@@ -27,8 +27,15 @@ class Packed(NamedTuple):
     checksum: int
 
 
+class NotPacked(NamedTuple):
+    """In place of `Packed`: its kernel was given up unstarted, so nothing will be written."""
+
+    sub_chunk: SubChunk
+    error: TransferError
+
+
 class WriteEnded(NamedTuple):
-    """The sub-chunk's extent is free. If it has not `landed`, its peer has been disconnected."""
+    """The sub-chunk's extent is free. Unless it `landed`, it was not packed or its peer is gone."""
 
     sub_chunk: SubChunk
     landed: bool
@@ -53,12 +60,12 @@ class Quiet(NamedTuple):
     peer: int
 
 
-SendEvent: TypeAlias = Packed | WriteEnded | WriteFailed | Quiet
+SendEvent: TypeAlias = Packed | NotPacked | WriteEnded | WriteFailed | Quiet
 ReceiveEvent: TypeAlias = Outdated | Quiet
 
 
 class SendPath(Protocol):
-    """A sender's end. Each sub-chunk is `Packed` and then `WriteEnded`, whatever happens."""
+    """A sender's end. Each sub-chunk is `Packed` or `NotPacked`, and then always `WriteEnded`."""
 
     def connect(self, peer: int, staging: StagingInfo) -> bool:
         """Learn how to write to a receiver, and return whether that is to its host staging.

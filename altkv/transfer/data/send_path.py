@@ -13,6 +13,7 @@ from altkv.errors import AltKVError, TransferError
 from altkv.transfer.data.agents import Agents, RankAgent, Write
 from altkv.transfer.data.path import (
     CLOSE_SECONDS,
+    NotPacked,
     Packed,
     Quiet,
     SendEvent,
@@ -160,7 +161,13 @@ class StagedSendPath:
                 yield WriteFailed(item.peer, late)
             return
         item.packing = None
-        yield Packed(item.sub_chunk, packing.checksum())
+        try:
+            checksum = packing.checksum()
+        except TransferError as error:
+            yield NotPacked(item.sub_chunk, error.with_traceback(None))
+            yield from self._end(item, landed=False)
+            return
+        yield Packed(item.sub_chunk, checksum)
         if item.write is None or item.peer not in self._receivers:
             yield from self._end(item, landed=False)
             return

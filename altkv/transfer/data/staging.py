@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,12 +17,9 @@ from altkv.cache.paged import torch_dtype
 from altkv.cache.tables import Place, Table
 from altkv.core.layout import Axis, Region, Shape, Slots, Strides
 from altkv.core.spec import Shard
-from altkv.errors import AltKVError
 from altkv.transfer.data.memory import StagingMemory, pinned_bytes, staging_tensor
 from altkv.transfer.protocol.allocator import Extent
 from altkv.transfer.protocol.handshake import NegotiatedFormat
-
-Served = TypeVar("Served")
 
 
 class Launcher(Protocol):
@@ -31,9 +27,6 @@ class Launcher(Protocol):
 
     def launch(self, start: Callable[[], Pending]) -> Pending:
         """Have `start` called, now or later, and return the state of the work that it starts."""
-
-    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
-        """Do what `Endpoint.serve` promises."""
 
     def close(self) -> None:
         """Start nothing that is still waiting. Any thread may call this."""
@@ -45,9 +38,6 @@ class InlineLauncher:
     def launch(self, start: Callable[[], Pending]) -> Pending:
         return start()
 
-    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
-        raise AltKVError("serve() is for a JaxCache: any other cache moves in the background")
-
     def close(self) -> None:
         """Nothing is ever waiting."""
 
@@ -55,14 +45,15 @@ class InlineLauncher:
 class Staging:
     """The memory that NIXL reads and writes, with the kernels that fill and empty it.
 
-    It is made on the caller's thread. After that only the transfer thread uses it, but for `serve`
-    and `close`. It is part of no reference cycle, so dropping it frees the cache at once. Only
-    Triton's interpreter and JAX may keep memory that they were given until a garbage collection.
+    It is made on the caller's thread. After that only the transfer thread uses it, but for
+    `launcher` and `close`. It is in no reference cycle, so dropping it frees the cache at once.
+    Only Triton's interpreter and JAX may keep memory that they were given until a collection.
 
     Args:
         size: An endpoint's `staging_bytes`.
         backend: The kernels' name, or None for the device's default.
         launcher: Left out, kernels are launched by the thread that asks for them.
+        tracker: Left out, it is the backend's.
 
     Attributes:
         memory: The staging bytes, on the cache's device.
@@ -78,6 +69,7 @@ class Staging:
         size: int | StagingMemory | None,
         backend: str | None,
         launcher: Launcher | None = None,
+        tracker: Tracker | None = None,
     ) -> None:
         backend_kernels = kernels(backend, device)
         self.cache = cache
@@ -86,9 +78,9 @@ class Staging:
         self.gpu: int | None = device.index if self.memory.is_cuda else None
         self.host: torch.Tensor | None = None
         self.always_through_host = isinstance(size, StagingMemory) and size.through_host
-        self._tracker = backend_kernels.tracker(device)
+        self._tracker = tracker or backend_kernels.tracker(device)
         self._moves = _PreparedMoves(cache, self.memory, self._tracker)
-        self._launcher = launcher or InlineLauncher()
+        self.launcher = launcher or InlineLauncher()
         if self.memory.is_cuda:
             torch.cuda.current_stream(device).synchronize()  # zeroed before a peer writes
 
@@ -133,7 +125,7 @@ class Staging:
         start = partial(self._moves.pack, chunk_format, extent, slots, seed, first)
         if to_host:
             start = partial(_pack_to_host, start, *self._both_copies(extent))
-        return self._launcher.launch(start)
+        return self.launcher.launch(start)
 
     def unpack(
         self,
@@ -152,11 +144,11 @@ class Staging:
         start = partial(self._moves.unpack, chunk_format, extent, slots, seed, first)
         if from_host:
             start = partial(_unpack_from_host, start, *self._both_copies(extent))
-        return self._launcher.launch(start)
+        return self.launcher.launch(start)
 
     def clear(self, places: Sequence[Place]) -> Pending:
         """Start to zero some places in the cache, of which there is at least one."""
-        return self._launcher.launch(partial(self._moves.clear, places))
+        return self.launcher.launch(partial(self._moves.clear, places))
 
     def warm(self, chunk_formats: Sequence[NegotiatedFormat], *, packing: bool) -> None:
         """Compile the kernels that chunks in these formats will need, if the backend can."""
@@ -169,7 +161,7 @@ class Staging:
             no_slots = table.slots(overlap.stripes, range(0))
             no_bytes = Extent(0, 0, chunk_format.token_bytes, 0)
             move = self._moves.pack if packing else self._moves.unpack
-            self._launcher.launch(partial(move, chunk_format, no_bytes, no_slots, 0, 0))
+            self.launcher.launch(partial(move, chunk_format, no_bytes, no_slots, 0, 0))
             if packing:
                 continue
             # A receiver also zeroes the rest of the last block, and what has left a window.
@@ -178,13 +170,9 @@ class Staging:
             if overlap.match.src.retention.drops_tokens:
                 self.clear([Place(section, no_slots, overlap.shard)])
 
-    def serve(self, cache: Served, until: Future[Any] | None) -> Served:
-        """Launch, on the caller's thread, the kernels that wait for it. See `Endpoint.serve`."""
-        return self._launcher.serve(cache, until)
-
     def close(self) -> None:
         """Start no kernel that is still waiting for `serve`."""
-        self._launcher.close()
+        self.launcher.close()
 
     def _both_copies(self, extent: Extent) -> tuple[torch.Tensor, torch.Tensor]:
         span = slice(extent.start, extent.stop)
@@ -234,7 +222,7 @@ def make_staging(
 
     check_jax_backend(backend)
     launcher = JaxLauncher(cache, patience)
-    return Staging(launcher.cache, launcher.device, size, "pallas", launcher)
+    return Staging(launcher.cache, launcher.device, size, "pallas", launcher, launcher.tracker())
 
 
 class _PreparedMoves:

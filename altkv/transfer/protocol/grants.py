@@ -60,6 +60,7 @@ class Grants:
         self._numbers = numbers
         self._unanswered: dict[int, Grant] = {}  # by the `Pull`'s number, for peers in use
         self._turns: dict[RemoteSender, deque[Request]] = {}  # the longest unserved first
+        self._answered = 0  # grants that were answered and are not yet freed
         self._early_bytes = 0
         self._last_activity = 0.0  # when staging last changed hands, or nobody wanted any
 
@@ -118,6 +119,7 @@ class Grants:
         """Return the grant of a `Pull` that the peer has answered, and so will not write again."""
         del peer.extents[number]
         peer.unanswered.stop(number)
+        self._answered += 1
         return self._unanswered.pop(number)
 
     def abandon(self, peer: RemoteSender) -> set[Request]:
@@ -128,11 +130,12 @@ class Grants:
         """Take back the extent of a grant that was answered."""
         self._allocator.give_back(grant.extent)
         grant.request.granted -= 1
+        self._answered -= 1
         self._last_activity = now
 
     def starved(self, now: float, timeout: float) -> list[Request]:
         """Return the requests that wait, if for `timeout` only failed peers have held staging."""
-        if self._unanswered or not self._turns:
+        if self._unanswered or self._answered or not self._turns:
             self._last_activity = now
         if now - self._last_activity < timeout:
             return []

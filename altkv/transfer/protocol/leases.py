@@ -151,6 +151,11 @@ class Leases:
         if lease and lease.offer:
             self._end(lease, TransferError("the sender aborted the request", cause="aborted"))
 
+    def fail(self, lease: Lease, error: TransferError) -> None:
+        """End a lease early, unless it has ended."""
+        if not lease.ended:
+            self._end(lease, error)
+
     def end_if_released(self, lease: Lease) -> None:
         """End a lease once nobody reads it and every rank of some engine has released it."""
         if not lease.offer or lease.readers or lease.ended:

@@ -137,6 +137,11 @@ class ReceiveState:
         self._finish_if_over(request)
         self._grants.pull_all(now)
 
+    def not_unpacked(self, item: Grant | Clearing, error: AltKVError, now: float) -> None:
+        """Note that the kernels for an item of `to_unpack` will never run, and fail its request."""
+        item.request.error = item.request.error or fresh(error)
+        self.unpacked(item, 0, now)
+
     def tick(self, now: float) -> None:
         """Enforce deadlines, and renew leases."""
         self.peers.tick(now)

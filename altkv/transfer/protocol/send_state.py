@@ -210,8 +210,14 @@ class SendState:
         sub_chunk.pending.checksum = (sub_chunk.pending.checksum + checksum) % MODULUS
         self.leases.packed(sub_chunk.lease)
 
+    def not_packed(self, sub_chunk: SubChunk, error: TransferError) -> None:
+        """Note that the sub-chunk's kernel will never run, and fail its ticket."""
+        sub_chunk.pending.error = error
+        self.leases.fail(sub_chunk.lease, error)
+        self.packed(sub_chunk, 0)
+
     def ended(self, sub_chunk: SubChunk) -> None:
-        """Note that its write is over. Unless that has landed, the peer must have been removed."""
+        """Note that its write is over. One that was packed has landed, or its peer was removed."""
         self._allocator.give_back(sub_chunk.extent)
         sub_chunk.pending.in_flight -= 1
         self._answer_if_over(sub_chunk.peer, sub_chunk.pending)
