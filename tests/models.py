@@ -152,6 +152,8 @@ MODELS = {
 def save_model(name, folder):
     if name == "llava":
         return save_llava(folder)
+    if name == "mla-mtp":
+        return save_with_mtp(folder)
     if name == "deepseek-v4":
         return save_deepseek_v4(folder)
     path = save_seeded(*MODELS[name], folder)
@@ -215,6 +217,26 @@ def save_drafter(model, folder):
     size = settings["hidden_size"]
     joiner = torch.randn(size, 2 * size, generator=torch.Generator().manual_seed(0))
     save_file(weights | {"fc.weight": joiner * (2 * size) ** -0.5}, file)
+    return str(folder)
+
+
+def save_with_mtp(folder):
+    """A DeepSeek V3 of two layers and a third that predicts a further token, as MTP has it."""
+    kind, settings = MODELS["mla"]
+    save_seeded(kind, settings, folder)
+    size, last = settings["hidden_size"], settings["num_hidden_layers"] - 1
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_hidden_layers": last, "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    file = folder / "model.safetensors"
+    weights = load_file(file)
+    joiner = torch.randn(size, 2 * size, generator=torch.Generator().manual_seed(0))
+    own = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), weights["model.norm.weight"])
+    own |= {"eh_proj": joiner * (2 * size) ** -0.5, "shared_head.head": weights["lm_head.weight"]}
+    own |= {"embed_tokens": weights["model.embed_tokens.weight"]}
+    weights |= {f"model.layers.{last}.{name}.weight": weight for name, weight in own.items()}
+    save_file({name: weight.clone() for name, weight in weights.items()}, file)
     return str(folder)
 
 

@@ -1,12 +1,13 @@
-"""An EAGLE drafter in real engines. Its cache changes no answer, so its own logits are compared."""
+"""Drafters in real engines. A drafter's cache changes no answer, so its own logits are compared."""
 
 import json
+from typing import NamedTuple
 
 import pytest
 import torch
 
 from altkv.harness.router import hand_over
-from engine_sides import COMMON, NHD, PROMPT, TOLERANCE, TP2, short
+from engine_sides import COMMON, NHD, PROMPT, TOLERANCE, TP2, on_request, short
 from models import save_drafter
 from serving import (
     PUSH_MODE,
@@ -21,22 +22,44 @@ from serving import (
 
 pytestmark = pytest.mark.long
 
-DRAFT_LAYER = r"layers\.5\."  # it follows the model's five
-LAYER_BYTES = len(PROMPT) * 2 * 64 * 4
+
+class Method(NamedTuple):
+    """The drafter's layer follows the model's `layers`. `floats` is a token's at TP 1 and TP 2."""
+
+    name: str
+    model: str
+    layers: int
+    floats: tuple[int, int]
+
+    def layer_bytes(self, decode):
+        return len(PROMPT) * self.floats[decode] * 4
+
+
+EAGLE = Method("eagle", "two-heads", 5, (2 * 64, 2 * 64))
+MTP = Method("mtp", "mla-mtp", 2, (576, 2 * 576))
+
+
+@pytest.fixture(
+    scope="module", params=[EAGLE, pytest.param(MTP, marks=on_request)], ids=lambda one: one.name
+)
+def method(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
+def engines(method, tmp_path_factory):
     """Two that speculate, of which the first is in push mode, and one that does not."""
     folder = tmp_path_factory.mktemp("drafter")
-    drafter = {"model": save_drafter("two-heads", folder / "drafter"), "method": "eagle"}
-    settings = json.dumps(drafter | {"num_speculative_tokens": 2}, separators=(",", ":"))
+    drafter = {"method": method.name, "num_speculative_tokens": 2}
+    if method is EAGLE:  # an MTP layer is in the model's own checkpoint
+        drafter["model"] = save_drafter(method.model, folder / "drafter")
+    settings = json.dumps(drafter, separators=(",", ":"))
     sides = (
         f"--speculative-config {settings} --block-size 16 {PUSH_MODE}",
         f"--speculative-config {settings} {TP2} --block-size 8 {NHD}",
         "--block-size 32",
     )
-    with run_pair(folder, "two-heads", COMMON, sides, probed=True) as (_, engines):
+    with run_pair(folder, method.model, COMMON, sides, probed=True) as (_, engines):
         yield engines
 
 
@@ -66,23 +89,27 @@ def expected(engines):
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(0, 1), (1, 0)], ids=["pushed", "pulled back"])
-def test_a_drafter_on_both_sides_drafts_as_in_one_engine(engines, expected, prefill, decode):
+def test_a_drafter_on_both_sides_drafts_as_in_one_engine(
+    method, engines, expected, prefill, decode
+):
     pushes = push_identity(*engines[:2]) if prefill == 0 else None
     response, drafts = drafted(engines[decode], engines[prefill], pushes)
-    assert received(response) == 6 * LAYER_BYTES
+    assert received(response) == (method.layers + 1) * method.layer_bytes(decode)
     assert_same_answer(response, expected[0], TOLERANCE, "a drafter on both sides")
     torch.testing.assert_close(drafts, expected[1], atol=TOLERANCE, rtol=0)
 
 
-def test_a_drafter_on_decode_alone_starts_from_zeros_and_changes_no_answer(engines, expected):
+def test_a_drafter_on_decode_alone_starts_from_zeros_and_changes_no_answer(
+    method, engines, expected
+):
     """The first half is also the control: a drafter whose cache is erased drafts otherwise."""
     decode, speculating_prefill, plain_prefill = engines
-    with erasing(decode, DRAFT_LAYER):
+    with erasing(decode, rf"layers\.{method.layers}\."):
         response, from_zeros = drafted(decode, speculating_prefill)
     assert_same_answer(response, expected[0], TOLERANCE, "an erased drafter")
     assert (from_zeros - expected[1]).abs().max() > 20 * TOLERANCE
 
     response, drafts = drafted(decode, plain_prefill)
-    assert received(response) == 5 * LAYER_BYTES
+    assert received(response) == method.layers * method.layer_bytes(0)
     assert_same_answer(response, expected[0], TOLERANCE, "a drafter on decode alone")
     torch.testing.assert_close(drafts, from_zeros, atol=TOLERANCE, rtol=0)
