@@ -33,6 +33,7 @@ STORY = (
 )
 SECRET = secrets.token_hex(16)
 PUSH_MODE = "push-mode"
+PRODUCER = "producer"
 
 wait_for = functools.partial(ranks.wait_for, pause=0.2)
 
@@ -147,8 +148,8 @@ def start_tiny(folder, name, model, connector, *, flags=(), env=None, start=star
 def run_pair(folder, model, common, sides, *, probed=False):
     """Give a seeded model's path, and an engine with both roles for each of two or three sides.
 
-    `common` and each side are flags and NAME=VALUE variables, or `PUSH_MODE`. With `probed`, the
-    engines have `probing_connector`.
+    `common` and each side are flags and NAME=VALUE variables, or `PUSH_MODE`, or `PRODUCER` for
+    that role alone. With `probed`, the engines have `probing_connector`.
     """
     path = save_model(model, folder / "model")
     connector = {"kv_connector": "AltKVConnector", "kv_role": "kv_both"}
@@ -161,8 +162,11 @@ def run_pair(folder, model, common, sides, *, probed=False):
             env |= {"PYTHONPATH": python_path(Path(__file__).parent), "PROBE": str(folder / name)}
             mode = "push" if PUSH_MODE in words else "pull"
             settings = {"staging_bytes": 1 << 22, "transfer_mode": mode}
-            config = json.dumps(connector | {"kv_connector_extra_config": settings})
-            flags = [word for word in words if "=" not in word and word != PUSH_MODE]
+            role = {"kv_role": "kv_producer"} if PRODUCER in words else {}
+            config = json.dumps(connector | role | {"kv_connector_extra_config": settings})
+            flags = [
+                word for word in words if "=" not in word and word not in (PUSH_MODE, PRODUCER)
+            ]
             flags += ["--max-num-seqs", "4", "--kv-transfer-config", config]
             engines.append(start_engine(name, path, flags, env, folder / f"{name}.log"))
         wait_until_ready(engines, lambda message: None)

@@ -13,6 +13,7 @@ from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.compat.engine import worker_gpu
 from altkv.vllm_plugin.compat.layers import AttentionGroup, LayerScales, RecurrentGroup, read_groups
+from altkv.vllm_plugin.compat.ranks import stage_ranks
 from altkv.vllm_plugin.pages import AXES, page_regions
 
 
@@ -105,7 +106,7 @@ def adopt_cache(
         AltKVError: If the model has no cache at all, or a scale is not positive and finite.
     """
     parallel = vllm_config.parallel_config
-    tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    tp, pp = stage_ranks(parallel), parallel.pipeline_parallel_size
     rank = stage * tp + tp_rank
     groups = read_groups(vllm_config, kv_cache_config, tensors, stage)
     if groups:

@@ -24,10 +24,11 @@ from altkv.transfer.engine.push.announcer import Announcer
 from altkv.transfer.engine.push.finder import Finder
 from altkv.vllm_plugin.adapters import AdapterGate
 from altkv.vllm_plugin.caches import EngineCache, adopt_cache
-from altkv.vllm_plugin.compat import engine, hooks, neighbours, scheduling, weights
+from altkv.vllm_plugin.compat import engine, hooks, neighbours, ranks, scheduling, weights
 from altkv.vllm_plugin.compat.adapters import watch_adapters
 from altkv.vllm_plugin.compat.completions import answer_for_every_prompt
 from altkv.vllm_plugin.compat.engine import read_settings
+from altkv.vllm_plugin.compat.hisparse import has_host_pages
 from altkv.vllm_plugin.compat.identity import model_identity
 from altkv.vllm_plugin.compat.log import forward_library_logs
 from altkv.vllm_plugin.compat.requests import EngineRequest, keep_client_ids
@@ -84,6 +85,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._monitor = Monitor()
         self._cache: EngineCache | None = None
         self._worker: Worker | None = None
+        self._is_replica = False  # of another worker's cache, so that it has nothing to send
+        self._unsent: set[str] = set()  # a replica's requests, for which vLLM still waits
         gpu = engine.worker_gpu() if role is KVConnectorRole.WORKER else None
         self._step_bytes = engine.profiled_step_bytes(vllm_config, gpu) if gpu else 0
 
@@ -143,10 +146,10 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         """vLLM 0.34's `MultiConnector` gives every connector the metadata of just one of them."""
         if not self._sends:
             return
-        ranks = [metadata[rank] for rank in sorted(metadata)]
-        if not ranks or not all(isinstance(rank, RankAddress) for rank in ranks):
+        workers = [metadata[rank] for rank in sorted(metadata)]
+        if not workers or not all(isinstance(worker, RankAddress) for worker in workers):
             raise hooks.unsupported("it does not pass the workers' addresses to the scheduler")
-        self._scheduler.senders = [rank.address for rank in ranks]
+        self._scheduler.senders = [worker.address for worker in workers]
 
     def on_new_request(self, request: Any) -> None:
         if self._sends and not self._scheduler.senders:
@@ -208,13 +211,19 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        stage, tp_rank = engine.stage_and_tp_rank()
+        place = ranks.worker_place(self._vllm_config.parallel_config)
+        if place is None:
+            self._is_replica = True
+            return
+        stage, tp_rank = place
         self._cache = adopt_cache(
             self._vllm_config, self._cache_plan, kv_caches, stage=stage, tp_rank=tp_rank
         )
 
     def on_kv_cache_ready(self) -> None:
         """The threads start only now, as their CUDA calls could spoil a graph capture."""
+        if self._is_replica:
+            return
         if self._cache is None:
             raise hooks.unsupported("it has not registered its cache")
         forward_library_logs()
@@ -235,6 +244,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
                 buffer_device=engine.buffer_device(vllm_config),
             ),
             adapters=AdapterGate(adapter_watch) if adapter_watch else None,
+            starts_late=has_host_pages(self._cache_plan),
         )
         weights.watch_weights(vllm_config, self._cache.layer_names, self._worker.on_weight_load)
 
@@ -255,6 +265,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
             self._worker.start(connector_metadata)
+        elif self._is_replica:
+            self._unsent.update(send.request_id for send in connector_metadata.sends)
         elif connector_metadata.receives or connector_metadata.sends or connector_metadata.begins:
             raise hooks.unsupported("it has not told the workers that their cache is ready")
 
@@ -273,7 +285,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        results = KVConnectorTransferResults()
+        results = KVConnectorTransferResults(finished_sending=self._unsent)
+        self._unsent = set()
         for ended in self._worker.take_ended() if self._worker else ():
             if ended.direction == "send":
                 results.finished_sending.add(ended.request_id)

@@ -55,7 +55,8 @@ class Offers:
         if shortened:
             request.end_at(stop)
         wants_preview = (
-            (shortened or not held_back)
+            self._rules.may_preview
+            and (shortened or not held_back)
             and request.ends_with_prompt
             and request.id == request.first_sample_id
         )

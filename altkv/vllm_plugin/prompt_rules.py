@@ -18,6 +18,7 @@ class PromptRules:
         written_late: Whether a step may still write its blocks after vLLM has its output and has
             freed them. A drafter runs after sampling, and so does the upkeep of recurrent state.
         may_stream: Whether what a step computes may leave before vLLM has accepted its output.
+        may_preview: Whether a step's own work on the GPU completes its blocks. Streams need it too.
     """
 
     def __init__(self, config: SchedulingConfig) -> None:
@@ -33,6 +34,7 @@ class PromptRules:
         self.held_back = max(1 if stops_short else 0, config.recomputed_tokens)
         self.written_late = config.speculates or not all(one.counts_tokens for one in retentions)
         self.may_stream = not config.masks_faults
+        self.may_preview = not config.has_host_pages
 
     def tables(self, blocks: BlockTables, stop: int) -> list[list[int]]:
         """Return each group's table. A recurrent group's is the block with the state at `stop`."""

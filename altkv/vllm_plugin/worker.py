@@ -1,6 +1,7 @@
 """The connector in a vLLM worker: it carries out the scheduler's commands, and reports back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from altkv.core.chunks import CHUNKS
 from altkv.core.identity import Identity
@@ -37,6 +38,8 @@ class Worker:
         model: What the cache is computed from.
         staging: For each of the engine's roles, the sender's first.
         adapters: For an engine that serves LoRA adapters.
+        starts_late: Whether a step's commands wait for its end, and for all its work on the GPU.
+            Until then, HiSparse may still be copying earlier steps' rows to their blocks.
 
     Raises:
         AltKVError: If an endpoint cannot start.
@@ -50,11 +53,14 @@ class Worker:
         model: str | Identity,
         staging: Sequence[StagingMemory],
         adapters: AdapterGate | None = None,
+        starts_late: bool = False,
     ) -> None:
         cache = engine_cache.cache
         self._engine_cache = engine_cache
         self._adapters = adapters
         self._config = config
+        self._starts_late = starts_late
+        self._waiting: StepCommands | None = None  # for the end of their step
         self._reloaded_from = NONE  # as a fact: the weights' path, if it is not the first one
         self._endpoints = RankEndpoints(
             cache,
@@ -89,6 +95,12 @@ class Worker:
 
     def start(self, commands: StepCommands) -> None:
         """Carry out those of a step's commands that do not wait for its forward pass."""
+        if self._starts_late:
+            self._waiting = replace(commands, edits_blocks=True)
+        else:
+            self._start(commands)
+
+    def _start(self, commands: StepCommands) -> None:
         if self._adapters:
             commands = self._adapters.admit(commands)
         self._commands = commands
@@ -124,6 +136,9 @@ class Worker:
 
     def end_step(self) -> None:
         """Offer what the step computes. All of its work, if it has any, is queued by now."""
+        if self._waiting:
+            waiting, self._waiting = self._waiting, None
+            self._start(waiting)
         self.forward_done()  # which not every model runner reports
         commands, self._commands = self._commands, StepCommands()
         for send in commands.previews:

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import torch
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, KVTransferConfig
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
@@ -61,6 +61,7 @@ def engine(
     backend=TritonAttentionBackend,
     layers=None,
     num_blocks=16,
+    role="kv_both",
     **sizes,
 ):
     """The part of a `VllmConfig` that the connector reads, and vLLM's plan for these groups."""
@@ -98,6 +99,7 @@ def engine(
         attention_config=AttentionConfig(),
         compilation_config=SimpleNamespace(static_forward_context=layers),
         speculative_config=None,
+        kv_transfer_config=KVTransferConfig("AltKVConnector", kv_role=role),
     )
     plan = get_kv_cache_config_from_groups(config, list(groups), num_blocks)
     plan.kv_cache_layout, plan.hash_block_size = layout, groups[0].block_size if groups else None

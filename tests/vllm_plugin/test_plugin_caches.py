@@ -5,23 +5,61 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-from vllm.v1.kv_cache_interface import KVCacheGroup, get_kv_quant_mode
+from vllm.v1.kv_cache_interface import KVCacheGroup, MLAAttentionSpec, get_kv_quant_mode
 
 import altkv
+from altkv.vllm_plugin.compat import ranks
 from altkv.vllm_plugin.compat.support import check_supported
 from cache_plans import FULL, PAGE, adopted, engine, group, move, rows
 from engines import connected
+from engines import move as transfer
 from pairs import WAIT
 
 
-def test_engines_that_cannot_be_served_are_refused():
-    with pytest.raises(altkv.AltKVError, match="prefill_context_parallel_size=1, not 2"):
-        check_supported(*engine(group(FULL, PAGE), pcp=2))
-    with pytest.raises(altkv.AltKVError, match="HiSparse keeps its cache in host memory"):
-        check_supported(*engine(group(FULL, PAGE, host_resident=True)))
+def test_a_model_with_no_cache_is_refused():
     with pytest.raises(altkv.AltKVError, match="this model has no cache"):
         adopted(*engine())
+
+
+@pytest.mark.parametrize(
+    ("settings", "ours", "theirs"),
+    [
+        ({"role": "kv_consumer"}, "make it a kv_producer", "kv_producer only"),
+        ({"role": "kv_both"}, "make it a kv_producer", "kv_producer only"),
+        ({"role": "kv_producer", "tp": 2, "dcp": 2}, "parallel-size 1, not 2", "requires TP1"),
+    ],
+)
+def test_prefill_context_parallelism_is_refused_where_nixl_connector_refuses_it(
+    settings, ours, theirs
+):
+    config, plan = engine(group(FULL, PAGE), pcp=2, **settings)
+    with pytest.raises(altkv.AltKVError, match=ours):
+        check_supported(config, plan)
+    with pytest.raises(NotImplementedError, match=theirs):
+        NixlConnector(config, KVConnectorRole.SCHEDULER, plan)
+
+
+def test_prefill_context_ranks_that_share_the_tokens_each_send_their_own(monkeypatch):
+    """vLLM lists their addresses by PCP rank, and its DCP group is then the PCP group."""
+    page = MLAAttentionSpec(4, num_kv_heads=1, head_size=8, dtype=torch.float16)
+    latents = group(FULL, page, dcp_sharded=page.dcp_sharded)
+    sides = []
+    for rank in range(2):
+        for name, place in {"pp": 0, "tp": 0, "pcp": rank}.items():
+            found = SimpleNamespace(rank_in_group=place)
+            monkeypatch.setattr(ranks, f"get_{name}_group", lambda found=found: found)
+        config, plan = engine(latents, pcp=2, dcp=2, role="kv_producer")
+        check_supported(config, plan)
+        stage, tp_rank = ranks.worker_place(config.parallel_config)
+        sides.append(adopted(config, plan, rank=tp_rank, stage=stage))
+    got, target = adopted(*engine(latents, layout="BLNHC"))
+    caches = [source.cache for _, source in sides]
+    transfer(caches, [[5, 2]], [target.cache], [[9, 3, 4, 1]], range(16))
+    dealt = torch.stack([rows(sent["a"], [5, 2], 4) for sent, _ in sides], dim=2)
+    assert torch.equal(rows(got["a"], [9, 3, 4, 1], 4), dealt.flatten(1, 2))
 
 
 def test_elastic_ep_is_refused_unless_it_captures_no_graphs():

@@ -16,7 +16,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import vllm
-from vllm.config import VllmConfig
 from vllm.config.cache import CacheDType
 from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 from vllm.v1.attention.backend import AttentionBackend
@@ -39,16 +38,15 @@ from cache_plans import FULL, PAGE, STATE, Layer, adopted, engine, group, move
 pytestmark = pytest.mark.slow
 
 SOURCES = Path(vllm.__file__).parent
-# Where vLLM refuses these whatever the connector, or unless it has another beside it.
+# Where vLLM refuses these whatever the connector.
 NO_CONNECTOR = Scheduler.__init__, "Encoder-decoder models are not currently supported with KV"
-OWN_CONNECTOR = VllmConfig, "HiSparse requires a KV transfer config with HiSparseConnector"
-REFUSED = {
-    "CrossAttentionManager": NO_CONNECTOR,
-    "HiSparseSourceManager": OWN_CONNECTOR,
-    "HiSparseHotManager": OWN_CONNECTOR,
-    "HiSparseResidentManager": OWN_CONNECTOR,
-    "HiSparsePageSpec": OWN_CONNECTOR,
-    "HiSparseHotPageSpec": OWN_CONNECTOR,
+REFUSED = {"CrossAttentionManager": NO_CONNECTOR}
+# vLLM fills these from HiSparse's host pages, and keeps them from every connector.
+REBUILT = {
+    "HiSparseHotManager",
+    "HiSparseResidentManager",
+    "HiSparsePageSpec",
+    "HiSparseHotPageSpec",
 }
 OPAQUE_MANAGERS = {"CircularBufferManager", "SinkFullAttentionManager"}
 OPAQUE_DTYPES = re.compile(r"fp8_inc|mxfp4_mla|turboquant_.*|octave_.*|ultraquant_.*")
@@ -98,7 +96,7 @@ def test_every_cache_manager():
     found = subclasses("SingleTypeKVCacheManager")
     assert len(found) >= 12
     opaque = set()
-    for name in found.keys() - {"MambaManager"}:
+    for name in found.keys() - {"MambaManager"} - REBUILT:
         if is_refused_by_vllm(name):
             continue
         manager = getattr(managers, name)
@@ -114,7 +112,7 @@ def test_every_kind_of_page():
     assert len(found) >= 7
     resharded = set()
     for name, module in found.items():
-        if is_refused_by_vllm(name):
+        if name in REBUILT:
             continue
         kind = getattr(importlib.import_module(module), name)
         if name == "MambaSpec":  # of a layer that is not among `RECURRENT_LAYERS`

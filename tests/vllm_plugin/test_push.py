@@ -514,6 +514,7 @@ def test_where_the_replicas_meet(monkeypatch):
     def config(index, port, external=False):
         parallel = SimpleNamespace(
             tensor_parallel_size=2,
+            decode_context_parallel_size=1,
             pipeline_parallel_size=1,
             data_parallel_index=index,
             data_parallel_external_lb=external,

@@ -209,6 +209,15 @@ def test_workers_get_the_offer_with_the_last_chunk(policy, page):
     assert (commands.sends, commands.withdrawals, commands.idle) == ([preview], [], True)
 
 
+def test_host_pages_are_offered_only_with_a_later_step(monkeypatch):
+    monkeypatch.setattr(scheduling, "has_host_pages", lambda plan: True)
+    core = Core()
+    request = core.add(10, PREFILL, max_tokens=1)
+    assert not core.compute(request, 10).previews
+    ticket = core.finish(request)["altkv"]["ticket"]
+    assert [send.ticket for send in core.step().sends] == [ticket]
+
+
 @pytest.mark.parametrize("fate", ["aborted", "preempted", "moved"])
 def test_preview_that_no_longer_holds_is_withdrawn(fate):
     core = Core(FULL, PAGE)

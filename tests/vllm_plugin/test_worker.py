@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from vllm.config import KVTransferConfig
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 import altkv
@@ -31,21 +30,21 @@ REQUEST_BYTES = 2 * 2 * TOKENS * 16 * 2  # layers, heads, tokens, channels, and 
 
 def configs(role, dtype="auto", **options):
     page = replace(PAGE, dtype=torch.uint8) if dtype == "fp8" else PAGE
-    config, plan = engine(group(FULL, page, "a", "b"), dtype=dtype, **options)
-    config.kv_transfer_config = KVTransferConfig("AltKVConnector", kv_role=role)
-    return config, plan
+    return engine(group(FULL, page, "a", "b"), dtype=dtype, role=role, **options)
 
 
 class Rank:
     """A worker, and the calls that vLLM makes of it."""
 
-    def __init__(self, role, **options):
+    def __init__(self, role, starts_late=False, **options):
         self.config, plan = configs(role, **options)
         self.layers = self.config.compilation_config.static_forward_context
         self.tensors, cache = adopted(self.config, plan)
         worker_config = read_worker_config(self.config, rank=0)
         staging = StagingReservation().take(CPU, [1 << 16] * sum(worker_config.roles), 0)
-        self.worker = Worker(worker_config, cache, model="m", staging=staging)
+        self.worker = Worker(
+            worker_config, cache, model="m", staging=staging, starts_late=starts_late
+        )
         watch_weights(self.config, cache.layer_names, self.worker.on_weight_load)
         self.ended = []
         self.report = WorkerReport()
@@ -153,6 +152,18 @@ def test_a_preview_serves_decode_before_prefill_hears_that_the_request_ended(pre
     assert not prefill.ended
     prefill.step(sends=[send("r")])
     assert prefill.end_of("r").error == ""
+
+
+def test_beside_hisparse_an_offer_waits_for_its_steps_end(start, decode):
+    """HiSparse's connector copies earlier rows to their blocks once the step has begun."""
+    prefill = start("kv_producer", starts_late=True)
+    prefill.worker.start(StepCommands(sends=[send("r")]))
+    decode.step(receives=[receive("r", prefill)])
+    move("other", start("kv_producer"), start("kv_consumer"))  # time enough to read too early
+    prefill.fill(3)
+    prefill.worker.end_step()
+    assert decode.end_of("r").error == ""
+    assert (decode.values("a", RECEIVED_BLOCKS) == 3).all()
 
 
 def test_a_withdrawn_preview_is_not_served_or_reported(prefill, decode):

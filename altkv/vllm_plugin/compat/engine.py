@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from vllm.distributed import get_pp_group, get_tp_group, model_parallel_is_initialized
+from vllm.distributed import model_parallel_is_initialized
 from vllm.distributed.parallel_state import get_node_count
 from vllm.utils import jit_monitor
 from vllm.utils.network_utils import get_ip
@@ -15,6 +15,7 @@ from altkv.errors import AltKVError
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.engine.listening import PortRun, advertised_host
 from altkv.transfer.engine.settings import Roles, Settings, parse_settings
+from altkv.vllm_plugin.compat.ranks import stage_ranks
 from altkv.vllm_plugin.nixl_settings import translate
 
 TRANSFER_THREAD_PREFIX = "altkv-"
@@ -129,7 +130,7 @@ def read_directory_config(vllm_config: Any) -> DirectoryConfig:
 def _port_run(settings: Settings, parallel: Any) -> PortRun | None:
     if settings.first_port is None:
         return None
-    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    ranks = stage_ranks(parallel) * parallel.pipeline_parallel_size
     return PortRun(settings.first_port, ranks, has_directory=settings.transfer_mode == "push")
 
 
@@ -148,11 +149,6 @@ def _side_channel_port(data_parallel_index: int) -> int:
     if not text.strip().isdecimal():
         raise AltKVError(f"VLLM_NIXL_SIDE_CHANNEL_PORT must be a port's number, not {text!r}")
     return int(text) + data_parallel_index if int(text) else 0
-
-
-def stage_and_tp_rank() -> tuple[int, int]:
-    """Return this worker's pipeline stage, and its rank in that stage."""
-    return get_pp_group().rank_in_group, get_tp_group().rank_in_group
 
 
 def worker_gpu() -> torch.device | None:

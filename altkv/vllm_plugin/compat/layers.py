@@ -17,9 +17,11 @@ from altkv.core.groups import StateSpec
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 from altkv.vllm_plugin.compat.heads import kv_heads
+from altkv.vllm_plugin.compat.hisparse import with_host_pages_mapped
 from altkv.vllm_plugin.compat.log import get_logger
 from altkv.vllm_plugin.compat.opaque import opaque_facts, opaque_fields, opaque_view
 from altkv.vllm_plugin.compat.page_formats import PageFormat, page_format
+from altkv.vllm_plugin.compat.ranks import stage_ranks
 from altkv.vllm_plugin.compat.recurrent import state_fields, state_tensors
 from altkv.vllm_plugin.compat.support import check_manager, has_one_block, local_attention
 from altkv.vllm_plugin.pages import AXES, PageShape
@@ -75,6 +77,7 @@ def read_groups(
         tensors: What vLLM gives `register_kv_caches`.
     """
     layers = layers_by_name(vllm_config)
+    tensors = with_host_pages_mapped(tensors, kv_cache_config)
     parallel = vllm_config.parallel_config
     alike: dict[tuple[int, _Kind, Any], dict[str, Any]] = defaultdict(dict)
     for origin, group in enumerate(kv_cache_config.kv_cache_groups):
@@ -96,7 +99,7 @@ def read_groups(
         stages[stage] = len(names)
         fields: dict[str, Any] = dict(kind.fields)
         fields |= {"layers": len(names), "layer_names": names, "stages": stages}
-        fields |= {"tp": parallel.tensor_parallel_size, "pp": parallel.pipeline_parallel_size}
+        fields |= {"tp": stage_ranks(parallel), "pp": parallel.pipeline_parallel_size}
         if kind.recurrent:
             groups.append(RecurrentGroup(origin, StateSpec(**fields), list(memories.values())))
             continue
@@ -137,9 +140,11 @@ def _known_layer(found: _Layer, kv_cache_config: Any, vllm_config: Any) -> tuple
     """Return a layer's kind and its memory, or raise `AltKVError` to say what is not known."""
     name, layer, page, group, tensor = found
     parallel = vllm_config.parallel_config
-    tp = parallel.tensor_parallel_size
+    tp = stage_ranks(parallel)
     check_manager(group)
     if type(page) is MambaSpec and has_one_block(group):
+        if tp != parallel.tensor_parallel_size:
+            raise AltKVError("altkv does not know recurrent state under PCP with DCP")
         fields = state_fields(layer, page, tp)
         states = state_tensors(layer, page)
         StateCache.adopt(StateSpec(layers=1, tp=tp, **fields), [states])  # which checks the row

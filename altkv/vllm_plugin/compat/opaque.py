@@ -14,11 +14,12 @@ from altkv.core.formats import OPAQUE
 from altkv.core.opaque import OpaquePages
 from altkv.transfer.engine.identity import fact_text
 from altkv.vllm_plugin.compat.page_formats import backend_of, class_path
-from altkv.vllm_plugin.compat.support import has_one_block, local_attention
+from altkv.vllm_plugin.compat.ranks import stage_ranks
+from altkv.vllm_plugin.compat.support import has_one_block, local_attention, manager_of
 
 ROW_BYTES = 1024  # at most. A page is cut into rows, so that it tiles and chunks as tokens do
-# These choose among kernels or tune them. Every other field of the attention config is compared.
-_TUNING = ("_splits_", "_split_", "_workspace_", "_min_tokens")
+# These tune kernels, or say where pages lie. Every other field of the attention config is compared.
+_TUNING = ("_splits_", "_split_", "_workspace_", "_min_tokens", "hisparse_")
 _LAYOUT_VARIABLES = ("VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT")
 
 
@@ -53,7 +54,7 @@ def opaque_fields(
     tokens = None if has_one_block(group) else group.block_size * dcp
     _, pieces, rows, row_bytes = view.shape
     return {
-        "kv_heads": pieces * parallel.tensor_parallel_size,
+        "kv_heads": pieces * stage_ranks(parallel),
         "head_dim": row_bytes,
         "v_head_dim": 0,
         "dtype": OPAQUE,
@@ -80,14 +81,14 @@ def opaque_facts(
         "the backend's version": getattr(package, "__version__", None),
         "the device": _device(tensor),
         "--dtype": vllm_config.model_config.dtype,
-        "--tensor-parallel-size": parallel.tensor_parallel_size,
+        "--tensor-parallel-size": stage_ranks(parallel),
         "--decode-context-parallel-size": dcp,
         "--cp-kv-cache-interleave-size": parallel.cp_kv_cache_interleave_size if dcp > 1 else None,
         "the layout": layout,
         "the block size": group.block_size,
         "the layer's class": class_path(type(layer)),
         "the layer's kernels": class_path(type(getattr(layer, "impl", None))),
-        "the cache manager": class_path(group.manager_cls),
+        "the cache manager": class_path(manager_of(group)),
         "the kind of page": class_path(type(page)),
         **{f"the page's {name}": value for name, value in _fields(page, ("block_stride_",))},
         "a kernel block's shape": [

@@ -9,6 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
 from altkv.core.retention import AllTokens, ChunkedAttention, Retention, SlidingWindow, Snapshot
 from altkv.core.validate import MAX_REQUEST_TOKENS
+from altkv.vllm_plugin.compat.hisparse import has_host_pages
 from altkv.vllm_plugin.compat.support import has_one_block, local_attention
 from altkv.vllm_plugin.metadata import WorkerReport
 
@@ -33,6 +34,7 @@ class SchedulingConfig(NamedTuple):
         speculates: Whether the engine has speculative decoding.
         masks_faults: Whether a step goes on without the experts of a rank that has failed. vLLM
             learns only from the step's output that its values are wrong.
+        has_host_pages: Whether pages are whole only in the step after the one that computes them.
     """
 
     groups: Sequence[CacheGroup]
@@ -40,6 +42,7 @@ class SchedulingConfig(NamedTuple):
     recomputed_tokens: int
     speculates: bool
     masks_faults: bool
+    has_host_pages: bool
 
 
 class ScheduledStep(NamedTuple):
@@ -78,6 +81,7 @@ def read_scheduling_config(vllm_config: Any, kv_cache_config: Any) -> Scheduling
         speculates=vllm_config.speculative_config is not None,
         masks_faults=parallel.enable_fault_tolerance
         or parallel.all2all_backend in _MASKING_ALL2ALL,
+        has_host_pages=has_host_pages(kv_cache_config),
     )
 
 

@@ -13,6 +13,9 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 
 from altkv.errors import AltKVError
+from altkv.vllm_plugin.compat.engine import read_roles
+from altkv.vllm_plugin.compat.hisparse import check_hisparse
+from altkv.vllm_plugin.compat.ranks import check_prefill_context
 
 # Those whose layers are resharded. A subclass may keep other tokens, so types must match exactly.
 KNOWN_MANAGERS = (
@@ -32,27 +35,26 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
         AltKVError: Naming the feature and the remedy.
     """
     parallel = vllm_config.parallel_config
-    if parallel.prefill_context_parallel_size > 1:
-        raise AltKVError(
-            "AltKVConnector needs prefill_context_parallel_size=1, "
-            f"not {parallel.prefill_context_parallel_size}"
-        )
+    roles = read_roles(vllm_config.kv_transfer_config)
+    check_prefill_context(parallel, receives=roles.receives)
+    check_hisparse(vllm_config, kv_cache_config, sends=roles.sends)
     if parallel.enable_elastic_ep and not vllm_config.model_config.enforce_eager:
         raise AltKVError(
             "--enable-elastic-ep captures CUDA graphs while the engine serves, and a CUDA call by "
             "AltKVConnector's threads would break that capture: pass --enforce-eager, or leave "
             "out --enable-elastic-ep"
         )
-    if kv_cache_config.host_group_ids:
-        raise AltKVError(
-            "HiSparse keeps its cache in host memory, which AltKVConnector cannot fill: "
-            "leave out HiSparseConnector"
-        )
+
+
+def manager_of(group: Any) -> type:
+    """Return the manager that says which tokens a group keeps. HiSparse's host pages keep all."""
+    is_on_host = group.manager_cls is getattr(managers, "HiSparseSourceManager", None)
+    return FullAttentionManager if is_on_host else group.manager_cls  # type: ignore[no-any-return]
 
 
 def check_manager(group: Any) -> None:
     """Raise `AltKVError`, saying why, unless altkv knows which tokens a group keeps, and where."""
-    if group.manager_cls not in KNOWN_MANAGERS:
+    if manager_of(group) not in KNOWN_MANAGERS:
         raise AltKVError(f"altkv does not know {group.manager_cls.__name__}")
     if not group.prefix_cacheable and group.manager_cls is not MambaManager:
         raise AltKVError("vLLM keeps its window out of the prefix cache")
