@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from altkv.bench import engines as shared
 from altkv.bench.engines import ConnectorChoice, EngineSetup, start_engine
 from altkv.bench.report import ALTKV, CEILING, ONE_ENGINE
 from altkv.bench.traffic import TimedRequest, push_address, wait_for
+from altkv.bench.turns import Entrant
 from altkv.bench.workload import tcp_transports
-from altkv.harness.engine import Engine
+from altkv.harness.engine import Server
 from altkv.harness.model import COMMON_SETTINGS
 
 VOCABULARY = int(COMMON_SETTINGS["vocab_size"])
@@ -89,14 +90,14 @@ class Contender:
     """
 
     name: str
-    prefill: Engine | None
-    decode: Engine
+    prefill: Server | None
+    decode: Server
     at_once: bool = False
     signals: Path | None = None
     _address: dict[str, Any] | None = None
 
     @property
-    def engines(self) -> list[Engine]:
+    def engines(self) -> list[Server]:
         """Those that a request passes."""
         return [engine for engine in (self.prefill, self.decode) if engine]
 
@@ -131,6 +132,14 @@ class Contender:
             times, first.times[0] - first.sent_at if self.prefill else None, response
         )
 
+    def logprobs(self, prompt: list[int]) -> list[float]:
+        """Return every word's log-probability of coming next."""
+        answer = self.ask(
+            prompt, max_tokens=1, logprobs=VOCABULARY, return_tokens_as_token_ids=True
+        )
+        (top,) = answer.response["choices"][0]["logprobs"]["top_logprobs"]
+        return [top[f"token_id:{word}"] for word in range(VOCABULARY)]
+
     @contextlib.contextmanager
     def accounted(self) -> Iterator[list[list[int]]]:
         """Yield a list for the prompts that are asked, and then hold the engines' metrics to it.
@@ -154,19 +163,13 @@ class Contender:
         return metrics.total("prompt_tokens_by_source_total", source="external_kv_transfer")
 
 
-@dataclass(eq=False)
-class Deployment:
-    """One connector's engines. They run or sleep together, as NIXL's threads spin with no work."""
+class Deployment(Entrant):
+    """One connector's engines, and the ways through them."""
 
-    connector: ConnectorChoice
-    tcp: bool
-    engines: list[Engine] = field(default_factory=list)
-    contenders: list[Contender] = field(default_factory=list)
-
-    @property
-    def is_stock(self) -> bool:
-        """Whether the benchmark can go on without it."""
-        return (self.connector.kind or "").startswith("Nixl")
+    def __init__(self, connector: ConnectorChoice, tcp: bool = False) -> None:
+        super().__init__(connector)
+        self.tcp = tcp
+        self.contenders: list[Contender] = []
 
     def start(self, stack: contextlib.ExitStack, setup: EngineSetup, model: str) -> None:
         """Start its engines, as `start_engine` does."""
@@ -174,7 +177,7 @@ class Deployment:
 
         def start(
             role: str, choice: ConnectorChoice = connector, its: EngineSetup = setup
-        ) -> Engine:
+        ) -> Server:
             self.engines.append(start_engine(stack, choice, role, its, model))
             return self.engines[-1]
 
@@ -191,8 +194,3 @@ class Deployment:
             unlike = start("decode", choice, setup._replace(spec=spec))
             self.contenders.append(Contender(UNLIKE, prefill, unlike, at_once=True))
             self.contenders.append(Contender(IN_TURN, prefill, decode))
-
-    def pause(self, paused: bool) -> None:
-        """Suspend or resume its engines."""
-        for engine in self.engines:
-            engine.pause(paused)

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from altkv.bench.report import ALTKV
+from altkv.bench.report import ALTKV, CEILING, ONE_ENGINE
 from altkv.bench.traffic import BACKGROUND_REQUESTS
 from altkv.bench.workload import BLOCK, LLAMA
 from altkv.core.spec import CacheSpec
@@ -19,13 +20,18 @@ POOL_BLOCKS = 2048
 
 @dataclass(frozen=True)
 class ConnectorChoice:
-    """One of vLLM's KV connectors, with the settings that it is timed at."""
+    """vLLM's KV connector or SGLang's transfer backend, with the settings that it is timed at."""
 
     name: str
-    kind: str | None  # vLLM's name for it, or None for an engine without one
+    kind: str | None  # the engine's name for it, or None for an engine without one
     env: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # further keys of --kv-transfer-config
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is a peer of altkv's, without which a benchmark can go on."""
+        return not self.name.startswith((ALTKV, CEILING, ONE_ENGINE))
 
     @property
     def pushes(self) -> bool:
@@ -148,5 +154,9 @@ def start_engine(
         "OMP_NUM_THREADS": "1",
     }
     name = f"{connector.name} {role}"
-    log = Path(model).with_name("-".join(name.replace(",", "").split()) + ".log")
-    return Engine(name, model, arguments, env | setup.env | connector.env, log)
+    return Engine(name, model, arguments, env | setup.env | connector.env, log_of(name, model))
+
+
+def log_of(name: str, model: str) -> Path:
+    """Return the log of the engine that has this name, beside the path from `save_model`."""
+    return Path(model).with_name("-".join(re.sub("[,']", "", name).split()) + ".log")

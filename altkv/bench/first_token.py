@@ -1,4 +1,4 @@
-"""The client's time to first token, on real vLLM engines with each connector, and on one engine."""
+"""The client's time to first token, on real engines with each connector, and on one engine."""
 
 import contextlib
 import itertools
@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +29,9 @@ from altkv.bench.engines import PUSH, EngineSetup, save_model
 from altkv.bench.report import CEILING, ONE_ENGINE, BenchReport, BenchRow, Timing
 from altkv.bench.timing import Progress
 from altkv.bench.traffic import arrange_pools
+from altkv.bench.turns import dropped_on_failure
 from altkv.bench.workload import BLOCK, free_blocks
-from altkv.errors import AltKVError, TransferError
+from altkv.errors import TransferError
 from altkv.harness.engine import log_folder, stop_all, wait_until_ready
 from altkv.vllm_plugin.compat.version import check_version
 
@@ -53,7 +55,7 @@ METHOD = (
 class FirstTokenCase(NamedTuple):
     """One prompt's length or else a steady load, the state of both pools, and the link."""
 
-    pool: str  # "fresh" or "used"
+    pool: str | None  # "fresh" or "used", or None to leave them as they are
     tokens: int | None
     tcp: bool = False
     quick: bool = False
@@ -61,7 +63,8 @@ class FirstTokenCase(NamedTuple):
     def __str__(self) -> str:
         if self.tokens is None:
             return "under load"
-        return f"{self.pool} pool, {self.tokens} tokens" + (", over TCP" if self.tcp else "")
+        pool = f"{self.pool} pool, " if self.pool else ""
+        return f"{pool}{self.tokens} tokens" + (", over TCP" if self.tcp else "")
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[FirstTokenCase]:
@@ -80,7 +83,7 @@ def measure(report: BenchReport, chosen: Sequence[FirstTokenCase], progress: Pro
     """Add the rows of each case. A stock connector that fails is listed as missing.
 
     Raises:
-        AltKVError: vLLM is not a supported version, or any other engine fails.
+        AltKVError: The engine is missing or of another version, or any other pair fails.
     """
     check_version()
     report.remarks.append(METHOD)
@@ -115,13 +118,7 @@ class Contest:
         self._progress("Making a model")
         model = save_model(self._setup, folder / "model", self._device, **MODELS[self._device])
         torch.cuda.empty_cache()
-        links = {case.tcp for case in chosen}
-        for tcp in (False, True):
-            for connector in connectors(self._device, tcp=tcp):
-                if chosen[0].quick and connector is PUSH:
-                    self._report.missing[connector.name] = "--quick starts only one stock pair"
-                elif tcp in links or connector.name == ONE_ENGINE:
-                    self.deployments.append(Deployment(connector, tcp))
+        self.deployments += self._needed(chosen)
         everyone = list(self.deployments)
         self._stack.callback(lambda: stop_all([e for one in everyone for e in one.engines]))
         for deployment in everyone:
@@ -135,6 +132,15 @@ class Contest:
         threads = ThreadPoolExecutor(len(everyone))
         self._stack.callback(threads.shutdown, wait=False)
         list(threads.map(wait, everyone))
+
+    def _needed(self, chosen: Sequence[FirstTokenCase]) -> Iterator[Deployment]:
+        links = {case.tcp for case in chosen}
+        for tcp in (False, True):
+            for connector in connectors(self._device, tcp=tcp):
+                if chosen[0].quick and connector is PUSH:
+                    self._report.missing[connector.name] = "--quick starts only one stock pair"
+                elif tcp in links or connector.name == ONE_ENGINE:
+                    yield Deployment(connector, tcp)
 
     def check(self, chosen: Sequence[FirstTokenCase]) -> None:
         """Require each pair to answer as one engine does, which also warms it up.
@@ -152,13 +158,13 @@ class Contest:
             prompt = _new_prompt(draw, size)
             count = size // CHANGED_FRACTION
             changed = [*prompt[:count], *_new_prompt(draw, count), *prompt[2 * count :]]
-            with self._awake(alone):
-                expected = _logprobs(alone.contenders[0], prompt)
-                control = math.dist(_logprobs(alone.contenders[0], changed), expected)
+            with alone.awake():
+                expected = alone.contenders[0].logprobs(prompt)
+                control = math.dist(alone.contenders[0].logprobs(changed), expected)
             for deployment in list(self.deployments):
-                with self._dropped_on_failure(deployment), self._awake(deployment):
+                with self._dropped_on_failure(deployment), deployment.awake():
                     for contender in deployment.contenders:
-                        ratio = math.dist(_logprobs(contender, prompt), expected) / control
+                        ratio = math.dist(contender.logprobs(prompt), expected) / control
                         if contender.name == CEILING:
                             continue
                         if not ratio * MARGIN <= 1:
@@ -185,47 +191,25 @@ class Contest:
             # The order alternates, so that drift favours none.
             for deployment in self.deployments[:: -1 if turn % 2 else 1]:
                 if deployment.tcp == case.tcp or deployment.connector.name == ONE_ENGINE:
-                    with self._dropped_on_failure(deployment), self._awake(deployment):
+                    with self._dropped_on_failure(deployment), deployment.awake():
                         for contender in deployment.contenders:
                             answers[contender.name] += take_turn(contender, turn)
-        complete = {name: taken for name, taken in answers.items() if taken}
+        left = {contender.name for one in self.deployments for contender in one.contenders}
+        complete = {name: taken for name, taken in answers.items() if name in left}
         return summarise(case, self._setup, complete)
 
-    @contextlib.contextmanager
-    def _awake(self, deployment: Deployment) -> Iterator[None]:
-        deployment.pause(False)
-        yield
-        deployment.pause(True)
-
-    @contextlib.contextmanager
-    def _dropped_on_failure(self, deployment: Deployment) -> Iterator[None]:
-        try:
-            yield
-        except AltKVError as error:
-            if not deployment.is_stock:
-                raise
-            self._report.missing[deployment.connector.name] = str(error)
-            self.deployments.remove(deployment)
-            stop_all(deployment.engines)
+    def _dropped_on_failure(self, deployment: Deployment) -> AbstractContextManager[None]:
+        return dropped_on_failure(deployment, self.deployments, self._report.missing)
 
 
 def _new_prompt(draw: random.Random, tokens: int) -> list[int]:
     return draw.choices(range(VOCABULARY), k=tokens)
 
 
-def _logprobs(contender: Contender, prompt: list[int]) -> list[float]:
-    """Return every word's log-probability of coming next."""
-    answer = contender.ask(
-        prompt, max_tokens=1, logprobs=VOCABULARY, return_tokens_as_token_ids=True
-    )
-    (top,) = answer.response["choices"][0]["logprobs"]["top_logprobs"]
-    return [top[f"token_id:{word}"] for word in range(VOCABULARY)]
-
-
 def _one_at_a_time(
-    setup: EngineSetup, pool: str, tokens: int, contender: Contender, turn: int
+    setup: EngineSetup, pool: str | None, tokens: int, contender: Contender, turn: int
 ) -> list[TimedAnswer]:
-    orders = [free_blocks(pool, setup.pool_tokens // BLOCK, seed) for seed in range(2)]
+    orders = [free_blocks(pool, setup.pool_tokens // BLOCK, seed) for seed in range(2) if pool]
     draw = random.Random(turn)
     answers = []
     with contender.accounted() as prompts:

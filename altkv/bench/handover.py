@@ -28,15 +28,16 @@ from altkv.bench.pair import EngineCounts, EnginePair, HandoverRound
 from altkv.bench.report import ALTKV, CEILING, BenchReport, BenchRow, Timing
 from altkv.bench.timing import Progress
 from altkv.bench.traffic import BACKGROUND_REQUESTS, BackgroundLoad
+from altkv.bench.turns import dropped_on_failure
 from altkv.bench.workload import free_blocks
 from altkv.deploy.serve import ROLES
-from altkv.errors import AltKVError
 from altkv.harness.engine import Engine, log_folder, stop_all, wait_until_ready
 from altkv.vllm_plugin.compat.version import check_version
 
 ALONE = "alone"
 DECODE_BUSY = f"beside {BACKGROUND_REQUESTS} others"
 PREFILL_BUSY = "prefill busy"
+EARLY = ", early"
 TURNS = 3  # of each contender in a case
 ROUNDS = 5  # at most, in a turn
 TURN_SECONDS = {ALONE: 0.3, DECODE_BUSY: 0.45, PREFILL_BUSY: 0.6}  # after which no round begins
@@ -140,24 +141,9 @@ def _running(
             pairs.append(EnginePair(connector, setup, *engines[-2:]))
         preparing = {pair: threads.submit(prepare, pair) for pair in pairs}
         for pair, prepared in preparing.items():
-            with _dropped_on_failure(pair, pairs, missing):
+            with dropped_on_failure(pair, pairs, missing):
                 prepared.result()
         yield pairs
-
-
-@contextlib.contextmanager
-def _dropped_on_failure(
-    pair: EnginePair, pairs: list[EnginePair], missing: dict[str, str]
-) -> Iterator[None]:
-    """If a stock connector's pair fails, stop it and list it as missing. The rest go on."""
-    try:
-        yield
-    except AltKVError as error:
-        if pair.connector is ALTKV_CONNECTOR:
-            raise
-        missing[pair.connector.name] = str(error)
-        pairs.remove(pair)
-        stop_all([pair.prefill, pair.decode])
 
 
 @dataclass
@@ -189,12 +175,14 @@ def _take_turns(
             if name == ALTKV:
                 contenders.append(CEILING)
             if pair.connector.pushes:
-                contenders.append(f"{name}, early")
-            with _dropped_on_failure(pair, pairs, missing), pair.awake():
+                contenders.append(name + EARLY)
+            with dropped_on_failure(pair, pairs, missing), pair.awake():
                 for contender in contenders:
                     taken = samples.setdefault(contender, Samples())
                     _take_turn(case, pair, contender, orders, taken)
-    return {name: taken for name, taken in samples.items() if taken.counts}
+    return {
+        name: taken for name, taken in samples.items() if name.removesuffix(EARLY) not in missing
+    }
 
 
 def _take_turn(

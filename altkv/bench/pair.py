@@ -1,14 +1,14 @@
 """A prefill and a decode engine: proof that a cache really passes between them, and its time."""
 
-import contextlib
 import random
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from altkv.bench.engines import ALTKV_CONNECTOR, ConnectorChoice, EngineSetup
 from altkv.bench.traffic import TimedRequest, arrange_pools, push_address, wait_for
+from altkv.bench.turns import Entrant
 from altkv.bench.workload import BLOCK
 from altkv.errors import TransferError
 from altkv.harness.engine import Engine
@@ -42,7 +42,7 @@ class EngineCounts(NamedTuple):
         return EngineCounts(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
-class EnginePair:
+class EnginePair(Entrant):
     """Drives one connector's two engines, from one thread at a time.
 
     It notes every prompt that it sends, so that `reconcile` can hold the engines' metrics to them.
@@ -52,7 +52,7 @@ class EnginePair:
     def __init__(
         self, connector: ConnectorChoice, setup: EngineSetup, prefill: Engine, decode: Engine
     ) -> None:
-        self.connector = connector
+        super().__init__(connector, (prefill, decode))
         self.prefill = prefill
         self.decode = decode
         self._setup = setup
@@ -62,18 +62,6 @@ class EnginePair:
         self._counted = EngineCounts(0, 0, 0, 0, 0)
         self._latest: dict[str, Any] = {}  # the prompt that was last handed over
         self._address: dict[str, Any] = {}  # prefill's, as its answers give it
-
-    @contextlib.contextmanager
-    def awake(self) -> Iterator[None]:
-        """Run for one turn. Pairs sleep in between, as NIXL's threads spin even with no work."""
-        self.pause(False)
-        yield
-        self.pause(True)
-
-    def pause(self, paused: bool) -> None:
-        """Suspend or resume both engines."""
-        for engine in (self.prefill, self.decode):
-            engine.pause(paused)
 
     def check(self, sizes: Sequence[int]) -> None:
         """Require decode to continue a new prompt of each size as one engine does alone.

@@ -45,6 +45,22 @@ def test_a_load_gives_the_median_and_the_tail_of_first_tokens_and_of_gaps():
     }
 
 
+def test_a_stock_pair_that_fails_in_its_second_turn_keeps_no_figures(monkeypatch):
+    def take_turn(setup, pool, tokens, contender, turn):
+        if contender.name == engines.PULL.name and turn:
+            raise altkv.TransferError("it died")
+        return [TimedAnswer([1], None, None)]
+
+    monkeypatch.setattr(first_token, "_one_at_a_time", take_turn)
+    report = BenchReport("first-token", CPU)
+    contest = first_token.Contest(report, contextlib.ExitStack(), print)
+    for connector in (engines.ALTKV_CONNECTOR, engines.PULL):
+        contest.deployments.append(deployments.Deployment(connector))
+        contest.deployments[-1].contenders.append(deployments.Contender(connector.name, None, None))
+    (row,) = contest.time(FirstTokenCase("used", 128))
+    assert (set(row.timings), report.missing) == ({"altkv"}, {engines.PULL.name: "it died"})
+
+
 @pytest.mark.long
 @pytest.mark.skipif(os.getenv("ALTKV_ALL_ENGINES") != "1", reason="set ALTKV_ALL_ENGINES=1")
 def test_every_contender_is_checked_and_then_timed(tmp_path, monkeypatch):
