@@ -27,7 +27,7 @@ from altkv.cli.plan_text import show_plan
 from altkv.core.validate import counted
 from altkv.deploy.models import find_model
 from altkv.deploy.plan import run_plan
-from altkv.deploy.sides import parse_sides
+from altkv.deploy.sides import ENGINES, parse_sides
 
 DEFAULT_MODEL = "qwen3-0.6b"
 DEFAULT_TOKENS = 1000
@@ -44,7 +44,7 @@ def plan(
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
-    """Show what would move, and the vLLM commands for it.
+    """Show what would move, and the commands that start the engines.
 
     Example: altkv plan --model llama-3-70b --prefill tp=2 --decode tp=8,block=64
     """
@@ -104,8 +104,12 @@ def generate(
         Device, device_option("auto means GPUs if each rank can have one; cuda shares them.")
     ] = Device.AUTO,
     as_json: Json = False,
+    sglang_python: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Runs engine=sglang. By default, that of .venv-sglang."),
+    ] = None,
 ) -> None:
-    """Complete a prompt on two real vLLM engines joined by altkv.
+    """Complete a prompt on two real engines, vLLM or SGLang, joined by altkv.
 
     Example: altkv generate --prefill tp=2,layout=NHD,block=32 --decode tp=3
     """
@@ -114,7 +118,8 @@ def generate(
 
     chosen = choose_device(device, gpus_wanted=sum(side.spec.ranks for side in sides))
     with show_progress() as progress:
-        progress(f"Starting two vLLM engines on the {'CPU' if chosen == 'cpu' else 'GPU'}")
+        engines = " and ".join(dict.fromkeys(ENGINES[side.engine] for side in sides))
+        progress(f"Starting two {engines} engines on the {'CPU' if chosen == 'cpu' else 'GPU'}")
         result = run_generate(
             sides[0].model,
             sides,
@@ -122,6 +127,7 @@ def generate(
             max_tokens=max_tokens,
             device=chosen,
             progress=progress,
+            python=sglang_python,
         )
     moved = f"{counted(result.prompt_tokens, 'token')}, {decimal(result.bytes_transferred)}"
     show_result(result, as_json, sides[0].model, sides, moved=moved, text=prompt + result.text)

@@ -45,7 +45,8 @@ def number_option(name: str, help: str, *, low: int = 1, high: int = MAX_OPTION_
 MODEL_HELP = f"A Hugging Face name, a folder, a config.json, or one of {', '.join(PRESETS)}."
 SIDE_HELP = (
     f"Any of {', '.join(KEYS)}, as in tp=2,layout=NHD,block=32. "
-    "Left out, they mean one rank, HND, block 16, the model's dtype and the device's backend."
+    "Left out, they mean vLLM with one rank, HND, block 16, the model's dtype and the device's "
+    "backend. engine=sglang has its own layout, and block 1."
 )
 SideText = list[str] | None  # an option that is repeated adds to the side
 Prefill = Annotated[SideText, typer.Option(metavar="SIDE", help=f"The sending engine. {SIDE_HELP}")]

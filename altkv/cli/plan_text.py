@@ -9,8 +9,7 @@ from rich.table import Table
 from altkv.cli.output import heading, plain, show_rows, show_table, stdout
 from altkv.core.validate import counted
 from altkv.deploy.nixl_connector import VLLM_SERIES, NixlVerdict
-from altkv.deploy.plan import DeploymentPlan, PieceRow
-from altkv.deploy.serve import ROUTER_COMMAND
+from altkv.deploy.plan import DeploymentPlan, PieceRow, router_command
 from altkv.deploy.sides import Side
 
 MAX_PIECES = 40  # rows of the table
@@ -44,9 +43,8 @@ def show_plan(
             text = "\n".join(f"# {role} cannot start: {problem}" for problem in serve.problems)
         stdout.print(f"\n{plain(text)}", soft_wrap=True)
     if all(serve.command for serve in result.serve.values()):
-        stdout.print(
-            f"\n# a router, from pip install vllm-router\n{ROUTER_COMMAND}", soft_wrap=True
-        )
+        package, command = router_command(sides)
+        stdout.print(f"\n# a router, from pip install {package}\n{command}", soft_wrap=True)
 
 
 def _table(pieces: Sequence[PieceRow]) -> Table:

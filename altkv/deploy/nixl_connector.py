@@ -43,6 +43,8 @@ class _ModelTraits:
 
 def judge(prefill: Side, decode: Side) -> NixlVerdict:
     """Return what `NixlConnector` would make of these two sides of one model."""
+    if {prefill.engine, decode.engine} != {"vllm"}:
+        return NixlVerdict(False, ["it joins only vLLM engines"])
     model = _ModelTraits.of(prefill.model)
     reasons = [*_at_start(model, prefill), *_at_start(model, decode)]
     reasons += _in_handshake(model, prefill, decode)

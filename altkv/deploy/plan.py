@@ -8,9 +8,9 @@ from altkv.core.chunks import chunk_formats
 from altkv.core.groups import sections_of
 from altkv.core.plan import match_sections, plan_transfer
 from altkv.core.validate import cdiv
+from altkv.deploy import serve, sglang_serve
 from altkv.deploy.descriptors import count_descriptors
 from altkv.deploy.nixl_connector import NixlVerdict, judge
-from altkv.deploy.serve import on_device, serve_command, side_problems
 from altkv.deploy.sides import Side, staging_bytes
 from altkv.errors import AltKVError
 
@@ -73,7 +73,7 @@ def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Deployme
     Raises:
         AltKVError: No cache can move between these sides, or they have too many ranks.
     """
-    sides = on_device(sides[0], device), on_device(sides[1], device)
+    sides = serve.on_device(sides[0], device), serve.on_device(sides[1], device)
     prefill, decode = sides
     pairs = prefill.spec.ranks * decode.spec.ranks
     if pairs > MAX_PAIRS:
@@ -84,13 +84,14 @@ def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Deployme
     pieces = list(_pieces(sides, range(num_tokens), staging))
     descriptors = [piece.descriptors for piece in pieces if piece.descriptors is not None]
 
-    serve = {}
+    commands = {}
     for side in sides:
-        problems = list(dict.fromkeys(side_problems(side, device)))
-        command = None if problems else serve_command(side, sides, device, num_tokens)
-        serve[side.role] = ServeCommand(command, problems)
+        problems = find_problems(side, device)
+        write = sglang_serve.serve_command if side.engine == "sglang" else serve.serve_command
+        command = None if problems else write(side, sides, device, num_tokens)
+        commands[side.role] = ServeCommand(command, problems)
     verdict = judge(prefill, decode)
-    stopped = [f"{role} cannot start, as below" for role in serve if serve[role].problems]
+    stopped = [f"{role} cannot start, as below" for role in commands if commands[role].problems]
     if stopped and verdict.accepted:
         verdict = NixlVerdict(None, stopped)
 
@@ -100,9 +101,22 @@ def run_plan(sides: tuple[Side, Side], num_tokens: int, device: str) -> Deployme
         staging_bytes=staging,
         descriptors=sum(descriptors) if len(descriptors) == len(pieces) else None,
         nixl_connector=verdict,
-        serve=serve,
+        serve=commands,
         pieces=pieces,
     )
+
+
+def find_problems(side: Side, device: str) -> list[str]:
+    """Return the reasons why a side's engine could not start on that device."""
+    find = sglang_serve.side_problems if side.engine == "sglang" else serve.side_problems
+    return list(dict.fromkeys(find(side, device)))
+
+
+def router_command(sides: tuple[Side, Side]) -> tuple[str, str]:
+    """Return the package of the router that joins the two sides' commands, and its own command."""
+    if all(side.engine == "sglang" for side in sides):
+        return "sglang-router", sglang_serve.ROUTER_COMMAND
+    return "vllm-router", serve.ROUTER_COMMAND
 
 
 def _pieces(sides: tuple[Side, Side], tokens: range, staging: int) -> Iterator[PieceRow]:

@@ -149,7 +149,7 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str, num_tokens:
         words.append("--no-enable-extensible-kv-cache")
     if side.model.needs.remote_code:
         words.append("--trust-remote-code")
-    return _wrapped(words)
+    return wrapped(words)
 
 
 def _cpu_flags(side: Side, tokens: int) -> list[str]:
@@ -192,7 +192,8 @@ def is_unprintable(char: str) -> bool:
     return unicodedata.category(char) in ("Cc", "Cs")
 
 
-def _wrapped(words: list[str]) -> str:
+def wrapped(words: list[str]) -> str:
+    """Return the words of a command, in lines that a shell joins again."""
     lines = [words[0]]
     for word in words[1:]:
         if len(lines[-1]) + len(word) < LINE_WIDTH:

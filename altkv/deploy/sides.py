@@ -29,8 +29,10 @@ KEYS = (
     "dcp",
     "interleave",
     "conv",
+    "engine",
 )
-# With vLLM's own names for them.
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+# With the engines' own names for them.
 ALIASES = {
     "block_size": "block",
     "page_size": "block",
@@ -47,6 +49,7 @@ ALIASES = {
 }
 DEFAULT_LAYOUT = "LBHNC"
 DEFAULT_BLOCK = 16
+SGLANG_LAYOUT = "LKBNHD"  # its only one: K and V apart in each layer, and a row for each token
 CONV_NAMES = {"ND": "SD", "DN": "DS"}  # altkv's names, and vLLM's
 # A key's words may be set apart by spaces, but not by what sets two items apart.
 ITEM = re.compile(r"(?P<key>[^=:,;]+?)\s*[=:]\s*(?P<value>[^=:,;\s]+)(?:[,;\s]+|$)")
@@ -71,6 +74,7 @@ class Side:
     dcp: int = 1
     interleave: int = 1
     conv: str = "ND"  # the order of a recurrent layer's conv state
+    engine: str = "vllm"
 
     def __str__(self) -> str:
         """The side as it could be typed, without the optional keys that are at their defaults."""
@@ -172,6 +176,10 @@ def parse_side(role: str, text: str, model: Model) -> Side:
             "block": kernels.block if kernels else DEFAULT_BLOCK,
             "dtype": model.cache_dtype,
         }
+        if given.get("engine") == "sglang":
+            defaults |= {"layout": SGLANG_LAYOUT, "block": 1}
+            if given.get("layout") == Layout.parse("NHD").name:  # which SGLang calls its own
+                del given["layout"]
         side = Side(role, model, **defaults | given)
         _ = side.spec  # refuses what the model cannot be
     except AltKVError as error:
@@ -229,6 +237,8 @@ def _value(key: str, text: str, model: Model) -> str | int:
             return stored.get(text.lower()) or stored.get(dtype, dtype)
         case "backend":
             return check_backend(text)
+        case "engine":
+            return choose("engine", text, tuple(ENGINES))
         case "conv":
             for order, vllm_name in CONV_NAMES.items():
                 if text.upper() in (order, vllm_name):

@@ -44,7 +44,7 @@ CPU_ENVIRONMENT = {"ALTKV_CPU": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 _LOG_PREFIX = re.compile(
     r"^(\(.*? pid=\d+\) *)*(\w+ [\d-]+ [\d:]+ \[.*?\] *|\[[\d-]+ [\d:]+.*?\] *)?"
 )
-_ALTKV_ERROR = re.compile(r"altkv could not|altkv\.errors\.")
+_ALTKV_ERROR = re.compile(r"altkv could not|altkv cannot|altkv\.errors\.")
 # pydantic's count of errors says nothing: the cause follows it, as "Value error, ...".
 _ANY_ERROR = re.compile(r"[\w.]*(Error|Exception): (?!\d+ validation)|Value error")
 

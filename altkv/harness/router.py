@@ -3,11 +3,15 @@
 from typing import Any
 
 from altkv.errors import AltKVError, TransferError
-from altkv.harness.engine import Engine
+from altkv.harness.engine import Server
+from altkv.harness.sglang_engine import SglangEngine
 
 
-def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
+def hand_over(prefill: Server, decode: Server, **request: Any) -> Any:
     """Do what a router does for one greedy request, and return decode's response.
+
+    Its `kv_transfer_params` has `bytes_transferred`. SGLang's responses lack that, so it is then
+    the rise of a metric, which counts other requests too.
 
     Args:
         prefill: Computes the prompt's cache.
@@ -22,7 +26,13 @@ def hand_over(prefill: Engine, decode: Engine, **request: Any) -> Any:
     first = prefill.complete(
         **request | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
     )
-    response = decode.complete(**request, kv_transfer_params=first["kv_transfer_params"])
+    request["kv_transfer_params"] = first["kv_transfer_params"]
+    if isinstance(decode, SglangEngine):
+        before = decode.received_bytes()
+        response = decode.complete(**request)
+        response["kv_transfer_params"] = {"bytes_transferred": decode.received_bytes() - before}
+    else:
+        response = decode.complete(**request)
     if not (response.get("kv_transfer_params") or {}).get("bytes_transferred"):
         if response["usage"]["prompt_tokens"] == 1:
             raise AltKVError("decode runs this model's last token itself: give a longer prompt")

@@ -79,6 +79,10 @@ class SglangEngine(Server):
         command += ["--disaggregation-bootstrap-port", str(self.bootstrap_port)]
         super().__init__(name, [*command, *arguments], SGLANG_ENVIRONMENT | dict(env), log, port)
 
+    def received_bytes(self) -> int:
+        """Return what altkv has put into its ranks' pools so far."""
+        return round(self.metrics().total("altkv_bytes_total", direction="receive"))
+
     def begin_stop(self) -> None:
         """Tell the watchdog to end it, without waiting."""
         super().begin_stop()
