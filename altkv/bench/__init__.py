@@ -2,7 +2,8 @@
 
 To add a benchmark, add a row to `BENCHMARKS` and a module of that name here. The module has
 `cases(device, quick)`, whose items print as their names, and `measure(report, cases, progress)`,
-which adds rows to the report. This file imports nothing slow, as the command line reads it.
+which adds rows to the report. One that can time SGLang has `sglang_cases` too. This file
+imports nothing slow, as the command line reads it.
 """
 
 from typing import NamedTuple

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+from altkv.bench import sglang_deployments
 from altkv.bench.deployments import (
     MODELS,
     SETUPS,
@@ -33,6 +34,7 @@ from altkv.bench.turns import dropped_on_failure
 from altkv.bench.workload import BLOCK, free_blocks
 from altkv.errors import TransferError
 from altkv.harness.engine import log_folder, stop_all, wait_until_ready
+from altkv.harness.sglang_engine import sglang_python
 from altkv.vllm_plugin.compat.version import check_version
 
 TURNS = 2  # of each contender in a case
@@ -79,14 +81,25 @@ def cases(device: torch.device, quick: bool) -> Iterator[FirstTokenCase]:
     yield from (FirstTokenCase("used", tokens, tcp=True) for tokens in sizes)
 
 
+def sglang_cases(device: torch.device, quick: bool) -> Iterator[FirstTokenCase]:
+    """Yield the cases for SGLang, whose free pages cannot be put in an order."""
+    sizes = SETUPS[device.type].sizes
+    for tokens in (sizes[0], sizes[-1]) if quick else (*sizes, None):
+        yield FirstTokenCase(None, tokens, quick=quick)
+
+
 def measure(report: BenchReport, chosen: Sequence[FirstTokenCase], progress: Progress) -> None:
     """Add the rows of each case. A stock connector that fails is listed as missing.
 
     Raises:
         AltKVError: The engine is missing or of another version, or any other pair fails.
     """
-    check_version()
-    report.remarks.append(METHOD)
+    if report.engine == "sglang":
+        sglang_python()
+        report.remarks.append(sglang_deployments.METHOD)
+    else:
+        check_version()
+        report.remarks.append(METHOD)
     with log_folder(report.missing.values()) as folder, contextlib.ExitStack() as stack:
         contest = Contest(report, stack, progress)
         contest.start(chosen, folder)
@@ -111,7 +124,8 @@ class Contest:
         self._stack = stack
         self._progress = progress
         self._device = report.device.type
-        self._setup = SETUPS[self._device]
+        setups = sglang_deployments.SETUPS if report.engine == "sglang" else SETUPS
+        self._setup = setups[self._device]
 
     def start(self, chosen: Sequence[FirstTokenCase], folder: Path) -> None:
         """Start them all at once, with the model and their logs in `folder`, and let them sleep."""
@@ -134,6 +148,9 @@ class Contest:
         list(threads.map(wait, everyone))
 
     def _needed(self, chosen: Sequence[FirstTokenCase]) -> Iterator[Deployment]:
+        if self._report.engine == "sglang":
+            yield from map(sglang_deployments.SglangDeployment, sglang_deployments.CONNECTORS)
+            return
         links = {case.tcp for case in chosen}
         for tcp in (False, True):
             for connector in connectors(self._device, tcp=tcp):

@@ -88,6 +88,7 @@ class BenchReport:
     missing: dict[str, str] = field(default_factory=dict)  # the peers that did not run, and why
     idle_percent: float | None = None  # of a core, for a sender or receiver with nothing to do
     remarks: list[str] = field(default_factory=list)
+    engine: str = "vllm"  # of a benchmark that starts any
 
     @property
     def hardware(self) -> str:
@@ -168,8 +169,9 @@ class BenchReport:
         notes = [
             f"{self.hardware}; {versions}",
             "the median ± half the interquartile range",
-            f"the ceiling is {BENCHMARKS[self.benchmark].ceiling}",
         ]
+        if self.engine == "vllm":
+            notes.append(f"the ceiling is {BENCHMARKS[self.benchmark].ceiling}")
         if self.device.type == "cpu":
             notes.append("no GPU: this times the torch backend, not the Triton kernels")
         if self.mean_speedup:
