@@ -21,10 +21,19 @@ def token_and_head(row: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def across_rows(columns: tl.tensor) -> tl.tensor:
+    """A value for each column of a tile, with an axis for its rows if it has none yet."""
+    return columns[None, :] if len(columns.shape) == 1 else columns
+
+
+@triton.jit
 def tile_offsets(
     slot: tl.tensor, head: tl.tensor, channel: tl.tensor, STRIDES: tl.constexpr
 ) -> tl.tensor:
-    """Offsets of a `[rows, channels]` tile under some `Strides`, given int64 slots."""
+    """Offsets of a `[rows, channels]` tile under some `Strides`, given int64 slots.
+
+    `channel` is `[channels]`, or `[rows, channels]` if each row has its own.
+    """
     slot = slot.to(tl.uint64)  # which divides with no corrections for a sign
     row = (slot // STRIDES.token.size).to(tl.int64) * STRIDES.block
     row += head.to(tl.int64) * STRIDES.head.stride
@@ -33,7 +42,7 @@ def tile_offsets(
     column = axis_offset(
         channel, STRIDES.channel.stride, STRIDES.channel.run, STRIDES.channel.run_stride
     )
-    return row[:, None] + column[None, :]
+    return row[:, None] + across_rows(column)
 
 
 @triton.jit

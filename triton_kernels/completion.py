@@ -6,8 +6,8 @@ host a fraction of what two copies and an event take, and asking for the end is 
 
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -22,7 +22,8 @@ WORD_BYTES = 8
 
 # Where things begin among the words of a `PinnedArgs`.
 ANSWER = 0  # the two halves of the total, which the device writes to the host at the end
-TOTAL = 2  # the running checksum and then its first row's position, as `add_rows` wants them
+TOTAL = 2  # the running checksum
+POSITION = 3  # the first row's, for `add_rows`. A batch has one before each move's tables
 TABLES = 4
 # Set above each half of the answer, so that it does not matter in which order they reach the host.
 MARK = 1 << 32
@@ -31,6 +32,10 @@ FETCH_WORDS = 512  # for one program
 MIN_WORDS = 1 << 12
 PREALLOCATED = 8  # since pinning memory is too slow for a request to wait on
 FAULT_CHECK_SECONDS = 0.01  # a kernel that has faulted never answers, so then its stream is asked
+
+Tables: TypeAlias = Sequence[npt.NDArray[np.int64]]
+# Launches a move's kernels, given the words on the device and the index of its position in them.
+Run: TypeAlias = Callable[[torch.Tensor, int], None]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -89,6 +94,21 @@ class Completion:
         return self._total
 
 
+class Batch:
+    """An `altkv.backends.Pending` for moves that share one fetch, one total and one answer."""
+
+    completion: Completion  # from when they have been launched
+
+    def __init__(self) -> None:
+        self.moves: list[tuple[Tables, int, Run]] = []
+
+    def done(self) -> bool:
+        return self.completion.done()
+
+    def checksum(self) -> int:
+        return self.completion.checksum()
+
+
 class PinnedArgsPool:
     """Gives each move a `PinnedArgs`, and uses it again once that move has answered.
 
@@ -101,8 +121,36 @@ class PinnedArgsPool:
         self._under_way: deque[Completion] = deque()
         self._compiled_fetch: Any = None
         self._compiled_answer: Any = None
+        self._batch: Batch | None = None  # while `together` gathers moves
 
-    def upload(self, tables: Sequence[npt.NDArray[np.int64]], position: int) -> PinnedArgs:
+    def submit(self, tables: Tables, position: int, run: Run) -> Completion | Batch:
+        """Queue a move between its `upload` and its `finish`, or add it to the batch."""
+        if self._batch is not None:
+            self._batch.moves.append((tables, position, run))
+            return self._batch
+        args = self.upload(tables, position)
+        run(args.words, POSITION)
+        return self.finish(args)
+
+    def together(self, starts: Sequence[Callable[[], object]]) -> Batch:
+        """Call each of `starts`, which submit at least one move, and then queue those moves."""
+        batch = self._batch = Batch()
+        try:
+            for start in starts:
+                start()
+        finally:
+            self._batch = None
+        moves, batch.moves = batch.moves, []
+        positions = np.array([_signed(position) for _, position, _ in moves], np.int64)[:, None]
+        tables = [table for n, move in enumerate(moves) for table in (positions[n], *move[0])]
+        args, index = self.upload(tables, 0), TABLES
+        for own_tables, _, run in moves:
+            run(args.words, index)
+            index += 1 + sum(map(len, own_tables))
+        batch.completion = self.finish(args)
+        return batch
+
+    def upload(self, tables: Tables, position: int) -> PinnedArgs:
         """Queue the arrival on the device of a move's arguments, with a total of zero.
 
         Args:
@@ -111,8 +159,7 @@ class PinnedArgsPool:
         """
         count = TABLES + sum(map(len, tables))
         args = self._take(count)
-        signed_position = (position + (1 << 63)) % (1 << 64) - (1 << 63)
-        args.host[:TABLES] = 0, 0, 0, signed_position
+        args.host[:TABLES] = 0, 0, 0, _signed(position)
         np.concatenate(tables, out=args.host[TABLES:count])
         grid = cdiv(count, FETCH_WORDS), 1, 1
         if self._compiled_fetch is None:
@@ -158,3 +205,8 @@ class PinnedArgsPool:
             if len(args.host) >= count:
                 return args
         return PinnedArgs(max(MIN_WORDS, 1 << count.bit_length()), self._device)
+
+
+def _signed(number: int) -> int:
+    """The int64 that equals `number` modulo 2**64."""
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)

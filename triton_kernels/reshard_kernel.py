@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from altkv.triton_kernels.addressing import as_bits, tile_offsets, token_and_head
+from altkv.triton_kernels.addressing import across_rows, as_bits, tile_offsets, token_and_head
 from altkv.triton_kernels.checksum import add_rows, weigh
 from altkv.triton_kernels.floats import convert
 
@@ -37,7 +37,14 @@ def by_columns(tile: tl.tensor, ENABLED: tl.constexpr) -> tl.tensor:
         "src_step",
         "dst_step",
     ],
-    do_not_specialize_on_alignment=["starts", "src_blocks", "dst_blocks", "scales", "total"],
+    do_not_specialize_on_alignment=[
+        "starts",
+        "src_blocks",
+        "dst_blocks",
+        "scales",
+        "total",
+        "position",
+    ],
 )
 def reshard_kernel(
     src: tl.tensor,
@@ -46,7 +53,8 @@ def reshard_kernel(
     src_blocks: tl.tensor,
     dst_blocks: tl.tensor,
     scales: tl.tensor,  # with CAST: [part, layer, head, source/target]
-    total: tl.tensor,  # where to add the checksum, as in `add_rows`, or None
+    total: tl.tensor,  # where to add the checksum, or None
+    position: tl.tensor,  # with `total`: as in `add_rows`
     src_skipped: tl.int32,  # positions of the first block that come before the first token
     dst_skipped: tl.int32,
     num_rows: tl.int32,  # tokens times heads
@@ -58,6 +66,7 @@ def reshard_kernel(
     SRC_BLOCK_SIZE: tl.constexpr,
     DST_BLOCK_SIZE: tl.constexpr,
     PARTS: tl.constexpr,  # which parts of a page these are
+    JOINED: tl.constexpr,  # the channel at which a row goes on into the next part, or None
     CAST: tl.constexpr,  # a `CastSpec`, or None to copy bits
     PACKING: tl.constexpr,  # whether the checksum is of what is stored, not of what is loaded
     PADS: tl.constexpr,
@@ -65,6 +74,7 @@ def reshard_kernel(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     ONE_HEAD: tl.constexpr,  # whether a tile is tokens of one head, or all heads of fewer tokens
+    FLAT: tl.constexpr,  # whether a tile's rows are consecutive pieces of the cache's rows
 ) -> None:
     """Move one tile of each part, in the layer that the grid's third axis gives."""
     if ONE_HEAD:
@@ -76,8 +86,13 @@ def reshard_kernel(
         # Programs that share a row run together, so that its bytes go to memory together.
         ACROSS: tl.constexpr = (SRC.channel.size + CHANNELS - 1) // CHANNELS
         program = tl.program_id(0) + (tl.program_id(1) * tl.num_programs(0) if ACROSS > 1 else 0)
-        row = program // ACROSS * ROWS + tl.arange(0, ROWS)
-        tile_column = program % ACROSS
+        if FLAT:
+            piece = (program % ACROSS * ROWS + tl.arange(0, ROWS)).to(tl.uint32)
+            row = program // ACROSS * ROWS + (piece // ACROSS).to(tl.int32)
+            tile_column = (piece % ACROSS).to(tl.int32)[:, None]
+        else:
+            row = program // ACROSS * ROWS + tl.arange(0, ROWS)
+            tile_column = program % ACROSS
         token, head = token_and_head(row, SRC.head.size)
     channel = tile_column * CHANNELS + tl.arange(0, CHANNELS)
     if CAST is not None:  # a thread stores the values that it loaded, whatever their two sizes
@@ -85,11 +100,11 @@ def reshard_kernel(
     layer, layers = tl.program_id(2), tl.num_programs(2)
 
     present = row < num_rows
-    mask = present[:, None] & (channel < SRC.channel.size)[None, :]
+    mask = present[:, None] & across_rows(channel < SRC.channel.size)
     stored, dst_mask = present, mask
     if PADS:
         stored = row < num_dst_rows
-        dst_mask = stored[:, None] & (channel < SRC.channel.size)[None, :]
+        dst_mask = stored[:, None] & across_rows(channel < SRC.channel.size)
     src_slot = load_slots(src_blocks, src_skipped + token, present, SRC_BLOCK_SIZE)
     dst_slot = load_slots(dst_blocks, dst_skipped + token, stored, DST_BLOCK_SIZE)
     if SRC.token.size == 1:
@@ -125,11 +140,11 @@ def reshard_kernel(
         if CAST is not None:
             new = convert(bits, scale_pairs[part][0], scale_pairs[part][1], CAST)
         if total is not None:
-            weighed += weigh(new if PACKING else bits, channel, PARTS[part])
+            weighed += weigh(new if PACKING else bits, channel, PARTS[part], JOINED)
         tl.store(
             target + dst_start,
             by_columns(new, DST_BY_COLUMNS),
             by_columns(dst_mask, DST_BY_COLUMNS),
         )
     if total is not None:
-        add_rows(total, weighed, row, layer)
+        add_rows(total, position, weighed, row, layer)

@@ -11,16 +11,17 @@ import numpy.typing as npt
 import torch
 
 from altkv.core.layout import Axis, Conversion, Region, Slots, Strides
-from altkv.triton_kernels.completion import TABLES, TOTAL, WORD_BYTES, Completion, PinnedArgsPool
+from altkv.triton_kernels.completion import TOTAL, WORD_BYTES, Batch, Completion, PinnedArgsPool
 from altkv.triton_kernels.floats import CastSpec, float_format
 from altkv.triton_kernels.launch import launch, pointer, relaunch
 from altkv.triton_kernels.reshard_kernel import reshard_kernel
 from altkv.triton_kernels.tiles import casts_fp8, reshard_tile
 
 VECTOR_BYTES = 16  # in the widest load
+NARROW_BYTES = 512  # a longer row loses little to the sectors at its ends
 
 # A relaunch is positional. The kernel takes its two memories, then these, then its constants.
-_TABLE_NAMES = "starts", "src_blocks", "dst_blocks", "scales", "total"
+_TABLE_NAMES = "starts", "src_blocks", "dst_blocks", "scales", "total", "position"
 _COUNT_NAMES = "src_skipped", "dst_skipped", "num_rows", "num_dst_rows", "src_step", "dst_step"
 # Constants are compiled in, so their names can hold their places.
 _CONSTANTS = reshard_kernel.arg_names[2 + len(_TABLE_NAMES) + len(_COUNT_NAMES) :]
@@ -29,6 +30,9 @@ Regions: TypeAlias = Sequence[Region[torch.Tensor]]
 # A tensor on the device, and the element at which a table begins in it. That is 0 unless the
 # tensor is int64. Slicing the tensor instead would take the host microseconds.
 DeviceTable: TypeAlias = tuple[torch.Tensor, int]
+# The kernel's `total` and `position`.
+Sums: TypeAlias = tuple[DeviceTable, DeviceTable] | tuple[None, None]
+_NO_SUMS = None, None
 
 
 def reshard(
@@ -43,7 +47,7 @@ def reshard(
         blocks = [src_slots.blocks[src_slots.used], dst_slots.blocks[dst_slots.used]]
         *tables, src_blocks, dst_blocks = _upload(launch_tables + blocks, device)
         for each, table in zip(launches, tables, strict=True):
-            each.run(src_slots, dst_slots, table, src_blocks, dst_blocks, total=None)
+            each.run(src_slots, dst_slots, table, src_blocks, dst_blocks, _NO_SUMS)
 
     return move
 
@@ -55,28 +59,30 @@ def tracked_reshard(
     pool: PinnedArgsPool,
     *,
     summed: Literal["src", "dst"] | None,
-) -> Callable[[Slots[Any], Slots[Any], int, int], Completion]:
+) -> Callable[[Slots[Any], Slots[Any], int, int], Completion | Batch]:
     """`altkv.backends.Tracker.reshard`. A move of no tokens only compiles the kernels."""
     launches = _launches(src, dst, conversion, packing=summed == "dst", pads=True)
     heads = src[0].strides.head.size
-    # A move's words hold each launch's table, then the source's blocks, then the destination's.
+    # After its position, a move has each launch's table, the source's blocks and the destination's.
     launch_tables = np.concatenate([each.table for each in launches])
     lengths = [len(each.table) for each in launches]
-    *table_starts, blocks_start = itertools.accumulate(lengths, initial=TABLES)
+    *table_starts, blocks_start = itertools.accumulate(lengths, initial=1)
 
     def move(
         src_slots: Slots[Any], dst_slots: Slots[Any], seed: int, first_token: int
-    ) -> Completion:
+    ) -> Completion | Batch:
         src_used = src_slots.blocks[src_slots.used]
         dst_used = dst_slots.blocks[dst_slots.used]
-        args = pool.upload((launch_tables, src_used, dst_used), seed + first_token * heads)
-        words = args.words
-        src_blocks = words, blocks_start
-        dst_blocks = words, blocks_start + len(src_used)
-        total = (words, TOTAL) if summed else None
-        for each, start in zip(launches, table_starts, strict=True):
-            each.run(src_slots, dst_slots, (words, start), src_blocks, dst_blocks, total)
-        return pool.finish(args)
+
+        def run(words: torch.Tensor, position: int) -> None:
+            src_blocks = words, position + blocks_start
+            dst_blocks = words, position + blocks_start + len(src_used)
+            sums = ((words, TOTAL), (words, position)) if summed else _NO_SUMS
+            for each, start in zip(launches, table_starts, strict=True):
+                table = words, position + start
+                each.run(src_slots, dst_slots, table, src_blocks, dst_blocks, sums)
+
+        return pool.submit((launch_tables, src_used, dst_used), seed + first_token * heads, run)
 
     return move
 
@@ -116,16 +122,21 @@ class _ReshardLaunch:
         packing: bool,
         pads: bool,
     ) -> None:
-        source, target = src[parts[0]], dst[parts[0]]
+        sources, targets = [src[p] for p in parts], [dst[p] for p in parts]
+        joined = None if conversion else _join_at(parts, sources, targets)
+        if joined:
+            parts, sources, targets = parts[:1], [_joined(sources[0])], [_joined(targets[0])]
+        source, target = sources[0], targets[0]
         src_memory, dst_memory = source.memories[0], target.memories[0]
         self._device = src_memory.device
         self._layers = len(source.memories)
         self._heads = source.strides.head.size
         self._width = source.strides.channel.size
+        self._joined = bool(joined)
         self._one_head = _tokens_adjoin(source.strides) or _tokens_adjoin(target.strides)
 
         # The compiler widens a load only if it knows that every start is a multiple of the width.
-        starts = _starts([src[p] for p in parts]) + _starts([dst[p] for p in parts])
+        starts = _starts(sources) + _starts(targets)
         itemsize = max(src_memory.element_size(), dst_memory.element_size())
         align = math.gcd(VECTOR_BYTES // itemsize, *starts)
         self._vector = math.gcd(align, _vector(source), _vector(target))
@@ -151,6 +162,7 @@ class _ReshardLaunch:
             "SRC": src_strides,
             "DST": dst_strides,
             "PARTS": tuple(parts),
+            "JOINED": joined,
             "CAST": cast,
             "PACKING": packing and cast is not None,  # with no cast, the two sums are the same
             "PADS": pads,
@@ -165,7 +177,7 @@ class _ReshardLaunch:
         starts: DeviceTable,
         src_blocks: DeviceTable,
         dst_blocks: DeviceTable,
-        total: DeviceTable | None,
+        sums: Sums,
     ) -> None:
         """Launch on the current stream. `starts` is where this launch's `table` now lies."""
         device = self._device
@@ -174,18 +186,20 @@ class _ReshardLaunch:
         # Where a tile has one head, each head's rows are tiled apart from the others'.
         head_groups = self._heads if self._one_head else 1
         group_rows = max(1, num_dst_rows // head_groups)
-        tile = reshard_tile(group_rows, self._width, self._vector, self._one_head, device)
+        tile = reshard_tile(
+            group_rows, self._width, self._vector, self._one_head, self._joined, device
+        )
         down, across = tile.grid(group_rows, self._width)
         grid = down * head_groups, across, self._layers
 
         scales = None
         if self._scales_start is not None:
             scales = starts[0], starts[1] + self._scales_start
-        tables = starts, src_blocks, dst_blocks, scales, total  # as in `_TABLE_NAMES`
+        tables = starts, src_blocks, dst_blocks, scales, *sums  # as in `_TABLE_NAMES`
         skipped = src_slots.skipped, dst_slots.skipped
         counts = *skipped, num_rows, num_dst_rows, *self._steps  # as in `_COUNT_NAMES`
         block_sizes = src_slots.block_size, dst_slots.block_size
-        variant = tile, block_sizes, src_blocks[0].dtype, dst_blocks[0].dtype, total is None
+        variant = tile, block_sizes, src_blocks[0].dtype, dst_blocks[0].dtype, sums is _NO_SUMS
 
         compiled = self._compiled.get(variant)
         if compiled is not None:
@@ -208,6 +222,7 @@ class _ReshardLaunch:
             DST_BLOCK_SIZE=dst_slots.block_size,
             ROWS=tile.rows,
             CHANNELS=tile.channels,
+            FLAT=tile.flat,
             num_warps=tile.warps,
         )
 
@@ -246,6 +261,32 @@ def _vector(region: Region[torch.Tensor]) -> int:
         return 1
     steps = strides.block, strides.head.stride, token.stride, token.run_stride, channel.run_stride
     return math.gcd(channel.run or channel.size, *steps)
+
+
+def _join_at(parts: list[int], sources: Regions, targets: Regions) -> int | None:
+    """Return the width of two parts that are to move as one row, or None if they are not.
+
+    A row that is not a whole number of the widest loads, such as int4's 68 bytes, ends within a
+    sector of memory. Where V follows K on both sides, the two have loads of twice the width, and a
+    flat tile stores them as one run. On an H100 that takes int4 from 73% of a copy to 92%.
+    """
+    width = sources[0].strides.channel.size
+    row_bytes = width * sources[0].memories[0].element_size()
+    is_narrow = row_bytes % VECTOR_BYTES in (4, 8, 12) and row_bytes < NARROW_BYTES
+    if parts != [parts[0], parts[0] + 1] or not is_narrow:
+        return None
+    for regions in (sources, targets):
+        starts, layers = _starts(regions), len(regions[0].memories)
+        follows = [start + width for start in starts[:layers]] == starts[layers:]
+        if not follows or regions[0].strides.channel != Axis(width, 1):
+            return None
+    return width
+
+
+def _joined(first: Region[torch.Tensor]) -> Region[torch.Tensor]:
+    """Return a part whose rows go on to the end of the next one's."""
+    channel = Axis(2 * first.strides.channel.size, 1)
+    return first._replace(strides=replace(first.strides, channel=channel))
 
 
 def _tokens_adjoin(strides: Strides) -> bool:

@@ -31,11 +31,16 @@ INTERPRETER_VALUES = 1 << 17
 
 
 class ProgramTile(NamedTuple):
-    """The rows and channels of one program, both powers of two, and the warps that run it."""
+    """The rows and channels of one program, both powers of two, and the warps that run it.
+
+    In a `flat` tile, the cache's rows are cut into pieces of `channels`, and each of `rows` is the
+    next piece. No thread is then idle, whatever the width, but each finds its own piece's address.
+    """
 
     rows: int
     channels: int
     warps: int
+    flat: bool = False
 
     def grid(self, rows: int, width: int) -> tuple[int, int]:
         """Return the tiles down and across that cover `rows` rows of `width` channels."""
@@ -62,21 +67,24 @@ def write_tile(
 
 
 def reshard_tile(
-    rows: int, width: int, vector: int, one_head: bool, device: torch.device
+    rows: int, width: int, vector: int, one_head: bool, joined: bool, device: torch.device
 ) -> ProgramTile:
     """Choose the tile of a reshard of `rows` rows of `width` channels.
 
     Args:
         vector: The number of channels that one load can take.
         one_head: Whether a tile is tokens of one head.
+        joined: Whether a row is two narrow parts side by side, and so has the loads of both.
     """
     if device.type == "cpu":
         return _interpreter_tile(rows, _channels(width))
     if one_head:
         channels = ONE_HEAD_CHANNELS if vector == 1 else RESHARD_LOADS * vector * WARPS
         return ProgramTile(WARP_THREADS, min(_next_power_of_two(width), channels), WARPS)
-    channels = _channels(width)
     values = min(RESHARD_LOADS * vector, RESHARD_VALUES) * WARPS * WARP_THREADS
+    if joined:
+        return ProgramTile(2 * values // vector, vector, WARPS, flat=True)
+    channels = _channels(width)
     return ProgramTile(max(1, values // channels), channels, WARPS)
 
 

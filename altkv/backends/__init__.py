@@ -93,6 +93,12 @@ class Tracker(Protocol):
         The `summed` side is dense, has blocks of one token, and is given slots in a row.
         """
 
+    def together(self, starts: Sequence[Callable[[], Pending]]) -> Pending:
+        """Call each of `starts`, which start moves, and return one state with the sum of them all.
+
+        The moves may reach the device only once the last of `starts` has returned.
+        """
+
 
 class Pending(Protocol):
     """Work that has been started on a device."""

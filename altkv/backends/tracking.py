@@ -1,7 +1,7 @@
 """Tracked moves for a backend whose kernels neither sum what they move nor report their end."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -88,3 +88,6 @@ class TwoPassTracker:
             return Fence(device, checksum(chunk, slots.tokens, seed=seed, first_token=first_token))
 
         return tracked_move
+
+    def together(self, starts: Sequence[Callable[[], Pending]]) -> Pending:
+        return all_of([start() for start in starts])

@@ -105,6 +105,18 @@ def test_plain_moves_use_128_bit_loads_and_stores(compile_for):
         assert stores == {"st.global.v4.b32"}
 
 
+def test_narrow_rows_of_k_and_v_move_as_one_in_64_bit_loads(compile_for):
+    listings = compile_for(90)
+    src, dst = (
+        oracle.blank(oracle.spec(dtype="int4_per_token_head", head_dim=128, layout=layout))
+        for layout in ("HND", "NHD")
+    )
+    reshard(src.regions, dst.regions)(first_slots(5), first_slots(5))
+    (ptx,) = listings
+    assert set(re.findall(r"st\.\S+", ptx)) == {"st.global.v2.b32"}
+    assert ptx.count("ld.global.v2.b32") == ptx.count("st.global.v2.b32") == 8
+
+
 @pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("arch", [80, 90])
 def test_fp8_divides_exactly_and_casts_in_hardware_where_it_can(compile_for, arch, dtype):

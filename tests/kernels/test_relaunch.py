@@ -4,6 +4,7 @@ Here a stand-in takes the compiled kernel's place. A relaunch must give it the g
 argument in the place, that Triton's own launch by name would have.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -149,3 +150,15 @@ def test_a_tracked_move_is_relaunched_as_it_would_be_launched(
     kernels = [call.kernel for call in recorder.relaunches]
     assert kernels == ["fetch_kernel", "reshard_kernel", "answer_kernel"]
     assert recorder.relaunches == recorder.launches[3:] != recorder.launches[:3]
+
+
+def test_moves_that_start_together_share_a_fetch_and_an_answer(recorder, monkeypatch):
+    caches, args = two_caches("bfloat16", "NHD"), completion.PinnedArgs(4096, CPU)
+    monkeypatch.setattr(PinnedArgsPool, "_take", lambda pool, count: args)
+    pool = PinnedArgsPool(CPU)
+    moves = [tracked_reshard(*caches, pool, summed="dst") for _ in range(3)]
+    for _ in range(2):
+        pool.together([partial(move, *slots_of(range(11, 47)), 5, 11) for move in moves])
+    kernels = [call.kernel for call in recorder.relaunches]
+    assert kernels == ["fetch_kernel", *["reshard_kernel"] * 3, "answer_kernel"]
+    assert recorder.relaunches == recorder.launches

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import altkv
 import oracle
+from altkv.backends.tracking import all_of
 from altkv.cache.tables import read_table
 from altkv.core.checksum import seed_of
 from altkv.core.groups import sections_of
@@ -127,6 +128,9 @@ class Gpu:
                 self.caches[ticket][place] = (self.host if from_host else self.memory).pop(offset)
 
         return self._launch(run)
+
+    def together(self, starts):
+        return all_of([start() for start in starts])
 
     def clear(self, places):
         return self._launch(lambda: None)

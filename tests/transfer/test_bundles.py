@@ -63,6 +63,21 @@ def test_all_state_takes_one_write(writes, device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backends", [("triton", "torch"), ("torch", "triton")])
+def test_tritons_one_total_is_the_sum_of_each_sections_checksum(writes, device, backends):
+    src, dst = engines(device=device)
+    expected, options = dst.expected(src.fill()), {"model": "m", "staging_bytes": STAGING}
+    with (
+        altkv.Sender(src.caches[0], backend=backends[0], **options) as sender,
+        altkv.Receiver(dst.caches[0], backend=backends[1], **options) as receiver,
+    ):
+        sender.offer("t", src.blocks, TOKENS)
+        receiver.receive("t", [sender.address], dst.blocks, range(TOKENS)).result(WAIT)
+    dst.assert_holds(expected)
+    assert writes == [1, 12]
+
+
+@pytest.mark.slow
 def test_each_pair_of_ranks_has_its_bundle(writes):
     check_move(*engines(hybrid(tp=2), hybrid(tp=4)), staging_bytes=STAGING)
     assert sorted(writes) == [1] * 4 + [12] * 4

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
 import msgspec
 
 from altkv.backends import Pending
-from altkv.backends.tracking import all_of
 from altkv.cache.tables import Place
 from altkv.transfer.data.agents import Agents, RankAgent
 from altkv.transfer.data.path import Outdated, Quiet, ReceiveEvent
@@ -85,12 +85,11 @@ class StagedReceivePath:
             agent.expect_host_writes()
 
     def unpack(self, grant: Grant) -> Pending:
-        ticket, from_host = grant.request.claim.ticket, grant.peer.to_host
-        return all_of(
+        ticket = grant.request.claim.ticket
+        unpack = partial(self._staging.unpack, from_host=grant.peer.to_host)
+        return self._staging.together(
             [
-                self._staging.unpack(
-                    form, extent, slots, seed=form.seed(ticket), first=first, from_host=from_host
-                )
+                partial(unpack, form, extent, slots, seed=form.seed(ticket), first=first)
                 for form, extent, slots, first in grant.moves
             ]
         )

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -97,14 +98,12 @@ class StagedSendPath:
         peer = sub_chunk.peer.number
         ticket = sub_chunk.lease.ticket
         to_host = self._routes.forced or self._receivers[peer].host is not None
-        packing = all_of(
-            [
-                self._staging.pack(
-                    form, extent, slots, seed=form.seed(ticket), first=first, to_host=to_host
-                )
-                for form, extent, slots, first in sub_chunk.moves
-            ]
-        )
+        pack = partial(self._staging.pack, to_host=to_host)
+        starts = [
+            partial(pack, form, extent, slots, seed=form.seed(ticket), first=first)
+            for form, extent, slots, first in sub_chunk.moves
+        ]
+        packing = all_of([each() for each in starts]) if to_host else self._staging.together(starts)
         deadline = self._clock() + self._pack_seconds
         self._in_flight.append(InFlight(sub_chunk, peer, packing, deadline, self._agents.current))
 

@@ -146,6 +146,13 @@ class Staging:
             start = partial(_unpack_from_host, start, *self._both_copies(extent))
         return self.launcher.launch(start)
 
+    def together(self, starts: Sequence[Callable[[], Pending]]) -> Pending:
+        """Call each of `starts`, which pack or unpack a bundle, with the least work on the host.
+
+        None may be `to_host`, as its copy would not wait for its kernel.
+        """
+        return self._tracker.together(starts)
+
     def clear(self, places: Sequence[Place]) -> Pending:
         """Start to zero some places in the cache, of which there is at least one."""
         return self.launcher.launch(partial(self._moves.clear, places))
