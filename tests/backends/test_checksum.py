@@ -72,8 +72,12 @@ class Rank:
         {"dtype": "fp8_e4m3", "head_dim": 46, "v_head_dim": 7, "layout": "LBHKDN"},
         {"dtype": "fp8_e5m2", "head_dim": 6},
         {"dtype": "float16", "head_dim": 576, "v_head_dim": 33},
+        # Triton moves these rows of K and V as one where they adjoin, and apart in the last.
+        {"dtype": "bfloat16", "head_dim": 34, "layout": "NHD"},
+        {"dtype": "fp8_e4m3", "head_dim": 68, "layout": "HND"},
+        {"dtype": "fp8_e4m3", "head_dim": 68, "layout": "LBKHND"},
     ],
-    ids=lambda fields: fields["dtype"],
+    ids=lambda fields: "-".join(map(str, fields.values())),
 )
 def test_every_backend_gives_the_defined_sum(target, fields):
     rank, tokens = Rank(target, **fields), range(2, 9)

@@ -141,6 +141,14 @@ def test_options(sides, sending, receiving):
     move(sides, PLAIN, sending, receiving)
 
 
+@pytest.mark.parametrize("backends", [("triton", "torch"), ("torch", "triton"), ("triton",) * 2])
+def test_checksums_agree_where_triton_moves_narrow_rows_of_k_and_v_as_one(sides, backends):
+    """The release moves them apart. Like int4's, these rows have 68 bytes."""
+    narrow = attention(head_dim=34)
+    case = Case([narrow], [narrow | {"layout": "NHD"}], 4 * HEAD // 32 * 34)
+    move(sides, case, *({"backend": backend, "checksum": True} for backend in backends))
+
+
 @pytest.mark.parametrize(
     ("difference", "cause"),
     [
