@@ -9,6 +9,7 @@ Cause: TypeAlias = Literal[
     "ticket",  # unknown, used, or for another prompt
     "expired",  # the lease ran out
     "aborted",
+    "preempted",  # the sender will compute it again, and offer it under a new ticket
     "timeout",
     "disconnected",
     "checksum",

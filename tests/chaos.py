@@ -128,7 +128,9 @@ class Chaos:
         """Earlier tokens go whole, and the last ones a layer at a time."""
         early = sorted(self.random.randint(1, count) for _ in range(self.random.randrange(3)))
         last = [(count, [layer]) for layer in self.random.sample([0, 1], 2)]
-        return [(stop, [0, 1]) for stop in early] + last
+        steps = [(stop, [0, 1]) for stop in early] + last
+        ending = self.random.choice(steps)  # after which the end is announced
+        return [(*step, step is ending) for step in steps]
 
     def _collect(self):
         """Take in what has ended, and return how many transfers have not."""

@@ -100,7 +100,7 @@ class Tenant:
 
         stream.lease.add_done_callback(end)
 
-    def publish(self, ticket, stop, layers):
+    def publish(self, ticket, stop, layers, ending=False):
         with self._publishing:
             if ticket not in self._streams:
                 return
@@ -110,6 +110,8 @@ class Tenant:
                     values[layer : layer + 1, :, :stop]
                 )
         stream.publish(blocks, stop, layers)
+        if ending:
+            stream.announce_end()
 
     def receive(self, ticket, senders, count, *, first=0, delay=0, label=None, **options):
         blocks, values = self._take(count), self._values(ticket, count)

@@ -32,6 +32,8 @@ class ArrangedScheduler(Scheduler):
         order = (request.sampling_params.extra_args or {}).get("free_blocks")
         if order:
             arrange(self.kv_cache_manager.block_pool, order)
+        if "signal" in (request.kv_transfer_params or {}):
+            self.skip_idle_steps = True  # for the ceiling, as altkv's connector sets it
         super().add_request(request)
 
     def _connector_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:

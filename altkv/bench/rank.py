@@ -38,6 +38,8 @@ class BenchRank(Rank):
             When the last band was published, on the monotonic clock.
         """
         for first, stop in itertools.pairwise([0, *band_ends]):
+            if stop == band_ends[-1]:
+                self._stream.announce_end()
             time.sleep((stop - first) * layer_seconds)
             published = time.monotonic()
             self._stream.publish(self._blocks, self._num_tokens, range(first, stop))

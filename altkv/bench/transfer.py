@@ -38,7 +38,7 @@ LAYERS = LLAMA["layers"]
 LAYER_SECONDS = 0.002  # between a stream's layers
 # For each way to publish a stream, the layer at which each band ends.
 BAND_ENDS = {
-    ALTKV: (*range(3, LAYERS, 4), LAYERS),  # a full chunk each at 8,192 tokens, and one layer last
+    ALTKV: (LAYERS // 2, LAYERS - LAYERS // 16, LAYERS),  # as the vLLM plugin publishes them
     f"{ALTKV}, by layers": range(1, LAYERS + 1),
     f"{ALTKV}, all at once": (LAYERS,),
 }

@@ -3,7 +3,6 @@
 A driver does no I/O of its own, so tests run it on a simulated link, late writes included.
 """
 
-import enum
 import logging
 import secrets
 from collections import deque
@@ -24,6 +23,7 @@ from altkv.transfer.data.path import (
     WriteEnded,
     WriteFailed,
 )
+from altkv.transfer.pace import Activity
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.grants import Grant
 from altkv.transfer.protocol.handshake import NegotiatedFormat, negotiate
@@ -39,20 +39,13 @@ from altkv.transfer.protocol.messages import (
 )
 from altkv.transfer.protocol.peers import HELLO, RemoteSender
 from altkv.transfer.protocol.ranks import RankInfo
+from altkv.transfer.protocol.readers import RemoteReceiver, SubChunk
 from altkv.transfer.protocol.receive_state import Clearing, ReceiveState
-from altkv.transfer.protocol.send_state import RemoteReceiver, SendState, SubChunk
+from altkv.transfer.protocol.send_state import SendState
 
 logger = logging.getLogger(__name__)
 
 SILENT_SECONDS = 2.5  # a peer that has said nothing for this long is polled only at each tick
-
-
-class Activity(enum.Enum):
-    """What a turn found, which decides how soon the next one comes."""
-
-    IDLE = enum.auto()
-    WAITING = enum.auto()  # for a kernel or a write, which must be polled
-    WORKED = enum.auto()
 
 
 class Driver(Protocol):
@@ -229,6 +222,7 @@ class ReceiveDriver:
         self.state = ReceiveState(info, links, path.invite, path.forget, allocator, timeout)
         self.bytes_moved = 0
         self._peers = self.state.peers
+        self._links = links
         self._path = path
         self._clock = clock
         self._older_peers = _OlderPeers(info, "sender")
@@ -254,6 +248,7 @@ class ReceiveDriver:
                     self._path.warm(sender.formats)
 
     def advance(self) -> Activity:
+        self._links.flush()  # a sender has more to do with a message than this rank has meanwhile
         worked = bool(self.state.to_unpack)
         if worked:
             item = self.state.to_unpack.popleft()
@@ -276,9 +271,13 @@ class ReceiveDriver:
         writers = self._due_writers()
         if any(peer.to_host for peer in writers):
             self._path.expect_host_writes()
+        if not (self.state.has_requests or self.state.to_unpack or self._unpacking or writers):
+            return Activity.DONE
         if worked:
             return Activity.WORKED
-        return Activity.WAITING if self._unpacking or writers else Activity.IDLE
+        if self._unpacking or any(map(_may_write_over_tcp, writers)):
+            return Activity.WAITING
+        return Activity.LISTENING if writers else Activity.IDLE
 
     def tick(self) -> None:
         for event in self._path.tick(self._peers.in_use):
@@ -338,6 +337,11 @@ class _OlderPeers:
             self._peer_role,
             f" ({fields})" if fields else "",
         )
+
+
+def _may_write_over_tcp(peer: RemoteSender) -> bool:
+    """To a GPU, a sender that has host staging and does not use it writes by RDMA or CUDA IPC."""
+    return peer.to_host or peer.info is None or HOST_STAGING not in peer.info.features
 
 
 def _formats_for_a_twin(info: RankInfo) -> tuple[NegotiatedFormat, ...]:

@@ -16,8 +16,8 @@ from altkv.transfer.commands import Command, CommandQueue, RequestFuture
 from altkv.transfer.control.sockets import Network
 from altkv.transfer.data.path import CLOSE_SECONDS
 from altkv.transfer.data.staging import Staging
-from altkv.transfer.drivers import Activity, Driver
-from altkv.transfer.pace import BUSY_SECONDS, TICK_SECONDS, Clock, Pace
+from altkv.transfer.drivers import Driver
+from altkv.transfer.pace import BUSY_SECONDS, TICK_SECONDS, Activity, Clock, Pace
 from altkv.transfer.protocol.limits import MAX_REQUESTS
 from altkv.transfer.protocol.links import fresh
 
@@ -41,7 +41,7 @@ class TransferLoop:
         self._role = role
         self._network = network
         self._staging = staging
-        self._pace = Pace(spins=staging.gpu is not None)
+        self._pace = Pace(on_gpu=staging.gpu is not None)
         self._commands = CommandQueue()
         self._futures: set[Future[Any]] = set()
         self._lock = threading.Lock()  # so that nothing is submitted after the stop
@@ -137,19 +137,15 @@ class TransferLoop:
         activity = Activity.IDLE
         next_tick = 0.0
         while not self._stopped:
-            moving = activity is not Activity.IDLE
-            self._listen(driver, self._pace.rest(moving=moving, fenced=bool(self._commands)))
+            self._listen(driver, self._pace.rest(activity, fenced=bool(self._commands)))
             now = self.clock.read()
             if self._commands.run_due(now):
-                self._network.flush()
                 self._pace.note_activity()
             if now >= next_tick:
                 self._network.tick(now)
                 driver.tick()
                 next_tick = now + TICK_SECONDS
             activity = driver.advance()
-            if activity is Activity.WORKED:
-                self._pace.note_activity()
             self._network.flush()
 
     def _listen(self, driver: Driver, timeout: float) -> None:

@@ -5,6 +5,7 @@ GIL from an engine's thread. So it spins only just after something has happened,
 other thread wants to run. The times were tuned beside an H100, on a host with 16 cores.
 """
 
+import enum
 import math
 import time
 
@@ -16,8 +17,20 @@ FENCE_SECONDS = 1e-4
 
 SPIN_SECONDS = 3e-4
 LINGER_SECONDS = 1e-3  # of polling before it blocks, as answers come within that
+LISTEN_SECONDS = 1e-3  # the longest that it blocks while a peer writes
 DISPLACED_SECONDS = 1.5e-4  # an empty turn this long was kept from the GIL or from its core
-NO_SPIN_SECONDS = 0.01  # after such a turn
+CROWDED_SECONDS = 0.01  # after such a turn, it polls only for what sends no message
+CROWDED_BUSY_SECONDS = 2e-5  # the sleep while data moves, meanwhile
+
+
+class Activity(enum.Enum):
+    """What a turn found, which decides how soon the next one comes."""
+
+    DONE = enum.auto()  # no request is under way, so no answer is about to come
+    IDLE = enum.auto()
+    LISTENING = enum.auto()  # for the message that follows a peer's write
+    WAITING = enum.auto()  # for a kernel or a write, which must be polled
+    WORKED = enum.auto()
 
 
 class Clock:
@@ -45,41 +58,48 @@ class Pace:
     """Decides, at the end of each turn, whether the thread spins, naps or blocks.
 
     Args:
-        spins: Whether it may spin at all. On the CPU, that would take a core from the kernels.
+        on_gpu: On the CPU it never spins, which would take a core from the kernels.
     """
 
-    def __init__(self, *, spins: bool) -> None:
+    def __init__(self, *, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._worked = False
         self._last_activity = -math.inf
         self._spun_at = math.inf  # the end of the previous turn, if it then spun
-        self._no_spin_until = -math.inf if spins else math.inf
+        self._crowded_until = -math.inf
 
     def note_activity(self) -> None:
         """Something has happened, and so more is about to."""
         self._worked = True
 
-    def rest(self, *, moving: bool, fenced: bool) -> float:
+    def rest(self, activity: Activity, *, fenced: bool) -> float:
         """End a turn, perhaps with a short sleep, and return how long to wait for a message.
 
         Args:
-            moving: Whether a kernel or a write is under way.
+            activity: What the turn found.
             fenced: Whether a command waits for the GPU.
         """
         now = time.monotonic()
         spun_at, self._spun_at = self._spun_at, math.inf
-        if self._worked:
-            self._worked = False
+        worked, self._worked = self._worked or activity is Activity.WORKED, False
+        if activity is Activity.DONE and not fenced:
+            return TICK_SECONDS  # and leaves the GIL to whoever waited for the last request
+        if worked:
             self._last_activity = now
             return 0
         if now - spun_at > DISPLACED_SECONDS:
-            self._no_spin_until = now + NO_SPIN_SECONDS
+            self._crowded_until = now + CROWDED_SECONDS
+        crowded = now < self._crowded_until
         quiet = now - self._last_activity
-        if quiet < SPIN_SECONDS and now > self._no_spin_until:
+        listening = activity is Activity.LISTENING
+        if self._on_gpu and not crowded and quiet < SPIN_SECONDS:
             self._spun_at = now
-        elif moving or quiet < LINGER_SECONDS:
+        elif activity is Activity.WAITING:
+            time.sleep(CROWDED_BUSY_SECONDS if crowded else BUSY_SECONDS)
+        elif not crowded and (listening or quiet < LINGER_SECONDS):
             time.sleep(BUSY_SECONDS)
         elif fenced:
             time.sleep(FENCE_SECONDS)  # a wait for a message is rounded up to a millisecond
         else:
-            return TICK_SECONDS
+            return LISTEN_SECONDS if listening else TICK_SECONDS
         return 0

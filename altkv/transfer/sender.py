@@ -21,7 +21,7 @@ from altkv.transfer.drivers import SendDriver
 from altkv.transfer.endpoint import TIMEOUT_SECONDS, Endpoint, check_digest, check_seconds
 from altkv.transfer.protocol.leases import Offer
 from altkv.transfer.protocol.messages import check_name
-from altkv.transfer.stream import CheckedStream, LayerIndex, Stream
+from altkv.transfer.stream import CheckedStream, LayerIndex, Progress, Stream
 
 LEASE_SECONDS = 120.0
 
@@ -144,15 +144,19 @@ class Sender(Endpoint):
         publish = partial(self._publish, ticket, offer)
         return CheckedStream(offer.future, num_tokens, self._layers, check_tables, publish)
 
-    def abort(self, ticket: str) -> None:
+    def abort(self, ticket: str, *, preempted: bool = False) -> None:
         """Withdraw an offer or a stream if it still stands. Its lease fails once nothing reads it.
+
+        Args:
+            preempted: Whether the request will be offered again under a new ticket. The cause of
+                the failures is then "preempted", and not "aborted".
 
         Raises:
             AltKVError: `ticket` cannot be one, or this sender has stopped.
         """
         ticket = check_name("ticket", ticket)
         leases = self._driver.state.leases
-        self._submit(ticket, lambda now: leases.abort(ticket))
+        self._submit(ticket, lambda now: leases.abort(ticket, preempted=preempted))
 
     def _start(
         self,
@@ -176,16 +180,14 @@ class Sender(Endpoint):
         self._submit(ticket, start, lease, fenced=bool(tables))
         return offer
 
-    def _publish(
-        self, ticket: str, offer: Offer, tables: Tables, published: Mapping[str, int] | None
-    ) -> None:
+    def _publish(self, ticket: str, offer: Offer, progress: Progress, fenced: bool) -> None:
         if offer.scales != self._info.scales:
             raise AltKVError(
                 "the cache's fp8 scales have changed since this stream began: abort the ticket, "
                 "and compute the request again"
             )
-        offer = offer._replace(tables=tables, published=published)
-        self._submit(ticket, partial(self._driver.state.publish, ticket, offer), fenced=True)
+        offer = offer._replace(**progress._asdict())
+        self._submit(ticket, partial(self._driver.state.publish, ticket, offer), fenced=fenced)
 
     def _make_driver(self) -> SendDriver:
         return SendDriver(

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,13 +83,32 @@ class Stream(ABC):
                 scales have changed since `begin`, or the sender has stopped. Nothing is published.
         """
 
+    @abstractmethod
+    def announce_end(self) -> None:
+        """Say that the rest will be published soon, in one piece, as when its step has begun.
+
+        A receiver then asks for that rest ahead, if it is at most a chunk, so that it can leave
+        with no round trip. It holds staging for it meanwhile. This call is optional.
+
+        Raises:
+            AltKVError: As `publish` does.
+        """
+
+
+class Progress(NamedTuple):
+    """How far a stream has come. The fields are those of an `Offer`."""
+
+    tables: Tables
+    published: Mapping[str, int] | None
+    ending: bool
+
 
 class CheckedStream(Stream):
     """A `Stream` that checks each publication on the caller's thread, and then submits it.
 
     Args:
         check_tables: Returns the tables for some blocks and tokens, or refuses them.
-        submit: Takes the tables so far, and each layer's final tokens or None when all are final.
+        submit: Takes the new state, and whether that waits for the GPU work queued so far.
     """
 
     def __init__(
@@ -97,7 +117,7 @@ class CheckedStream(Stream):
         num_tokens: int,
         layers: LayerIndex,
         check_tables: Callable[[Blocks, range], Tables],
-        submit: Callable[[Tables, Mapping[str, int] | None], None],
+        submit: Callable[[Progress, bool], None],
     ) -> None:
         self.lease = lease
         self._num_tokens = num_tokens
@@ -106,6 +126,7 @@ class CheckedStream(Stream):
         self._submit = submit
         self._stops = dict.fromkeys(layers.section_of, 0)
         self._tables: dict[int, Table] = {}  # by section: the longest that was published
+        self._ending = False
 
     def publish(self, blocks: Blocks, stop: int, layers: Iterable[int | str] | None = None) -> None:
         stop = check_int("stop", stop, 0, self._num_tokens)
@@ -120,9 +141,14 @@ class CheckedStream(Stream):
         stops = self._stops | {name: stop for name in names if stop > self._stops[name]}
         if stops != self._stops:
             complete = min(stops.values()) == self._num_tokens
-            self._submit(tables, None if complete else stops)
+            self._submit(Progress(tables, None if complete else stops, self._ending), True)
             self._stops = stops
             self._tables = tables
+
+    def announce_end(self) -> None:
+        if not self._ending and any(stop < self._num_tokens for stop in self._stops.values()):
+            self._submit(Progress(self._tables, self._stops, ending=True), False)
+            self._ending = True
 
 
 def _longer(earlier: Table, later: Table) -> Table:

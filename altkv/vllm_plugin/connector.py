@@ -34,6 +34,7 @@ from altkv.vllm_plugin.compat.log import forward_library_logs
 from altkv.vllm_plugin.compat.requests import EngineRequest, keep_client_ids
 from altkv.vllm_plugin.compat.support import check_supported
 from altkv.vllm_plugin.compat.v034 import in_current_form
+from altkv.vllm_plugin.compat.waiting import WaitingQueue
 from altkv.vllm_plugin.metadata import RankAddress, StepCommands, WorkerReport
 from altkv.vllm_plugin.metrics import ConnectorStats, PrometheusMetrics
 from altkv.vllm_plugin.monitor import Monitor
@@ -137,6 +138,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
                 'one\'s cache would fail: give prefill "kv_load_failure_policy": "recompute"'
             )
         self._scheduler.manager = scheduling.BlockManager(kv_cache_manager)
+        receives = engine.read_roles(self._kv_transfer_config).receives
+        self._scheduler.loads.queue = WaitingQueue(kv_cache_manager, receives=receives)
         scheduling.watch_pauses(kv_cache_manager, self._scheduler.set_paused)
         keep_client_ids()
 
@@ -159,7 +162,7 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.add(view)
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduler.will_load(self._view(request))
+        return request.request_id in self._scheduler.loads
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -292,7 +295,8 @@ class AltKVConnector(KVConnectorBase_V1, SupportsHMA):
                 results.finished_sending.add(ended.request_id)
             else:
                 results.finished_recving.add(ended.request_id)
-                if ended.outcome.failure:
+                # `Loads` restarts a preempted one, whatever `kv_load_failure_policy` is.
+                if ended.outcome.failure not in (None, "preempted"):
                     results.failed_recving.add(ended.request_id)
         return results
 

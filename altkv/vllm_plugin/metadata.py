@@ -99,6 +99,7 @@ class StepCommands(KVConnectorMetadata):
         begins: Streams to start, and to report on.
         publications: What this step makes final of each stream.
         cancellations: The tickets of streams and sends that are to end now.
+        preemptions: Those of streams that are to end now, and to begin again under another.
         aborts: Receives under way, whose requests have ended.
         holds: Leases to renew. A receive or a release ends each hold.
         releases: Tickets that will not be received.
@@ -113,6 +114,7 @@ class StepCommands(KVConnectorMetadata):
     begins: list[Begin] = field(default_factory=list)
     publications: list[Publication] = field(default_factory=list)
     cancellations: list[str] = field(default_factory=list)
+    preemptions: list[str] = field(default_factory=list)
     aborts: list[SignedTicket] = field(default_factory=list)
     holds: list[SignedTicket] = field(default_factory=list)
     receives: list[Receive] = field(default_factory=list)

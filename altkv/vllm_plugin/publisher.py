@@ -1,6 +1,8 @@
 """When, within a step, a worker says that a stream's tokens are final."""
 
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from altkv.transfer.engine.rank import RankEndpoints
 from altkv.vllm_plugin.caches import EngineCache
@@ -29,6 +31,12 @@ def band_ends(layers: int, layer_bytes: int, chunk_bytes: int) -> list[int]:
     return sorted({layers // 2, before_last, layers} - {0})
 
 
+class _Band(NamedTuple):
+    publication: Publication
+    start: int  # among the layers, in the order in which they are written
+    precedes_last: bool
+
+
 class Publisher:
     """Carries out a step's publications. It runs on the thread that runs the model.
 
@@ -37,6 +45,8 @@ class Publisher:
     - in a prompt's last step, by bands, after the attention op that follows the step's write;
     - after the forward pass, if vLLM did not report that op, as in a full CUDA graph;
     - at the start of the step after its request's last, if vLLM writes it after sampling.
+
+    A stream's end is announced when only its last band is left.
 
     Args:
         chunk_bytes: The size of a full chunk.
@@ -62,8 +72,7 @@ class Publisher:
         self._publications: Sequence[Publication] = ()  # of the step that is under way
         self._unwritten: set[str] = set()  # layers, while a step goes by bands
         self._written: list[str] = []
-        # By the count of written layers that completes them: a publication, and its band's start.
-        self._bands: dict[int, list[tuple[Publication, int]]] = {}
+        self._bands: dict[int, list[_Band]] = {}  # by how many written layers complete them
         self._late: list[Publication] = []
 
     def start(self, publications: Sequence[Publication]) -> None:
@@ -74,11 +83,8 @@ class Publisher:
         self._publications = publications
         self._bands = {}
         for publication in publications:
-            if publication.is_last and self._has_bands:
-                layer_bytes = self._layer_bytes * (publication.stop - publication.start)
-                ends = band_ends(len(self._layers), layer_bytes, self._chunk_bytes)
-                for start, end in zip([0, *ends], ends, strict=False):
-                    self._bands.setdefault(end, []).append((publication, start))
+            if publication.is_last:
+                self._plan_last_step(publication)
         self._unwritten = set(self._layers if self._bands else ())
         self._written = []
 
@@ -88,8 +94,10 @@ class Publisher:
             return
         self._unwritten.remove(name)
         self._written.append(name)
-        for publication, start in self._bands.get(len(self._written), ()):
+        for publication, start, precedes_last in self._bands.get(len(self._written), ()):
             self._publish(publication, self._written[start:])
+            if precedes_last:
+                self._endpoints.announce_end(publication.ticket)
 
     def forward_done(self) -> None:
         """Publish what is left, now that the forward pass has been queued."""
@@ -104,6 +112,17 @@ class Publisher:
                 self._publish(publication, self._layers)
             if publication.is_last and self._late_layers:
                 self._late.append(publication)
+
+    def _plan_last_step(self, publication: Publication) -> None:
+        ends = []
+        if self._has_bands:
+            layer_bytes = self._layer_bytes * (publication.stop - publication.start)
+            ends = band_ends(len(self._layers), layer_bytes, self._chunk_bytes)
+        for start, end in itertools.pairwise([0, *ends]):
+            band = _Band(publication, start, precedes_last=end in ends[-2:-1])
+            self._bands.setdefault(end, []).append(band)
+        if len(ends) <= 1:
+            self._endpoints.announce_end(publication.ticket)
 
     def _publish(self, publication: Publication, layers: Sequence[str]) -> None:
         tables = self._engine_cache.tables(publication.blocks)

@@ -61,7 +61,8 @@ class _OpenStream:
 
     @property
     def preempted(self) -> bool:
-        return self.push.request.preemptions != self.preemptions
+        """A complete stream goes on, as it holds all of its blocks and needs no further step."""
+        return self.push.request.preemptions != self.preemptions and not self.complete
 
 
 class Pushes:
@@ -121,8 +122,10 @@ class Pushes:
             if push := self._by_number.get(number):
                 self._abort(push, "decode gave it up", commands)
         for stream in self._streams.values():
-            if stream.preempted:
-                self._interrupt(stream, commands)
+            if stream.preempted and not stream.cancelled:
+                self._take_back(stream)
+                stream.cancelled = True
+                commands.preemptions.append(stream.signed.ticket)
         for request_id, count in scheduled.items():
             push = self._pushes.get(request_id)
             if push and not (push.stream or self._may_stream):
@@ -141,10 +144,14 @@ class Pushes:
             )
 
     def halt(self, commands: StepCommands) -> None:
-        """End the streams that wait for a step, as none will be run for some time."""
+        """End the streams that wait for a step, as none will be run for some time.
+
+        A load that has begun fails, since the engine may resume with other weights.
+        """
         for stream in self._streams.values():
             if not stream.complete:
-                self._interrupt(stream, commands)
+                self._take_back(stream)
+                self._cancel(stream, commands)
 
     def needs_offer(self, request: EngineRequest) -> bool:
         """Return whether a request that has completed is to get an ordinary offer."""
@@ -239,9 +246,8 @@ class Pushes:
         commands.publications.append(publication)
         stream.published = stop
 
-    def _interrupt(self, stream: _OpenStream, commands: StepCommands) -> None:
-        """Its request streams again, under a new ticket, unless decode already has this one."""
-        self._cancel(stream, commands)
+    def _take_back(self, stream: _OpenStream) -> None:
+        """Its request streams again when it next runs, under a new ticket."""
         push = stream.push
         if push.stream is stream and not push.closed:
             push.stream = None

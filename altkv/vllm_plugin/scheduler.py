@@ -1,29 +1,14 @@
-"""The connector in vLLM's scheduler: which requests are sent or received, and in which blocks.
+"""The connector in vLLM's scheduler: which requests are sent or received, and in which blocks."""
 
-vLLM runs a request with `n` above 1 as that many samples, with the same `kv_transfer_params`. On
-prefill they make one offer. On decode sample 0 uses it, and the others wait for that and then take
-what they can from the prefix cache. So the ticket is used once, however data parallelism has spread
-the samples.
-"""
-
-import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from altkv.core.identity import Identity
-from altkv.errors import AltKVError
 from altkv.transfer.control.auth import Admission
-from altkv.transfer.engine.push.finder import Finder, Lookup
-from altkv.transfer.engine.push.messages import request_key
-from altkv.transfer.engine.push.params import names_a_directory, read_push_params
+from altkv.transfer.engine.push.finder import Finder
+from altkv.transfer.engine.push.params import names_a_directory
 from altkv.transfer.engine.rank import Direction, Outcome
 from altkv.transfer.engine.tickets import (
-    LATER_PROMPTS,
     SignedTicket,
-    params_of_prompt,
-    prompt_count,
-    read_params,
     write_params,
 )
 from altkv.transfer.engine.trials import TRIAL_KEY
@@ -35,7 +20,8 @@ from altkv.vllm_plugin.compat.scheduling import (
     ScheduledStep,
     StepResults,
 )
-from altkv.vllm_plugin.metadata import Receive, StepCommands
+from altkv.vllm_plugin.loads import Loads
+from altkv.vllm_plugin.metadata import StepCommands
 from altkv.vllm_plugin.metrics import ConnectorStats
 from altkv.vllm_plugin.offers import Offers
 from altkv.vllm_plugin.prompt_rules import PromptRules
@@ -45,29 +31,18 @@ from altkv.vllm_plugin.returns import Returns
 logger = get_logger(__name__)
 
 
-@dataclass
-class Incoming:
-    """A request that is to be received, until its receive has ended on every rank."""
-
-    request: EngineRequest
-    signed: SignedTicket | AltKVError | Lookup  # or what is wrong with it, or the wait for it
-    cached_tokens: int = 0  # that the prefix cache has
-    started: bool = False
-    digest: Identity | None = None  # of the tokens on offer, if they are an earlier turn
-    least_tokens: int = 1  # that are worth a fetch
-
-
 class Scheduler:
     """Turns what vLLM's scheduler decides into commands for the workers, and counts the results.
 
     It runs on the engine core's thread, and does no I/O.
 
     Args:
-        new_finder: Starts the thread that looks tickets up, when a request first needs that.
+        new_finder: As for `Loads`.
 
     Attributes:
         senders: The address of each rank. It is empty unless this engine is a producer.
         manager: vLLM's allocator, which must be set before the first step.
+        loads: The requests that are to be received.
         pushes: Set before the first request, if this engine is a producer in push mode.
         returns: Likewise, if it has `bidirectional_kv_xfer`.
         shares_requests: Whether another of the engine's connectors also hands caches over.
@@ -82,106 +57,48 @@ class Scheduler:
         self.pushes: Pushes | None = None
         self.returns: Returns | None = None
         self.shares_requests = False
-        self._new_finder = new_finder
-        self._finder: Finder | None = None
-        self._lookups: dict[Lookup, Incoming] = {}  # that have yet to be answered
+        self.loads = Loads(admission, rules, new_finder)
         self._admission = admission
         self._rules = rules
         self._offers = Offers(rules)
-        self._incoming: dict[str, Incoming] = {}
         self._commands = StepCommands()  # for the next step
         self._was_computing = False  # in the previous step, whose output may not be in yet
-        self._paused = False
         self._stats = ConnectorStats()
         self._outcomes: dict[tuple[Direction, str], Outcome] = {}  # over the ranks so far
-        self._received_bytes: dict[str, int] = {}  # for the responses
 
     def add(self, request: EngineRequest) -> None:
-        """Take in a new request. Its lease is renewed from now on, as it may wait for blocks."""
+        """Take in a new request."""
         params = request.params
         if self.shares_requests:
             if not self._is_own(params):
                 return
             request.hide_params()
         if params.get("do_remote_prefill") and request.id == request.first_sample_id:
-            if LATER_PROMPTS in params:
-                params = self._params_of_prompt(request)
-            try:
-                if names_a_directory(params):
-                    self._look_up(request)
-                else:
-                    signed = read_params(params, self._admission)
-                    self._incoming[request.id] = Incoming(request, signed)
-                    self._commands.holds.append(signed)
-            except AltKVError as error:
-                self._incoming[request.id] = Incoming(request, error.with_traceback(None))
-            if self._paused and request.id in self._incoming:
-                self._release_for_pause(request.id)
+            self.loads.add(request, params, self._commands)
         if params.get("do_remote_decode") and self.senders:
-            if self.returns and request.id not in self._incoming:
-                self._take_earlier_turn(request, self.returns)
+            returns = None if request.id in self.loads else self.returns
+            if returns and (turn := returns.accept(request, self._commands)):
+                self.loads.add_earlier_turn(request, turn, returns.least_tokens, self._commands)
             outgoing = self._offers.add(request)
             if self.pushes:
                 self.pushes.add(outgoing)
 
-    def will_load(self, request: EngineRequest) -> bool:
-        """Return whether a request has a receive ahead of it, or under way."""
-        return request.id in self._incoming
-
     def tokens_to_load(self, request: EngineRequest, cached_tokens: int) -> int | None:
         """Return how many tokens to receive after `cached_tokens`, or None to be asked again."""
-        incoming = self._incoming.get(request.id)
-        if incoming is None:
-            return None if request.first_sample_id in self._incoming else 0
-        if isinstance(incoming.signed, Lookup):
-            self._take_answers()
-        if isinstance(incoming.signed, Lookup):
-            return None  # blocks taken now could be those that a ready request needs
-        incoming.cached_tokens = cached_tokens
-        stop = request.prompt_tokens - self._rules.held_back
-        if isinstance(incoming.signed, SignedTicket):
-            stop = min(stop, incoming.signed.tokens)
-        return stop - cached_tokens if stop - cached_tokens >= incoming.least_tokens else 0
+        return self.loads.tokens_to_load(request, cached_tokens, self._commands)
 
     def allocated(self, request: EngineRequest, blocks: BlockTables, num_tokens: int) -> None:
-        """Start to receive `num_tokens` of a request that has been given its blocks.
-
-        A request loads once. If that fails or it is preempted later, it is computed here.
-        """
+        """Note that a request has been given its blocks, and is to receive `num_tokens`."""
         self._offers.admitted(request.id, self._commands.step)
-        incoming = self._incoming.get(request.id)
-        if incoming is None:
-            return
-        if not num_tokens:
-            self._give_up(request.id)
-            return
-
-        incoming.started = True
-        self._received_bytes[request.id] = 0
-        signed = incoming.signed
-        assert not isinstance(signed, Lookup)  # it would have had no tokens to load
-        tokens = range(incoming.cached_tokens, incoming.cached_tokens + num_tokens)
-        tables = self._rules.tables(blocks, tokens.stop)
-        digest = incoming.digest or request.identify()
-        receive = Receive(request.id, signed, digest, tables, tokens, request.adapter)
-        self._commands.receives.append(receive)
-        if isinstance(signed, AltKVError):
-            return
-        # It has not had to wait after all, unless the workers have yet to hash its adapter.
-        if signed in self._commands.holds and receive.adapter is None:
-            self._commands.holds.remove(signed)
-        for group, index in self._rules.incomplete_blocks(tokens.stop, signed.kept_from).items():
-            self.manager.keep_out_of_prefix_cache(request.id, group, index + 1)
+        self.loads.start(request, blocks, num_tokens, self.manager, self._commands)
 
     def finished(
         self, request: EngineRequest, blocks: BlockTables
     ) -> tuple[bool, dict[str, Any] | None]:
         """Return whether to keep a request's blocks, and its response's `kv_transfer_params`."""
-        self._give_up(request.id)
+        nbytes = self.loads.forget(request.id, self._commands)
+        params = None if nbytes is None else {"bytes_transferred": nbytes}
         keep_blocks = False
-        params = None
-        if request.id in self._received_bytes:
-            params = {"bytes_transferred": self._received_bytes.pop(request.id)}
         if request.completed and request.id in self._offers:
             keep_blocks, offered = self._offer(request, blocks)
             params = offered | params if params else offered
@@ -198,35 +115,23 @@ class Scheduler:
         return keep_blocks, params
 
     def set_paused(self, paused: bool, halted: bool) -> None:
-        """Release the tickets of queued requests when the engine pauses.
-
-        A prefill engine's own pause lasts until its offers have ended. Were their leases renewed,
-        it would wait for this engine to resume.
+        """Note that the engine pauses or resumes.
 
         Args:
             halted: Whether its running requests have stopped too, and so their streams.
         """
-        self._paused = paused
         if halted and self.pushes:
             self.pushes.halt(self._commands)
-        if paused:
-            for request_id, incoming in list(self._incoming.items()):
-                if not incoming.started and not incoming.request.awaits_load:
-                    self._release_for_pause(request_id)
+        self.loads.set_paused(paused, self._commands)
 
     def needs_a_step(self) -> bool:
         """Return whether a paused or idle engine must step, so that its workers end a lease."""
-        if self.pushes and self.pushes.holds_blocks:
-            return True
-        if not self._paused:
-            return False
-        commands = self._commands
-        may_be_hashing = any(one.started and one.request.adapter for one in self._incoming.values())
-        return bool(commands.releases or commands.aborts or commands.receives) or may_be_hashing
+        is_streaming = bool(self.pushes and self.pushes.holds_blocks)
+        return is_streaming or self.loads.needs_a_step(self._commands)
 
     def take_commands(self, step: ScheduledStep) -> StepCommands:
         """Return the commands that go with a step."""
-        self._take_answers()
+        self.loads.take_answers(self._commands)
         commands = self._commands
         self._commands = StepCommands(step=commands.step + 1)
         if self.pushes:
@@ -262,12 +167,9 @@ class Scheduler:
             for outcome in self.pushes.streams_ended(report.streams, self._commands):
                 self._stats.observe_outcome("send", outcome)
         for request_id in results.received:
-            self._incoming.pop(request_id, None)
-            if ("receive", request_id) not in self._outcomes:
-                continue
-            outcome = self._conclude("receive", request_id)
-            if request_id in self._received_bytes and not outcome.failure:
-                self._received_bytes[request_id] = outcome.nbytes
+            is_own = ("receive", request_id) in self._outcomes
+            received = self._conclude("receive", request_id) if is_own else None
+            self.loads.ended(request_id, received, self._commands)
 
     def take_stats(self) -> ConnectorStats | None:
         """Return what has been observed since the last call, if anything has."""
@@ -278,8 +180,7 @@ class Scheduler:
         """Stop the threads that push mode has started."""
         if self.pushes:
             self.pushes.close()
-        if self._finder:
-            self._finder.close()
+        self.loads.close()
 
     @property
     def _only_receives(self) -> bool:
@@ -303,47 +204,6 @@ class Scheduler:
         has_next_turn = TRIAL_KEY not in params  # as the doctor's requests do not
         return is_own and has_next_turn and bool(params.get("do_remote_prefill"))
 
-    def _params_of_prompt(self, request: EngineRequest) -> dict[str, Any]:
-        """Return one prompt's of several. A request that was turned away stands for them all."""
-        params = request.params
-        if not request.rejected:
-            return params_of_prompt(params, request.prompt_index)
-        for index in range(1, prompt_count(params)):
-            with contextlib.suppress(AltKVError):
-                signed = read_params(params_of_prompt(params, index), self._admission)
-                self._commands.releases.append(signed)
-        return params
-
-    def _take_earlier_turn(self, request: EngineRequest, returns: Returns) -> None:
-        if turn := returns.accept(request, self._commands):
-            self._incoming[request.id] = Incoming(
-                request, turn.signed, digest=turn.digest, least_tokens=returns.least_tokens
-            )
-            if self._paused:
-                self._release_for_pause(request.id)
-
-    def _look_up(self, request: EngineRequest) -> None:
-        """Ask prefill's directory for a request's ticket."""
-        directory, request_id = read_push_params(request.params, self._admission)
-        self._finder = self._finder or self._new_finder()
-        if request.rejected:
-            if request_id:
-                self._finder.decline(directory, request_key(request_id, None))
-            return
-        # Where vLLM drops the router's id, it has done so on prefill too.
-        key = request_key(request_id if request.shared_id else "", request.identify())
-        lookup = self._finder.ask(directory, key)
-        self._incoming[request.id] = self._lookups[lookup] = Incoming(request, lookup)
-
-    def _take_answers(self) -> None:
-        if not (self._finder and self._lookups):
-            return
-        for lookup, answer in self._finder.take_answers():
-            if incoming := self._lookups.pop(lookup, None):
-                incoming.signed = answer
-                if isinstance(answer, SignedTicket):
-                    self._commands.holds.append(answer)
-
     def _offer(self, request: EngineRequest, blocks: BlockTables) -> tuple[bool, dict[str, Any]]:
         """Return what `finished` does, for a request that has completed and is to be sent."""
         pushes = self.pushes
@@ -366,27 +226,3 @@ class Scheduler:
         outcome = self._outcomes.pop((direction, request_id))
         self._stats.observe_outcome(direction, outcome)
         return outcome
-
-    def _release_for_pause(self, request_id: str) -> None:
-        if isinstance(self._incoming[request_id].signed, AltKVError):
-            return  # it has no lease, and must still fail
-        logger.warning(
-            "altkv released prefill's cache of request %s, as this engine is paused: "
-            "it will compute that prompt itself",
-            request_id,
-        )
-        self._received_bytes[request_id] = 0
-        self._give_up(request_id)
-
-    def _give_up(self, request_id: str) -> None:
-        incoming = self._incoming.pop(request_id, None)
-        if incoming is None or isinstance(incoming.signed, AltKVError):
-            return
-        if isinstance(incoming.signed, Lookup):
-            assert self._finder is not None
-            del self._lookups[incoming.signed]
-            self._finder.cancel(incoming.signed)
-        elif incoming.started:
-            self._commands.aborts.append(incoming.signed)
-        else:
-            self._commands.releases.append(incoming.signed)

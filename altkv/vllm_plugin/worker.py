@@ -25,6 +25,7 @@ logger = get_logger(__name__)
 # An idle engine steps every millisecond, and holds the GIL for a good part of that. So it waits for
 # a transfer that is under way. A request that arrives meanwhile starts this much later at most.
 IDLE_WAIT_SECONDS = 0.004
+_ROUTINE_CAUSES = ("aborted", "preempted")
 
 
 class Worker:
@@ -113,6 +114,8 @@ class Worker:
             endpoints.send(send.request_id, send.ticket, tables, send.num_tokens, digest)
         for ticket in commands.cancellations:
             endpoints.cancel(ticket)
+        for ticket in commands.preemptions:
+            endpoints.cancel(ticket, preempted=True)
         for begin in commands.begins:
             digest = self._with_weights(begin.digest)
             endpoints.begin(begin.request_id, begin.ticket, begin.num_tokens, digest)
@@ -174,7 +177,7 @@ class Worker:
                 if outcome.failure:
                     failure = RankFailure(self._engine_cache.cache.rank, outcome.failure, error)
                     self._report.failures.append((request_id, failure))
-                    log = logger.info if outcome.failure == "aborted" else logger.error
+                    log = logger.info if outcome.failure in _ROUTINE_CAUSES else logger.error
                     log("altkv could not load request %s: %s", request_id, error)
         return [transfer for transfer in transfers if not transfer.stream_ticket]
 

@@ -20,7 +20,8 @@ from altkv.core.groups import sections_of
 from altkv.transfer.data.receive_path import LAST_COPY_SECONDS, StagedReceivePath
 from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.send_path import StagedSendPath
-from altkv.transfer.drivers import Activity, ReceiveDriver, SendDriver
+from altkv.transfer.drivers import ReceiveDriver, SendDriver
+from altkv.transfer.pace import Activity
 from altkv.transfer.protocol.allocator import StagingAllocator
 from altkv.transfer.protocol.claims import Claim
 from altkv.transfer.protocol.leases import Offer
@@ -283,6 +284,9 @@ class World:
 
     drop = hang_up
 
+    def flush(self):
+        pass
+
     def offer(self, ticket, senders, count, digest=NO_DIGEST, *, streamed=False):
         futures = []
         for host in (self.hosts[address] for address in senders):
@@ -302,6 +306,12 @@ class World:
                     stops[name] = min(max(stop, stops[name]), offer.num_tokens)
                 published = None if min(stops.values()) == offer.num_tokens else dict(stops)
                 host.driver.state.publish(ticket, offer._replace(published=published), self.now)
+
+    def announce_end(self, ticket, senders):
+        for host in (self.hosts[address] for address in senders):
+            if ticket in host.offers:
+                host.offers[ticket] = host.offers[ticket]._replace(ending=True)
+        self.publish(ticket, senders, 0)
 
     def receive(self, ticket, senders, count, digest=NO_DIGEST):
         """Each request has a cache of its own."""

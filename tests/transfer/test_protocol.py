@@ -48,12 +48,15 @@ class Protocol(RuleBasedStateMachine):
         ranks=st.sampled_from([slice(None), slice(1), slice(1, 2)]),
         stop=st.integers(1, 16),
         layers=st.sampled_from([LAYERS, LAYERS[:1], LAYERS[1:]]),
+        ending=st.booleans(),
         rounds=st.integers(0, 6),
     )
-    def publish(self, back, ranks, stop, layers, rounds):
+    def publish(self, back, ranks, stop, layers, ending, rounds):
         for request in self.world.requests[-back:][:1]:
             ticket, senders = request.claim
             self.world.publish(ticket, senders[ranks], stop, layers)
+            if ending:
+                self.world.announce_end(ticket, senders[ranks])
         self.go_on(rounds, landing=True)
 
     @rule(rounds=st.integers(1, 6), landing=st.booleans())

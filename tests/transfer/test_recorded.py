@@ -94,8 +94,12 @@ def agreements():
         ],
         "checksum": int(total) % MODULUS,
         "proof": Admission("sixteen  letters", None).prove("sender", b"one", b"two").hex(),
-        "causes": list(get_args(Cause)),
+        "causes": list(dict.fromkeys(map(as_an_older_peer_hears, get_args(Cause)))),
     }
+
+
+def as_an_older_peer_hears(cause):
+    return m.Failed.of(1, altkv.TransferError("why", cause=cause), frozenset()).cause
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import altkv
 import engines
 import oracle
 from altkv.core.groups import groups_of, sections_of
-from altkv.transfer.drivers import Activity
+from altkv.transfer.pace import Activity
 from altkv.transfer.protocol import messages as m
 from faults import flip_a_bit
 from pairs import WAIT
@@ -134,6 +134,56 @@ def test_no_pull_reaches_what_is_not_published(layers):
         state.handle(0, m.Pull(9, 0, 0, 0, 2, layers=layers), 0)
 
 
+@pytest.mark.parametrize("senders", ENGINES)
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_announced_end_leaves_with_no_round_trip(senders, hybrid, asks_first):
+    world = World(hybrid=hybrid)
+    world.offer("t", senders, 6, streamed=True)
+    request = asks_first and world.receive("t", senders, 6)
+    world.run_dry()
+    world.publish("t", senders, 5)
+    world.announce_end("t", senders)
+    request = request or world.receive("t", senders, 6)
+    for _ in range(10 * SECONDS):
+        world.run_dry()
+        assert world.driver.advance() is Activity.IDLE
+        world.tick(1)
+    assert world.move("beside it", senders, 12)
+    assert request.nbytes == 5 * TOKEN_BYTES
+    world.publish("t", senders, 6)
+    world.to_sender = lambda number, message: None
+    world.run_dry()
+    world.assert_exact(request)
+
+
+@pytest.mark.parametrize("senders", ENGINES)
+def test_announced_ends_hold_at_most_one_chunk_of_staging(senders):
+    world, requests = World(), {}
+    for ticket, count in [("long", 3), ("a", 1), ("b", 1), ("c", 1)]:
+        world.offer(ticket, senders, count, streamed=True)
+        world.announce_end(ticket, senders)
+        requests[ticket] = world.receive(ticket, senders, count)
+        world.run_dry()
+    assert [bool(one.granted) for one in requests.values()] == [False, True, True, False]
+    assert world.allocator.used == world.allocator.size / 4
+    world.state.abort("a")
+    world.hosts[senders[0]].driver.state.leases.abort("b")
+    world.run_dry()
+    assert not world.allocator.used
+    world.publish("long", senders, 1)
+    world.run_dry()
+    assert world.allocator.used == world.allocator.size / 4
+
+
+@pytest.mark.parametrize(("receiver", "cause"), [({}, "preempted"), (OLDER, "aborted")])
+def test_receiver_hears_of_a_preemption_in_words_that_it_knows(receiver, cause):
+    world, request, (lease,) = streaming(receiver=receiver)
+    world.links[0].host.driver.state.leases.abort("t", preempted=True)
+    world.run_dry()
+    assert (request.future.exception(0).cause, lease.exception(0).cause) == (cause, "preempted")
+
+
 def test_bands_arrive_as_they_are_published(pair, target):
     options = {"backend": target.backend}
     dst = {"layers": 4, "layout": "NHD", "block_size": 8}
@@ -149,6 +199,8 @@ def test_bands_arrive_as_they_are_published(pair, target):
             blocks = both.src_blocks[: -(-stop // 4)]
             oracle.view(src)[layer, :, blocks] = filled[layer, :, blocks]
         stream.publish(blocks, stop, layers)
+        if rows == 71:
+            stream.announce_end()
         wait_for(lambda n=rows: receiver.stats().bytes_moved == n * 256, "the band")
     assert (received.result(WAIT), stream.lease.result(WAIT)) == (84 * 256, None)
     both.assert_holds(expected)
@@ -173,8 +225,11 @@ def test_streams_with_every_feature_at_once(seed, device):
         names = layer_names(src.spec)
         steps = [(draw.randint(0, tokens.stop), draw.sample(names, 2)) for _ in range(3)]
         steps += [(tokens.stop, [name]) for name in draw.sample(names, len(names))]
+        ending = draw.choice(steps)
         for stop, layers in steps:
             for stream in streams:
+                if (stop, layers) == ending:
+                    stream.announce_end()
                 stream.publish(src.blocks, stop, layers)
             time.sleep(0.02)  # so that bands mostly leave one by one
         received = [future.result(WAIT) for future in futures]

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.v1.core.sched.scheduler import Scheduler
 
 import altkv
 from altkv.vllm_plugin.compat import hooks, version
@@ -47,6 +48,7 @@ def test_each_hook_that_is_gone_changed_or_never_called_is_named(start, monkeypa
     monkeypatch.setattr(hooks, "ENGINE_SOURCE", source)
     monkeypatch.delattr(KVConnectorBase_V1, "has_pending_push_work")
     monkeypatch.setattr(KVConnectorBase_V1, "wait_for_save", lambda self, step: None)
+    monkeypatch.delattr(Scheduler, "_unreserve_parked")
     with pytest.raises(altkv.AltKVError, match=r"cannot work in vLLM 0\.36\.0rc1") as refusal:
         start()
     faults = list(hooks.find_faults(AltKVConnector))
@@ -54,6 +56,7 @@ def test_each_hook_that_is_gone_changed_or_never_called_is_named(start, monkeypa
         "it never calls on_new_request",
         "its connectors have no has_pending_push_work",
         "its wait_for_save takes (step)",
+        "its scheduler has no _unreserve_parked",
     ]
     assert all(fault in str(refusal.value) for fault in faults)
 

@@ -183,9 +183,10 @@ def test_only_bands_are_published(pair, monkeypatch):
         publish(self, ticket, tables, stop, layers)
 
     monkeypatch.setattr(RankEndpoints, "publish", record)
+    monkeypatch.setattr(RankEndpoints, "announce_end", lambda *_: bands.append("ending"))
     for length in (4, 1):
         site.finish(*site.send(prompt(length)))
-    assert bands == ["abcde", "fghi", "j", "abcdefghij"]
+    assert bands == ["abcde", "fghi", "ending", "j", "ending", "abcdefghij"]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +251,7 @@ def test_a_preempted_requests_blocks_are_not_reused_while_decode_may_read_them(p
     first = site.to_prefill("h", tokens)
     site.prefill.run()  # the next step is scheduled ahead of this one's output
     load = site.to_decode("h", tokens)
-    finder = site.decode.scheduler.connector._scheduler._finder
+    finder = site.decode.scheduler.connector._scheduler.loads._finder
     wait_for(lambda: finder._answers, "decode to have the ticket")
 
     def decode_reads_now(point):
@@ -278,15 +279,67 @@ def start_and_preempt(site, header, tokens, with_decode):
 TIGHT = {"blocks": 8, "budget": 5, "scheduler_reserve_full_isl": False}
 
 
-@pytest.mark.parametrize(("policy", "status"), [("fail", FAILED), ("recompute", DONE)])
-def test_preemption_fails_a_load_that_has_begun(pair, errors, policy, status):
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_load_that_has_begun_starts_again_after_a_preemption(pair, errors, policy):
     site = pair(prefill=TIGHT, decode={"policy": policy})
     first, load = start_and_preempt(site, "h", prompt(7 * BLOCK), with_decode=True)
-    site.finish(load, status=status)
-    assert first.status == DONE
-    assert "the sender aborted the request" in errors[-1]
+    site.finish(first, load)
+    assert errors[-1].endswith("the sender preempted the request")
+    assert site.decode.computed["cmpl-h-0"] == 1
+    assert site.decode.scheduler.recompute_kv_load_failures == (policy == "recompute")
     local = site.prefill.computed["local"]
     assert local == 3 + 3 * BLOCK - 1  # so it was not preempted too, while those blocks were held
+
+
+def wait_for_a_new_ticket(site):
+    first, load = start_and_preempt(site, "h", prompt(7 * BLOCK), with_decode=True)
+    run_until(lambda: load.status == RequestStatus.WAITING, site.decode)
+    return first, load
+
+
+def test_a_preempted_request_leaves_decodes_blocks_to_other_loads(pair, start):
+    site = pair(prefill=TIGHT, decode={"blocks": 8})
+    _, waiting = wait_for_a_new_ticket(site)
+    other = start("kv_producer", {"transfer_mode": "pull"})
+    tokens = prompt(7 * BLOCK)
+    run_until(other.add("other", tokens, PREFILL).is_finished, other)
+    load = site.decode.add("other", tokens, other.responses["other"])
+    run_until(load.is_finished, other, site.decode)
+    assert (load.status, waiting.status) == (DONE, RequestStatus.WAITING)
+    site.finish(waiting)
+
+
+@pytest.mark.parametrize("by", ["prefill", "decode", "decode, before it has heard"])
+def test_a_preempted_request_can_be_aborted(pair, by):
+    site = pair(prefill=TIGHT)
+    if by == "decode, before it has heard":
+        first, load = start_and_preempt(site, "h", prompt(7 * BLOCK), with_decode=True)
+    else:
+        first, load = wait_for_a_new_ticket(site)
+    if by == "prefill":
+        site.prefill.abort(first)
+        site.finish(load, status=FAILED)
+    else:
+        site.decode.abort(load)
+        site.finish(first)
+
+
+def test_a_load_whose_outcome_is_lost_is_not_trusted(pair):
+    site = pair(prefill=TIGHT)
+    _, load = start_and_preempt(site, "h", prompt(7 * BLOCK), with_decode=True)
+    site.decode.connector.build_connector_worker_meta = lambda: None
+    run_until(load.is_finished, site.decode)
+    assert site.decode.computed["cmpl-h-0"] == 7 * BLOCK
+
+
+def test_an_idle_decode_has_one_empty_step_in_flight(pair):
+    site = pair()
+    requests = site.send(prompt(9))
+    step = site.decode.run()
+    assert not site.decode.scheduler.should_schedule()
+    site.decode.take_output(*step)
+    assert site.decode.scheduler.should_schedule()
+    site.finish(*requests)
 
 
 def test_a_preempted_request_streams_again_for_a_decode_that_has_no_ticket_yet(pair):
@@ -311,9 +364,9 @@ def test_a_request_that_prefill_has_only_queued_takes_none_of_decodes_blocks(pai
 
 def test_only_an_announced_request_is_waited_for_past_the_timeout(pair, errors):
     site = pair()
-    site.decode.scheduler.connector._scheduler._finder.close()
-    scheduler = site.decode.scheduler.connector._scheduler
-    scheduler._finder = scheduler._new_finder(timeout=1.0)
+    site.decode.scheduler.connector._scheduler.loads._finder.close()
+    loads = site.decode.scheduler.connector._scheduler.loads
+    loads._finder = loads._new_finder(timeout=1.0)
     _, announced = site.send(prompt(9))
     unannounced = site.to_decode("nobody's", prompt(9))
     run_until(unannounced.is_finished, site.decode)
@@ -325,9 +378,9 @@ def test_only_an_announced_request_is_waited_for_past_the_timeout(pair, errors):
 def test_lookups_in_a_silent_directory_do_not_each_wait(pair, errors, monkeypatch):
     monkeypatch.setattr(health, "GRACE_SECONDS", 0)
     site = pair()
-    scheduler = site.decode.scheduler.connector._scheduler
-    scheduler._finder.close()
-    finder = scheduler._finder = scheduler._new_finder(timeout=1.0)
+    loads = site.decode.scheduler.connector._scheduler.loads
+    loads._finder.close()
+    finder = loads._finder = loads._new_finder(timeout=1.0)
     woken = threading.Event()
     announcer = site.prefill.scheduler.connector._scheduler.pushes._announcer
     announcer._submit(lambda now: woken.wait(60))
@@ -496,7 +549,7 @@ def test_decode_connects_only_where_prefill_signed(pair, errors, change, message
     site.identity |= change
     site.finish(site.to_decode("h", prompt(9)), status=FAILED)
     assert message in errors[-1]
-    assert len(site.decode.scheduler.connector._scheduler._finder._by_address) == 1
+    assert len(site.decode.scheduler.connector._scheduler.loads._finder._by_address) == 1
 
 
 def test_one_identity_covers_every_data_parallel_replica(start):

@@ -26,6 +26,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import Request, RequestStatus
 
 from altkv.transfer.control.auth import Admission
+from altkv.transfer.engine.rank import Outcome
 from altkv.vllm_plugin.compat import scheduling
 from altkv.vllm_plugin.compat.requests import EngineRequest, keep_client_ids
 from altkv.vllm_plugin.metadata import WorkerReport
@@ -275,7 +276,8 @@ def test_samples_share_one_offer_and_wait_for_the_first_ones_load(client_id):
     samples = decode.add_samples(10, responses[0], client_id=client_id, n=3)
     assert [decode.tokens_to_load(sample) for sample in samples] == [10, None, None]
     decode.start_load(samples[0])
-    decode.scheduler.update(scheduling.StepResults(WorkerReport(), [], [samples[0].request_id]))
+    report = WorkerReport(receives=[(samples[0].request_id, Outcome())])
+    decode.scheduler.update(scheduling.StepResults(report, [], [samples[0].request_id]))
     assert decode.tokens_to_load(samples[1]) == 0
 
 

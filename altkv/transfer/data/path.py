@@ -15,7 +15,7 @@ from altkv.transfer.protocol.grants import Grant
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.links import Address
 from altkv.transfer.protocol.messages import StagingInfo
-from altkv.transfer.protocol.send_state import SubChunk
+from altkv.transfer.protocol.readers import SubChunk
 
 CLOSE_SECONDS = 1.0  # for writes that are under way when either side leaves
 

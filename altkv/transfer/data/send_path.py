@@ -25,7 +25,7 @@ from altkv.transfer.data.routes import HostRoutes
 from altkv.transfer.data.staging import Staging
 from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.messages import StagingInfo
-from altkv.transfer.protocol.send_state import SubChunk
+from altkv.transfer.protocol.readers import SubChunk
 
 
 @dataclass(eq=False)

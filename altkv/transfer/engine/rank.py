@@ -180,20 +180,18 @@ class RankEndpoints:
         self, ticket: str, tables: list[list[int]], stop: int, layers: Sequence[str]
     ) -> None:
         """Do `Stream.publish`, unless the stream has ended. If that is refused, the stream ends."""
-        if ticket not in self._streams:
-            return
-        stream, transfer = self._streams[ticket]
-        try:
-            stream.publish(tables, stop, layers)
-        except AltKVError as error:
-            del self._streams[ticket]
-            transfer.abort_reason = transfer.abort_reason or str(error)
-            self._abort("send", ticket)
+        self._on_stream(ticket, lambda stream: stream.publish(tables, stop, layers))
 
-    def cancel(self, ticket: str) -> None:
-        """End a stream, or the offer of a `send`, if it still stands."""
+    def announce_end(self, ticket: str) -> None:
+        """Likewise do `Stream.announce_end`."""
+        self._on_stream(ticket, lambda stream: stream.announce_end())
+
+    def cancel(self, ticket: str, *, preempted: bool = False) -> None:
+        """End a stream, or the offer of a `send`, if it still stands. See `Sender.abort`."""
         self._streams.pop(ticket, None)
-        self._abort("send", ticket)
+        if self._sender:
+            with contextlib.suppress(AltKVError):  # it has stopped, and so have its transfers
+                self._sender.abort(ticket, preempted=preempted)
 
     def receive(
         self,
@@ -312,6 +310,16 @@ class RankEndpoints:
     ) -> Future[None]:
         assert self._sender is not None  # a scheduler offers only if it has its ranks' addresses
         return self._sender.offer(ticket, tables, num_tokens, digest=digest)
+
+    def _on_stream(self, ticket: str, action: Callable[[Stream], None]) -> None:
+        if ticket not in self._streams:
+            return
+        stream, transfer = self._streams[ticket]
+        try:
+            action(stream)
+        except AltKVError as error:
+            transfer.abort_reason = transfer.abort_reason or str(error)
+            self.cancel(ticket)
 
     def _require_receiver(self) -> Receiver:
         if self._receiver is None:

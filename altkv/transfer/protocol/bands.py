@@ -7,7 +7,9 @@ A *watermark* says how far one layer of one chunk format is final, as that forma
 import itertools
 from collections.abc import Mapping, Sequence
 
+from altkv.transfer.protocol.bundles import ChunkKind, members_of
 from altkv.transfer.protocol.handshake import NegotiatedFormat
+from altkv.transfer.protocol.messages import Watermarks
 
 
 def watermarks(
@@ -24,6 +26,17 @@ def watermarks(
     return [marks[stop] for stop in stops]
 
 
+def is_final(chunk_format: ChunkKind, tokens: range, watermarks: Watermarks) -> bool:
+    """Return whether all of a chunk lies below the watermarks."""
+    if watermarks is None:
+        return True
+    for member, rows in members_of(chunk_format, tokens):
+        marks = watermarks[member.number]
+        if min(marks[layer] for layer in member.band_of or range(len(marks))) < rows.stop:
+            return False
+    return True
+
+
 class Remainder:
     """What a request has yet to take of one chunk format."""
 
@@ -34,6 +47,11 @@ class Remainder:
 
     def __bool__(self) -> bool:
         return min(self._starts) < self._stop
+
+    @property
+    def nbytes(self) -> int:
+        layer_bytes = self.chunk_format.token_bytes // len(self._starts)
+        return layer_bytes * sum(max(0, self._stop - start) for start in self._starts)
 
     def take(self, marks: Sequence[int] | None) -> list[tuple[NegotiatedFormat, range]]:
         """Remove what is below the watermarks, or with None everything, and return it in bands.

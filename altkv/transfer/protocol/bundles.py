@@ -123,6 +123,13 @@ def _fill_bundles(states: tuple[NegotiatedFormat, ...]) -> list[tuple[ChunkKind,
     ]
 
 
+def members_of(chunk_format: ChunkKind, tokens: range) -> list[tuple[NegotiatedFormat, range]]:
+    """Return what a chunk holds: the tokens of one format, or each member of a bundle."""
+    if isinstance(chunk_format, Bundle):
+        return [(member, rows_of(member)) for member in chunk_format.members]
+    return [(chunk_format, tokens)]
+
+
 def rows_of(state: NegotiatedFormat) -> range:
     """Return all the rows of a section of state."""
     return range(state.overlap.match.src.spec.block_size)

@@ -1,15 +1,15 @@
 """Which request gets a receiver's staging next, and which extents senders may be writing."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from altkv.core.chunks import CHUNKS
 from altkv.transfer.protocol.allocator import Extent, StagingAllocator
+from altkv.transfer.protocol.bands import is_final
 from altkv.transfer.protocol.bundles import Bundle, ChunkKind, Move, bundled
-from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.limits import MAX_CHUNKS
-from altkv.transfer.protocol.messages import BUNDLES, STREAM, Message, Pull
+from altkv.transfer.protocol.messages import BUNDLES, STREAM, Message, Pull, Watermarks
 from altkv.transfer.protocol.peers import RemoteSender
 from altkv.transfer.protocol.requests import Request
 
@@ -61,14 +61,15 @@ class Grants:
         self._unanswered: dict[int, Grant] = {}  # by the `Pull`'s number, for peers in use
         self._turns: dict[RemoteSender, deque[Request]] = {}  # the longest unserved first
         self._answered = 0  # grants that were answered and are not yet freed
+        # Staging for what may not be final yet. In all it is at most one chunk of full size.
         self._early_bytes = 0
+        self._bytes_ahead: Counter[RemoteSender] = Counter()  # the part of that for streams' ends
         self._last_activity = 0.0  # when staging last changed hands, or nobody wanted any
 
     def pull_early(self, peer: RemoteSender, request: Request, now: float) -> None:
         """Ask an idle sender for a first chunk along with the `Open`, which saves a round trip.
 
-        If the offer is late, an older sender keeps the extent waiting. So all such chunks together
-        take no more than one of full size.
+        If the offer is late, an older sender keeps the extent waiting.
         """
         chunk_format = request.sources[peer][0]
         wanted = chunk_format.overlap.span(request.tokens)
@@ -86,17 +87,33 @@ class Grants:
             self._early_bytes -= grant.extent.nbytes
         return grant
 
-    def enqueue(
-        self, peer: RemoteSender, request: Request, pieces: Sequence[tuple[NegotiatedFormat, range]]
-    ) -> None:
-        """Let a request take turns to pull these tokens."""
-        if pieces and peer not in request.unasked:
-            request.unasked[peer] = deque()
-            self._turns.setdefault(peer, deque()).append(request)
-        if pieces:
-            assert peer.info is not None
-            may_bundle = len(pieces) > 1 and BUNDLES in peer.info.features
-            request.unasked[peer].extend(bundled(pieces) if may_bundle else pieces)
+    def enqueue(self, peer: RemoteSender, request: Request) -> None:
+        """Let a request take turns to pull what is final at a peer.
+
+        A small rest that is about to be final is pulled too, so that it needs no round trip then.
+        """
+        watermarks = request.watermarks[peer]
+        if watermarks is None:
+            self._stop_counting_ahead(peer, request)
+        if peer not in request.unpublished:
+            return
+        self._enqueue_below(watermarks, peer, request)
+        if peer in request.ending and peer in request.unpublished:
+            nbytes = sum(remainder.nbytes for remainder in request.unpublished[peer])
+            limit = self._allocator.size // CHUNKS
+            # Within its share, a peer always has room left for its other requests.
+            share = limit // request.sources[peer][0].senders
+            if nbytes <= min(limit - self._early_bytes, share - self._bytes_ahead[peer]):
+                request.bytes_ahead[peer] = nbytes
+                self._bytes_ahead[peer] += nbytes
+                self._early_bytes += nbytes
+                self._enqueue_below(None, peer, request)
+
+    def forget(self, request: Request) -> None:
+        """Stop counting what a request that is over has pulled early or ahead."""
+        self.take_early(request)
+        for peer in list(request.bytes_ahead):
+            self._stop_counting_ahead(peer, request)
 
     def pull_all(self, now: float) -> None:
         """Ask for as many chunks as there is staging for."""
@@ -109,7 +126,13 @@ class Grants:
     def is_due(self, number: int) -> bool:
         """Return whether a `Pull` may be written by now. A failed request hears no `Ready`."""
         grant = self._unanswered[number]
-        return bool(grant.request.error or not (grant.request.unready or grant.declinable))
+        request = grant.request
+        if request.error:
+            return True
+        if request.unready or grant.declinable:
+            return False
+        watermarks = request.watermarks[grant.peer] if grant.peer in request.bytes_ahead else None
+        return is_final(grant.chunk_format, grant.tokens, watermarks)
 
     def is_declinable(self, number: int) -> bool:
         """Return whether a `Pull` may be answered with `Declined`."""
@@ -140,6 +163,28 @@ class Grants:
         if now - self._last_activity < timeout:
             return []
         return [request for requests in self._turns.values() for request in requests]
+
+    def _enqueue_below(self, watermarks: Watermarks, peer: RemoteSender, request: Request) -> None:
+        remainders = request.unpublished[peer]
+        pieces = []
+        for remainder in remainders:
+            marks = None if watermarks is None else watermarks[remainder.chunk_format.number]
+            pieces += remainder.take(marks)
+        if not any(remainders):
+            del request.unpublished[peer]
+        if not pieces:
+            return
+        if peer not in request.unasked:
+            request.unasked[peer] = deque()
+            self._turns.setdefault(peer, deque()).append(request)
+        assert peer.info is not None
+        may_bundle = len(pieces) > 1 and BUNDLES in peer.info.features
+        request.unasked[peer].extend(bundled(pieces) if may_bundle else pieces)
+
+    def _stop_counting_ahead(self, peer: RemoteSender, request: Request) -> None:
+        if nbytes := request.bytes_ahead.pop(peer, 0):
+            self._early_bytes -= nbytes
+            self._bytes_ahead -= {peer: nbytes}
 
     def _take_turn(self, peer: RemoteSender, now: float) -> bool:
         requests = self._turns[peer]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from altkv.cache.tables import Tables
 from altkv.core.identity import Identity
-from altkv.errors import AltKVError, TransferError
+from altkv.errors import AltKVError, Cause, TransferError
 from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.limits import MAX_REQUESTS, REMEMBERED_TICKETS
 from altkv.transfer.protocol.links import fresh
@@ -25,6 +25,7 @@ class Offer(NamedTuple):
         future: Ends when the blocks may be reused.
         must_take_all: Whether some layer is right only after the last of the tokens.
         published: By layer, the tokens that are final. It is None once all of them are.
+        ending: Whether the rest is about to be published.
     """
 
     tables: Tables
@@ -34,6 +35,7 @@ class Offer(NamedTuple):
     future: Future[None]
     must_take_all: bool = False
     published: Mapping[str, int] | None = None
+    ending: bool = False
 
 
 @dataclass(eq=False)
@@ -146,10 +148,11 @@ class Leases:
         if lease and lease.offer and lease.offer.published is None:
             self._deadlines.start(lease, now)
 
-    def abort(self, ticket: str) -> None:
+    def abort(self, ticket: str, *, preempted: bool = False) -> None:
         lease = self._leases.get(ticket)
         if lease and lease.offer:
-            self._end(lease, TransferError("the sender aborted the request", cause="aborted"))
+            cause: Cause = "preempted" if preempted else "aborted"
+            self._end(lease, TransferError(f"the sender {cause} the request", cause=cause))
 
     def fail(self, lease: Lease, error: TransferError) -> None:
         """End a lease early, unless it has ended."""

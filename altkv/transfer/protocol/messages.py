@@ -18,7 +18,8 @@ Renew                  ->
 `Open` and `Pull` are questions, and their numbers only ever rise. A `Pull` gets one answer. So does
 an `Open`, but a `Failed` follows its `Ready` if the lease ends. A `Pull` may follow its `Open` at
 once. Unless the whole request can be served then, that `Pull` is declined, or for an older receiver
-left to wait.
+left to wait. Once a sender has said that a stream is `ending`, a `Pull` may also ask for what is
+not yet final, and then waits until it is.
 
 These structs are the wire format: class names are its tags, and field names its keys. None of them
 is a public class, so that the API can change while they do not. A peer drops a field that it does
@@ -40,7 +41,9 @@ IDENTITY = "identity"  # `facts` in Hello, Welcome and Open
 ROTATION = "rotation"  # every replica of a head can be asked for it
 SCALES = "scales"  # `scales` in Ready
 GPU_EXPORT = "gpu-export"  # `export` in StagingInfo
-STREAM = "stream"  # `watermarks` in Ready, Published, `layers` and `early` in Pull, Declined
+# `watermarks` and `ending` in Ready, Published, `layers` and `early` in Pull, Declined, and the
+# cause "preempted"
+STREAM = "stream"
 KINDS = "kinds"  # a SpecRecord's fields that have defaults, and dtypes beyond `FIRST_DTYPES`
 HOST_STAGING = "host-staging"  # `host` in StagingInfo, `to_host` in Welcome
 BUNDLES = "bundles"  # `bundle` in Pull
@@ -218,13 +221,15 @@ class Ready(_Message, frozen=True, omit_defaults=True):
     num_tokens: Count  # in the whole offer
     scales: tuple[bytes, ...] = ()  # the offer's, if they are not those of the `Welcome`
     watermarks: Watermarks = None
+    ending: bool = False  # as in `Published`
 
 
-class Published(_Message, frozen=True):
-    """More of a request is final. A receiver pulls only below the watermarks."""
+class Published(_Message, frozen=True, omit_defaults=True):
+    """More of a request is final, or soon will be. Only what is below the watermarks is sent."""
 
     number: Count
     watermarks: Watermarks
+    ending: bool = False  # whether the rest is about to follow, and may be pulled ahead
 
 
 class Pull(_Message, frozen=True, omit_defaults=True):
@@ -268,6 +273,12 @@ class Failed(_Message, frozen=True):
     number: Count
     cause: Cause
     reason: Reason
+
+    @classmethod
+    def of(cls, number: int, error: AltKVError, features: frozenset[str]) -> Self:
+        """Tell of an error, with a cause that a peer with these features knows."""
+        is_unknown = error.cause == "preempted" and STREAM not in features
+        return cls(number, "aborted" if is_unknown else error.cause, str(error))
 
 
 class Close(_Message, frozen=True):

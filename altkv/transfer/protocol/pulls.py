@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from altkv.transfer.protocol.bundles import Bundle, ChunkKind, bundle_of, rows_of
+from altkv.transfer.protocol.bundles import ChunkKind, bundle_of, members_of
 from altkv.transfer.protocol.handshake import NegotiatedFormat
-from altkv.transfer.protocol.messages import BUNDLES, Pull, Watermarks, broken
+from altkv.transfer.protocol.messages import BUNDLES, Pull, broken
 from altkv.transfer.protocol.ranks import RankInfo
 
 
@@ -26,15 +26,12 @@ def format_of(pull: Pull, formats: Sequence[NegotiatedFormat], receiver: RankInf
     return chunk_format
 
 
-def check_published(
-    pull: Pull, chunk_format: ChunkKind, spans: Sequence[range], watermarks: Watermarks
-) -> None:
-    """Check that all of a chunk is in its request's `spans`, and final."""
-    if isinstance(chunk_format, Bundle):
-        for member in chunk_format.members:
-            _check_tokens(member, rows_of(member), spans, watermarks)
-    else:
-        _check_tokens(chunk_format, range(pull.start, pull.stop), spans, watermarks)
+def check_within(pull: Pull, chunk_format: ChunkKind, spans: Sequence[range]) -> None:
+    """Check that all of a chunk is in its request's `spans`."""
+    for member, tokens in members_of(chunk_format, range(pull.start, pull.stop)):
+        span = spans[member.number]
+        if tokens.start not in span or tokens.stop > span.stop:
+            raise broken(f"asked for tokens {tokens.start} to {tokens.stop}, outside its request")
 
 
 def _band(
@@ -49,16 +46,3 @@ def _band(
     if not start < stop <= len(chunk_format.overlap.shard.layers):
         raise broken(f"asked for layers {start} to {stop}, which its chunk format does not have")
     return chunk_format.band(range(start, stop))
-
-
-def _check_tokens(
-    chunk_format: NegotiatedFormat, tokens: range, spans: Sequence[range], watermarks: Watermarks
-) -> None:
-    asked = f"asked for tokens {tokens.start} to {tokens.stop}"
-    span = spans[chunk_format.number]
-    if tokens.start not in span or tokens.stop > span.stop:
-        raise broken(f"{asked}, outside its request")
-    if watermarks is not None:
-        marks = watermarks[chunk_format.number]
-        if any(marks[layer] < tokens.stop for layer in chunk_format.band_of or range(len(marks))):
-            raise broken(f"{asked} before they were published")

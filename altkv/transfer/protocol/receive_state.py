@@ -29,7 +29,6 @@ from altkv.transfer.protocol.messages import (
     Ready,
     Refused,
     StagingInfo,
-    Watermarks,
     Welcome,
     broken,
     unexpected,
@@ -155,6 +154,11 @@ class ReceiveState:
             reason = "all staging is held for senders that have stopped answering: end them"
             self._fail(request, TransferError(reason, cause="timeout"))
 
+    @property
+    def has_requests(self) -> bool:
+        """Whether some request has neither failed nor ended."""
+        return bool(self._requests)
+
     def expects_write(self, peer: RemoteSender) -> bool:
         """Return whether a peer that is in use may be writing to this rank now."""
         return any(map(self._grants.is_due, peer.extents))
@@ -255,7 +259,7 @@ class ReceiveState:
         if request is None or peer not in request.unready:
             return
         formats = self._formats_for(peer, ready.scales) if ready.scales else peer.formats
-        self._note_watermarks(peer, request, ready.watermarks, now)
+        self._note_watermarks(peer, request, ready, now)
         request.sources[peer] = [formats[each.number] for each in request.sources[peer]]
         spans = [each.overlap.span(request.tokens) for each in request.sources[peer]]
         early = self._grants.take_early(request)
@@ -279,41 +283,31 @@ class ReceiveState:
             request.padded = padded_sections(request)
         request.unfilled = unfilled_places(request, self.info.rank, with_tails=reaches_end)
         for source in request.sources:
-            self._take_what_is_final(source, request)
+            self._grants.enqueue(source, request)
         self._finish_if_over(request)
 
     def _published(self, peer: RemoteSender, published: Published, now: float) -> None:
         request = self._opened.get(published.number)
         if request is None or request.watermarks.get(peer) is None:
             return
-        self._note_watermarks(peer, request, published.watermarks, now)
-        if not request.unready and peer in request.unpublished:
-            self._take_what_is_final(peer, request)
+        self._note_watermarks(peer, request, published, now)
+        if not request.unready:
+            self._grants.enqueue(peer, request)
 
     def _note_watermarks(
-        self, peer: RemoteSender, request: Request, watermarks: Watermarks, now: float
+        self, peer: RemoteSender, request: Request, news: Ready | Published, now: float
     ) -> None:
         """Until all of it is final, the sender must keep saying that the request lives."""
-        assert request.number is not None
-        if watermarks is None:
-            peer.unanswered.stop(request.number)
+        if news.watermarks is None:
+            peer.unanswered.stop(news.number)
         else:
             layers = [len(each.overlap.shard.layers) for each in peer.formats]
-            if list(map(len, watermarks)) != layers:
+            if list(map(len, news.watermarks)) != layers:
                 raise broken("sent watermarks that do not fit its chunk formats")
-            peer.unanswered.start(request.number, now)
-        request.watermarks[peer] = watermarks
-
-    def _take_what_is_final(self, peer: RemoteSender, request: Request) -> None:
-        watermarks = request.watermarks[peer]
-        remainders = request.unpublished[peer]
-        pieces = []
-        for remainder in remainders:
-            marks = None if watermarks is None else watermarks[remainder.chunk_format.number]
-            pieces += remainder.take(marks)
-        self._grants.enqueue(peer, request, pieces)
-        if not any(remainders):
-            del request.unpublished[peer]
+            peer.unanswered.start(news.number, now)
+        request.watermarks[peer] = news.watermarks
+        if news.ending:
+            request.ending.add(peer)
 
     def _formats_for(
         self, peer: RemoteSender, scales: tuple[bytes, ...]
@@ -393,7 +387,7 @@ class ReceiveState:
         del self._requests[ticket][request]
         if not self._requests[ticket]:
             del self._requests[ticket]
-        self._grants.take_early(request)
+        self._grants.forget(request)
         for peer in request.peers:
             peer.requests.pop(request, None)
         if request.number is not None:

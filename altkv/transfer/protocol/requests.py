@@ -36,12 +36,14 @@ class Request:
         sources: The peers that it takes something from, each with the formats that it takes.
         unready: The sources that have not answered the `Open`.
         watermarks: The latest from each source that has.
+        ending: The sources whose rest is about to be final.
         unpublished: What each of those sources has yet to make final.
-        unasked: What is final at each source and has not been pulled, as the formats count tokens.
+        unasked: What may be pulled from each source and has not been, as the formats count tokens.
         padded: The sections whose last block is zeroed by the kernels that unpack into it.
         unfilled: What else is still to be zeroed.
         reserved: The slots, by section, that it holds in a `WriteGuard`.
         early_grant: The chunk that was pulled along with the `Open`, until the `Ready`.
+        bytes_ahead: What it may pull from each source before that is final.
         granted: How many of its chunks hold staging.
         unpacking: How many kernels are to write its blocks.
     """
@@ -56,12 +58,14 @@ class Request:
     sources: dict[RemoteSender, list[NegotiatedFormat]] = field(default_factory=dict)
     unready: set[RemoteSender] = field(default_factory=set)
     watermarks: dict[RemoteSender, Watermarks] = field(default_factory=dict)
+    ending: set[RemoteSender] = field(default_factory=set)
     unpublished: dict[RemoteSender, list[Remainder]] = field(default_factory=dict)
     unasked: dict[RemoteSender, deque[tuple[ChunkKind, range]]] = field(default_factory=dict)
     padded: Collection[int] = ()
     unfilled: Sequence[Place] = ()
     reserved: list[tuple[int, HostSlots]] = field(default_factory=list)
     early_grant: "Grant | None" = None
+    bytes_ahead: dict[RemoteSender, int] = field(default_factory=dict)
     granted: int = 0
     unpacking: int = 0
     nbytes: int = 0

@@ -1,24 +1,17 @@
 """The sender's half of the protocol: who may have what, and in which order."""
 
 import contextlib
-import math
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from altkv.core.checksum import MODULUS
-from altkv.core.identity import Identity, first_difference
 from altkv.errors import AltKVError, TransferError
-from altkv.transfer.protocol.allocator import Extent, StagingAllocator
-from altkv.transfer.protocol.bands import watermarks
-from altkv.transfer.protocol.bundles import Bundle, ChunkKind, Move
+from altkv.transfer.protocol.allocator import StagingAllocator
+from altkv.transfer.protocol.bands import is_final
+from altkv.transfer.protocol.bundles import Bundle, Move
 from altkv.transfer.protocol.deadlines import Deadlines
-from altkv.transfer.protocol.handshake import NegotiatedFormat
 from altkv.transfer.protocol.leases import Lease, Leases, Offer
 from altkv.transfer.protocol.limits import MAX_CHUNKS, MAX_REQUESTS
 from altkv.transfer.protocol.messages import (
-    IDENTITY,
-    SCALES,
     STREAM,
     Busy,
     Close,
@@ -32,81 +25,24 @@ from altkv.transfer.protocol.messages import (
     Ready,
     Release,
     Renew,
-    Watermarks,
+    broken,
     unexpected,
 )
-from altkv.transfer.protocol.pulls import check_published, format_of
-from altkv.transfer.protocol.ranks import RankInfo
+from altkv.transfer.protocol.pulls import check_within, format_of
+from altkv.transfer.protocol.readers import (
+    PendingPull,
+    Reader,
+    RemoteReceiver,
+    SubChunk,
+    objection,
+    watermarks_for,
+)
 
 # An `Open` waits at least this long for its offer, however short the timeout. An engine can hand
 # out a ticket a step before its ranks hear of it.
 EARLY_SECONDS = 15.0
 # A `Busy` lists all that a peer waits for, so a burst of renewals gets only one.
 BUSY_GAP_SECONDS = 0.02
-
-
-@dataclass(eq=False)
-class PendingPull:
-    """A `Pull` that has not been answered. When staging is short, it goes in several sub-chunks."""
-
-    pull: Pull
-    chunk_format: ChunkKind
-    remaining: range  # the tokens that no sub-chunk has taken yet
-    in_flight: int = 0  # sub-chunks
-    checksum: int = 0
-    error: TransferError | None = None
-
-
-@dataclass(eq=False)
-class Reader:
-    """One receiver rank's request.
-
-    Attributes:
-        spans: The tokens that it may pull, in each format.
-        watermarks: Those that it was last told of, if `ready`.
-        complete: Whether it has been told that all of `spans` is final.
-        streamed: Whether it was `ready` before it was `complete`.
-        early_pulls: An older receiver's, from before it was ready.
-    """
-
-    lease: Lease
-    opening: Open
-    spans: Sequence[range]
-    ready: bool = False
-    watermarks: Watermarks = None
-    complete: bool = False
-    streamed: bool = False
-    early_pulls: list[PendingPull] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class RemoteReceiver:
-    """A receiver rank, for as long as its connection lasts."""
-
-    number: int
-    info: RankInfo
-    formats: Sequence[NegotiatedFormat]
-    told_scales: tuple[bytes, ...]  # this rank's, as the `Welcome` gave them
-    heard_at: float
-    told_busy_at: float = -math.inf
-    last_question: int = -1
-    readers: dict[int, Reader] = field(default_factory=dict)
-    pulls: dict[int, PendingPull] = field(default_factory=dict)
-    queue: deque[PendingPull] = field(default_factory=deque)  # the pulls that can be served
-    gone: bool = False
-
-
-@dataclass(eq=False)
-class SubChunk:
-    """The `moves` that pack `extent`, to be written `offset` bytes into a peer's staging."""
-
-    peer: RemoteReceiver
-    pending: PendingPull
-    lease: Lease
-    moves: Sequence[Move]
-    extent: Extent
-    offset: int
-    is_packed: bool = False
 
 
 class SendState:
@@ -143,7 +79,7 @@ class SendState:
             self.leases.end_if_released(lease)
 
     def publish(self, ticket: str, offer: Offer, now: float) -> None:
-        """Take up an offer of which more is final than before, and tell its readers."""
+        """Take up a later state of a stream, and tell its readers."""
         lease = self.leases.publish(ticket, offer, now)
         if lease:
             for peer, reader in self._readers_of(lease):
@@ -250,7 +186,7 @@ class SendState:
     def _answer(self, peer: RemoteReceiver, reader: Reader, offer: Offer) -> None:
         request = reader.opening.number
         self._early.stop((peer.number, request))
-        reason = _objection(peer, reader.opening, offer)
+        reason = objection(peer, reader.opening, offer)
         if reason:
             self._refuse(peer, request, TransferError(reason, cause="ticket"))
             return
@@ -259,20 +195,24 @@ class SendState:
     def _tell_what_is_final(self, peer: RemoteReceiver, reader: Reader, offer: Offer) -> None:
         if reader.complete:
             return
-        marks = _watermarks_for(peer, reader, offer)
+        marks = watermarks_for(peer, reader, offer)
         if marks is not None and STREAM not in peer.info.features:
             return  # it takes `Ready` to mean that everything is
         request = reader.opening.number
+        ending = offer.ending and marks is not None
         if not reader.ready:
             scales = () if offer.scales == peer.told_scales else offer.scales
-            self._send(peer.number, Ready(request, offer.num_tokens, scales, marks))
+            self._send(peer.number, Ready(request, offer.num_tokens, scales, marks, ending))
             reader.ready = True
             reader.streamed = marks is not None
-            self._queue_early_pulls(peer, reader)
-        elif marks != reader.watermarks:
-            self._send(peer.number, Published(request, marks))
+        elif (marks, ending) != (reader.watermarks, reader.ending):
+            self._send(peer.number, Published(request, marks, ending))
         reader.watermarks = marks
+        reader.ending = ending
         reader.complete = marks is None
+        pulls, reader.waiting_pulls = reader.waiting_pulls, []
+        for pending in pulls:
+            self._serve_when_final(peer, reader, pending)
 
     def _readers_of(self, lease: Lease) -> list[tuple[RemoteReceiver, Reader]]:
         peers = self.peers
@@ -298,21 +238,28 @@ class SendState:
             return
         if reader and not reader.ready and STREAM in peer.info.features:
             raise unexpected(pull)
+        tokens = range(pull.start, pull.stop)
         if reader:
-            check_published(pull, chunk_format, reader.spans, reader.watermarks)
-        pending = PendingPull(pull, chunk_format, range(pull.start, pull.stop))
-        peer.pulls[pull.number] = pending
-        if reader and not reader.ready:
-            reader.early_pulls.append(pending)
+            check_within(pull, chunk_format, reader.spans)
+            if not (reader.ending or is_final(chunk_format, tokens, reader.watermarks)):
+                asked = f"asked for tokens {pull.start} to {pull.stop}"
+                raise broken(f"{asked} before they were published")
+        pending = peer.pulls[pull.number] = PendingPull(pull, chunk_format, tokens)
+        if reader:
+            self._serve_when_final(peer, reader, pending)
         else:
-            peer.queue.append(pending)
-            self._waiting[peer] = None
+            self._serve(peer, pending)
 
-    def _queue_early_pulls(self, peer: RemoteReceiver, reader: Reader) -> None:
-        if reader.early_pulls:
-            peer.queue.extend(reader.early_pulls)
-            reader.early_pulls.clear()
-            self._waiting[peer] = None
+    def _serve_when_final(self, peer: RemoteReceiver, reader: Reader, pending: PendingPull) -> None:
+        if reader.ready and is_final(pending.chunk_format, pending.remaining, reader.watermarks):
+            self._serve(peer, pending)
+        else:
+            reader.waiting_pulls.append(pending)
+
+    def _serve(self, peer: RemoteReceiver, pending: PendingPull) -> None:
+        """If its request is closed by its turn, it is answered with a failure."""
+        peer.queue.append(pending)
+        self._waiting[peer] = None
 
     def _sub_chunk_for(self, peer: RemoteReceiver, now: float) -> SubChunk | None:
         while peer.queue and peer.queue[0].pull.request not in peer.readers:
@@ -360,7 +307,7 @@ class SendState:
         number = pending.pull.number
         del peer.pulls[number]
         if pending.error:
-            self._send(peer.number, Failed(number, pending.error.cause, str(pending.error)))
+            self._send(peer.number, Failed.of(number, pending.error, peer.info.features))
         else:
             self._send(peer.number, Pushed(number, pending.checksum))
 
@@ -370,50 +317,14 @@ class SendState:
             self._refuse(self.peers[number], request, lease.error)
 
     def _refuse(self, peer: RemoteReceiver, request: int, error: TransferError) -> None:
-        self._send(peer.number, Failed(request, error.cause, str(error)))
+        self._send(peer.number, Failed.of(request, error, peer.info.features))
         self._close(peer, request)
 
     def _close(self, peer: RemoteReceiver, request: int) -> None:
         reader = peer.readers.pop(request, None)
         if reader:
             self._early.stop((peer.number, request))
-            self._queue_early_pulls(peer, reader)  # to be answered with a failure
+            for pending in reader.waiting_pulls:
+                self._serve(peer, pending)
             reader.lease.readers.remove((peer.number, request))
             self.leases.end_if_released(reader.lease)
-
-
-def _objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
-    """Return why the offer cannot serve this request, if it cannot."""
-    facts = opening.facts if IDENTITY in peer.info.features else {}
-    same = opening.digest == offer.digest.name and facts == offer.digest.facts
-    difference = None if same else first_difference(offer.digest, Identity(opening.digest, facts))
-    if difference and difference.field is None:
-        return "the ticket is for another prompt (the digests differ): send both the same one"
-    if difference:
-        return (
-            f"the ticket is for another prompt ({difference.field} is {difference.first!r} on "
-            f"the sender and {difference.second!r} on the receiver): give both the same"
-        )
-    if not opening.start <= opening.stop <= offer.num_tokens:
-        return f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"
-    if opening.stop < offer.num_tokens and offer.must_take_all:
-        return (
-            f"{opening.stop} tokens are wanted, but recurrent state and sliding windows are as "
-            f"they were after {offer.num_tokens}: receive up to the last token offered"
-        )
-    if offer.scales != peer.told_scales and SCALES not in peer.info.features:
-        return (
-            "the sender's fp8 scales have changed, and this receiver's altkv cannot be told of "
-            "that: send the request again, or upgrade the receiver"
-        )
-    return None
-
-
-def _watermarks_for(peer: RemoteReceiver, reader: Reader, offer: Offer) -> Watermarks:
-    if offer.published is None:
-        return None
-    marks = [watermarks(each, offer.published, offer.num_tokens) for each in peer.formats]
-    for span, of_layers in zip(reader.spans, marks, strict=True):
-        if span and min(of_layers) < span.stop:
-            return marks
-    return None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 
 from altkv.core.extras import installed
 from altkv.errors import AltKVError
@@ -37,6 +38,7 @@ REQUIRED_HOOKS = (
     "get_transfer_results",
     "build_connector_worker_meta",
 )
+SCHEDULER_METHODS = ("_handle_failed_recving", "_unreserve_parked")  # which `waiting.py` calls
 ENGINE_SOURCE = Path(vllm.__file__).parent / "v1"  # the scheduler, engine core and workers
 _NAMES_A_CONNECTOR = re.compile(r"(?<!ec_)connector|kv_transfer")  # an encoder's has like methods
 
@@ -80,6 +82,9 @@ def find_faults(connector: type) -> Iterator[str]:
             yield f"its {name} takes ({', '.join(_parameters(hook))})"
         elif name not in called:
             yield f"it never calls {name}"
+    for name in SCHEDULER_METHODS:
+        if not hasattr(VllmScheduler, name):
+            yield f"its scheduler has no {name}"
 
 
 def unsupported(fault: str) -> AltKVError:

@@ -9,6 +9,7 @@ from altkv.transfer.engine.push.messages import (
     ANY_PROMPT,
     Announce,
     Ask,
+    AskAgain,
     Cancel,
     Decline,
     DirectoryMessage,
@@ -25,6 +26,8 @@ from altkv.transfer.protocol.deadlines import Deadlines
 from altkv.transfer.protocol.limits import MAX_REQUESTS
 from altkv.transfer.protocol.messages import broken
 
+_GONE = "the request was aborted there, or its lease has ended"
+
 
 class _Origin(NamedTuple):
     """A peer, and its number for a request."""
@@ -35,16 +38,20 @@ class _Origin(NamedTuple):
 
 @dataclass(eq=False)
 class _Listing:
-    """A request that prefill has announced, or decode has asked for, or both."""
+    """A request that prefill has announced, or decode has asked for, or both.
+
+    Attributes:
+        params: Its current ticket, if it has one.
+        delivered: Whether decode has been given that one.
+        awaited: Whether decode has a question that has not been answered.
+    """
 
     key: RequestKey
     prefill: _Origin | None = None
     decode: _Origin | None = None
     params: dict[str, Any] | None = None
-
-    @property
-    def delivered(self) -> bool:
-        return self.decode is not None and self.params is not None
+    delivered: bool = False
+    awaited: bool = True
 
 
 class Directory:
@@ -79,9 +86,12 @@ class Directory:
                 self._announce(self._new_origin(peer, number, self._announced), key)
             case Ask(number, key):
                 self._ask(self._new_origin(peer, number, self._asked), key)
+            case AskAgain(number):
+                self._ask_again(_Origin(peer, number))
             case Offered(number, params):
                 if listing := self._announced.get(_Origin(peer, number)):
-                    self._offer(listing, params)
+                    listing.params, listing.delivered = params, False
+                    self._tell_decode(listing)
             case Withdraw(number, reason):
                 if listing := self._announced.get(_Origin(peer, number)):
                     self._withdraw(listing, reason, now)
@@ -101,7 +111,7 @@ class Directory:
             if origin.peer == peer:
                 self._withdraw(listing, "its data-parallel replica has gone", now)
         for origin, listing in list(self._asked.items()):
-            if origin.peer == peer and not listing.delivered:
+            if origin.peer == peer and (listing.awaited or not listing.delivered):
                 self._cancel(listing, now)
 
     def tick(self, now: float) -> None:
@@ -126,29 +136,32 @@ class Directory:
         listing = self._take_unmatched(key, announced=True)
         if listing is None and key in self._withdrawn:
             self._withdrawn.stop(key)
-            reason = "the request was aborted there, or its lease has ended"
-            self._send(origin.peer, Missing(origin.number, reason))
+            self._send(origin.peer, Missing(origin.number, _GONE))
             return
         listing = self._asked[origin] = listing or self._add_unmatched(key)
         listing.decode = origin
         self._tell_decode(listing)
 
-    def _offer(self, listing: _Listing, params: dict[str, Any] | None) -> None:
-        if listing.delivered:  # decode's one load has failed with the earlier ticket
-            self._drop_as_unwanted(listing)
-        else:
-            listing.params = params
+    def _ask_again(self, origin: _Origin) -> None:
+        if listing := self._asked.get(origin):
+            listing.awaited = True
             self._tell_decode(listing)
+        else:
+            self._send(origin.peer, Missing(origin.number, _GONE))
 
     def _tell_decode(self, listing: _Listing) -> None:
-        if listing.prefill and listing.decode:
-            peer, number = listing.decode
-            params = listing.params
-            self._send(peer, Queued(number) if params is None else Found(number, params))
+        if not (listing.prefill and listing.decode and listing.awaited):
+            return
+        peer, number = listing.decode
+        if listing.params is None or listing.delivered:
+            self._send(peer, Queued(number))
+        else:
+            self._send(peer, Found(number, listing.params))
+            listing.delivered, listing.awaited = True, False
 
     def _withdraw(self, listing: _Listing, reason: str, now: float) -> None:
         self._drop(listing)
-        if listing.decode and not listing.delivered:
+        if listing.decode and listing.awaited:
             peer, number = listing.decode
             self._send(peer, Missing(number, reason or "another engine has had the request"))
         elif reason and not listing.decode:

@@ -11,6 +11,7 @@ from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.engine.push.messages import (
     Ask,
+    AskAgain,
     Cancel,
     Decline,
     DirectoryMessage,
@@ -76,8 +77,12 @@ class Finder(DirectoryThread):
         """
         self._check_address(address)
         lookup = Lookup(address, next(self._numbers))
-        self._submit(partial(self._ask, lookup, key))
+        self._submit(partial(self._ask, lookup, Ask(lookup.number, key)))
         return lookup
+
+    def ask_again(self, lookup: Lookup) -> None:
+        """Start a lookup over, as its ticket has failed with the cause "preempted"."""
+        self._submit(partial(self._ask, lookup, AskAgain(lookup.number)))
 
     def cancel(self, lookup: Lookup) -> None:
         """Tell prefill that a lookup's answer will not be used, even if it has come by now."""
@@ -110,13 +115,13 @@ class Finder(DirectoryThread):
                 self._send(remote.peer, Ping())  # any answer shows that it is well again
         return self._by_address[address]
 
-    def _ask(self, lookup: Lookup, key: RequestKey, now: float) -> None:
+    def _ask(self, lookup: Lookup, question: Ask | AskAgain, now: float) -> None:
         remote = self._connect(lookup.address, now)
         if not remote.waiting:
             remote.heard_at = now
         remote.waiting.add(lookup.number)
         self._unannounced.start(lookup, now)
-        self._send(remote.peer, Ask(lookup.number, key))
+        self._send(remote.peer, question)
 
     def _cancel(self, lookup: Lookup) -> None:
         self._unannounced.stop(lookup)

@@ -4,6 +4,7 @@ prefill                   directory                   decode
 Announce          ->                  <-  Ask                     in either order
                               Queued  ->                          once the two are matched
 Offered           ->          Found   ->                          when prefill starts on it
+                                      <-  AskAgain                if prefill has preempted it
 Withdraw          ->          Missing ->                          if decode still waits
                   <-  Unwanted        <-  Cancel or Decline
                               Ping    <-> Ping                    while decode waits
@@ -86,6 +87,12 @@ class Ask(_DirectoryMessage, frozen=True):
     key: RequestKey
 
 
+class AskAgain(_DirectoryMessage, frozen=True):
+    """The ticket that an `Ask` found has failed, and prefill is to give the request another."""
+
+    number: Count
+
+
 class Queued(_DirectoryMessage, frozen=True):
     """Prefill has the request, so `Found` or `Missing` will follow."""
 
@@ -119,6 +126,6 @@ class Ping(_DirectoryMessage, frozen=True):
 
 
 _FromPrefill: TypeAlias = Announce | Offered | Withdraw
-_FromDecode: TypeAlias = Ask | Cancel | Decline | Ping
+_FromDecode: TypeAlias = Ask | AskAgain | Cancel | Decline | Ping
 _FromDirectory: TypeAlias = Unwanted | Queued | Found | Missing
 DirectoryMessage: TypeAlias = _FromPrefill | _FromDecode | _FromDirectory
