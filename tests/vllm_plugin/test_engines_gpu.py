@@ -58,7 +58,10 @@ KERNEL_BLOCKS = (
 )
 BF16 = "--block-size 16"
 FP8 = f"--kv-cache-dtype fp8 {NHD}"
-INT8 = "--attention-backend TRITON_ATTN --kv-cache-dtype int8_per_token_head"
+INLINE_SCALES = {
+    name: f"--attention-backend TRITON_ATTN --kv-cache-dtype {name}_per_token_head"
+    for name in ("int8", "int4", "fp8")
+}
 # name: the model, the tokens that prefill leaves to decode, and each side's flags and variables
 OTHER_CACHES = {
     "gemma3": ("gemma3", 1, "--block-size 16", f"--attention-backend FLASH_ATTN {NHD}"),
@@ -66,7 +69,7 @@ OTHER_CACHES = {
     "mla-triton": ("mla", 0, "ALTKV_ATTENTION=triton", f"--attention-backend TRITON_MLA {NHD}"),
     "mamba": ("mamba", 1, *KERNEL_BLOCKS),
     "delta-net": ("delta-net", 1, *(f"{s} --gdn-prefill-backend triton" for s in KERNEL_BLOCKS)),
-    "int8": ("llama", 0, INT8, f"{INT8} {NHD}"),
+    **{name: ("llama", 0, flags, f"{flags} {NHD}") for name, flags in INLINE_SCALES.items()},
 }
 SMALL_MEMORY = ["--kv-cache-memory-bytes", str(1 << 26), "--gpu-memory-utilization", "0.01"]
 GRAPHS = ["--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
@@ -182,6 +185,7 @@ def test_other_kinds_of_cache_match_prefill_run_alone(tmp_path, name):
             label = f"{name}, {received(response)} bytes"
             assert_same_answer(response, alone(prefill, PROMPT, held_back), TOLERANCE, label)
             assert "Graph capturing finished" in decode.log.read_text()
+            assert "opaque pages" not in decode.log.read_text()
 
 
 def test_default_memory_settings(engines, model, tmp_path):
