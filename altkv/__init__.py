@@ -14,6 +14,9 @@ from altkv.errors import AltKVError, TransferError
 
 if TYPE_CHECKING:
     from altkv.cache.jax import JaxCache as JaxCache
+    from altkv.cache.jax_mixed import JaxMixedCache as JaxMixedCache
+    from altkv.cache.jax_sharded import ShardedJaxCache as ShardedJaxCache
+    from altkv.cache.jax_state import JaxStateCache as JaxStateCache
     from altkv.cache.mixed import MixedCache
     from altkv.cache.paged import PagedCache
     from altkv.cache.state import StateCache
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from altkv.ops.api import read, reshard, write
     from altkv.transfer.data.options import NixlOptions
     from altkv.transfer.endpoint import serve
+    from altkv.transfer.engine.identity import prompt_identity
     from altkv.transfer.receiver import Receiver
     from altkv.transfer.sender import Sender
     from altkv.transfer.stream import Stream
@@ -32,6 +36,9 @@ __version__ = "0.1.0"
 _LAZY = {
     "PagedCache": "altkv.cache.paged",
     "JaxCache": "altkv.cache.jax",
+    "JaxMixedCache": "altkv.cache.jax_mixed",
+    "JaxStateCache": "altkv.cache.jax_state",
+    "ShardedJaxCache": "altkv.cache.jax_sharded",
     "MixedCache": "altkv.cache.mixed",
     "StateCache": "altkv.cache.state",
     "CheckFailed": "altkv.check.report",
@@ -41,12 +48,13 @@ _LAZY = {
     "write": "altkv.ops.api",
     "NixlOptions": "altkv.transfer.data.options",
     "serve": "altkv.transfer.endpoint",
+    "prompt_identity": "altkv.transfer.engine.identity",
     "Receiver": "altkv.transfer.receiver",
     "Stream": "altkv.transfer.stream",
     "Sender": "altkv.transfer.sender",
 }
 
-# JaxCache is public too, but `from altkv import *` must work without JAX.
+# JAX's caches are public too, but `from altkv import *` must work without JAX.
 __all__ = [
     "AltKVError",
     "CacheSpec",
@@ -69,6 +77,7 @@ __all__ = [
     "check_kernel",
     "layout_from_stride_order",
     "plan_transfer",
+    "prompt_identity",
     "read",
     "reshard",
     "serve",
@@ -81,7 +90,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'altkv' has no attribute {name!r}")
-    if name == "JaxCache":
+    if "Jax" in name:
         importlib.import_module("altkv.backends").require_jax()
     value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
     return value

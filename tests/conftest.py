@@ -13,6 +13,7 @@ from pairs import Pair
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for a mesh
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # or an installed libtpu asks a cloud server
 torch.set_num_threads(1)  # tests run side by side, and idle OpenMP threads would spin
 

@@ -25,7 +25,7 @@ def test_python(page):
     [("two_processes.py", "[20480, 20480] bytes"), ("adopt_tensors.py", "changed the keys by")],
 )
 def test_examples(script, printed):
-    """The other two run with the tests of `altkv check`, and of real engines."""
+    """The others run with the tests of `altkv check`, and of real engines."""
     assert printed in subprocess.check_output(
         [sys.executable, ROOT / "examples" / script], text=True
     )

@@ -23,7 +23,8 @@ import altkv.bridge
 
 ROOT = Path(__file__).parent.parent
 PINNED = Path(__file__).with_name("public_api.txt")
-EXPORTED = {altkv: [*altkv.__all__, "JaxCache"], altkv.bridge: altkv.bridge.__all__}
+JAX_CACHES = ["JaxCache", "JaxMixedCache", "JaxStateCache", "ShardedJaxCache"]
+EXPORTED = {altkv: [*altkv.__all__, *JAX_CACHES], altkv.bridge: altkv.bridge.__all__}
 
 
 def signature(function):

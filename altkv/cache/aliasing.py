@@ -5,13 +5,15 @@ no block that is written has bytes of another block that the same call uses.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from altkv.cache.indices import HostIndices
+from altkv.cache.tables import Tables
 from altkv.core.layout.footprint import Footprint, pairs_in_reach, shares_bytes
+from altkv.errors import AltKVError
 
 FootprintPair: TypeAlias = tuple[Footprint, Footprint]
 
@@ -57,6 +59,20 @@ def find_shared_memory(
         if compared and shares_bytes(parts[first], parts[second]):
             shared[lower, higher].append((parts[first], parts[second]))
     return {indices: SharedMemory(pairs) for indices, pairs in shared.items()}
+
+
+def check_groups_apart(
+    name: str, tables: Tables, shared: Mapping[tuple[int, int], SharedMemory]
+) -> None:
+    """Refuse tables, called `name`, that would make two sections write the same bytes."""
+    used = {index: table.used_blocks() for index, table in tables.items()}
+    for (first, second), memory in shared.items():
+        if memory.collides(used[first], used[second]):
+            raise AltKVError(
+                f"groups {tables[first].section.group} and {tables[second].section.group} share "
+                f"memory, and {name} gives them blocks that lie on each other: "
+                "give each group blocks of its own"
+            )
 
 
 def _numbered_alike(first: Footprint, second: Footprint) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from altkv.cache.scales import Scales
 from altkv.cache.tables import Blocks, Tables, read_table
-from altkv.core.groups import AnySpec, Sections, sections_of
+from altkv.core.groups import AnySpec, MixedSpec, Sections, sections_of
 from altkv.core.layout import Layout, Region, Shape
 from altkv.core.spec import CacheSpec, Shard
 from altkv.core.validate import check_tokens
@@ -72,11 +72,12 @@ class SectionedCache:  # not an ABC, whose isinstance would slow each `write`
         Raises:
             AltKVError: A table is too short, or names a block that it must not.
         """
+        by_group = self._tables_by_group(name, blocks)
         check_tokens(tokens)
         tables = {}
         for index, held in self.held_sections.items():
             section = self.sections[index]
-            label, table = self._table_of_group(name, blocks, section.group)
+            label, table = by_group[section.group]
             tables[index] = read_table(
                 label,
                 table,
@@ -89,9 +90,14 @@ class SectionedCache:  # not an ABC, whose isinstance would slow each `write`
             )
         return tables
 
-    def _table_of_group(self, name: str, blocks: Any, group: int) -> tuple[str, Any]:
-        """Return a name for the table that `group` uses, and that table."""
-        return name, blocks
+    def _tables_by_group(self, name: str, blocks: Any) -> list[tuple[str, Any]]:
+        """Return for each group a name for its table, and that table."""
+        if not isinstance(self.spec, MixedSpec):
+            return [(name, blocks)]
+        count = len(self.spec.groups)
+        if not isinstance(blocks, list | tuple) or len(blocks) != count:
+            raise AltKVError(f"{name} must list a block table for each of {count} groups")
+        return [(f"{name}[{group}]", table) for group, table in enumerate(blocks)]
 
 
 class Cache(SectionedCache, Generic[Memory]):
@@ -142,6 +148,8 @@ class Cache(SectionedCache, Generic[Memory]):
 
 def check_cache(name: str, cache: object) -> None:
     """Refuse an argument called `name` that is not a cache."""
+    if getattr(cache, "sharded", False):
+        raise AltKVError(f"{name} is a whole ShardedJaxCache: give one of its ranks")
     if not isinstance(cache, SectionedCache):
         raise AltKVError(
             f"{name} must be a PagedCache, a JaxCache, a StateCache or a MixedCache (wrap an "

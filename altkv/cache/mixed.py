@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from altkv.cache.aliasing import SharedMemory, find_shared_memory
+from altkv.cache.aliasing import SharedMemory, check_groups_apart, find_shared_memory
 from altkv.cache.base import Cache, SectionedCache
 from altkv.cache.paged import PagedCache, cache_footprints, check_device
 from altkv.cache.state import StateCache
@@ -53,7 +53,7 @@ class MixedCache(SectionedCache):
         if not is_placed or not all(isinstance(one, PagedCache | StateCache) for one in caches):
             raise AltKVError(
                 "groups must list this rank's PagedCache or StateCache for each group, and at "
-                "least one unless rank and device are given (a JaxCache cannot be a group)"
+                "least one unless rank and device are given (JAX's caches go in a JaxMixedCache)"
             )
         self.spec = MixedSpec([_spec_of(group) for group in self.groups])
         locations = {(cache.rank, cache.device) for cache in caches}
@@ -107,16 +107,10 @@ class MixedCache(SectionedCache):
     def tables(
         self, name: str, blocks: Blocks, tokens: range, *, written: bool, with_tail: bool = False
     ) -> Tables:
-        count = len(self.groups)
-        if not isinstance(blocks, list | tuple) or len(blocks) != count:
-            raise AltKVError(f"{name} must list a block table for each of {count} groups")
         tables = super().tables(name, blocks, tokens, written=written, with_tail=with_tail)
         if written and self._shared[1]:
             self._check_groups_apart(name, tables)
         return tables
-
-    def _table_of_group(self, name: str, blocks: Any, group: int) -> tuple[str, Any]:
-        return f"{name}[{group}]", blocks[group]
 
     def _find_shared_memory(self) -> dict[tuple[int, int], SharedMemory]:
         footprints: list[list[Footprint]] = [[] for _ in self.sections]
@@ -128,14 +122,7 @@ class MixedCache(SectionedCache):
         moves = self.check_memory()
         if moves != self._shared[0]:
             self._shared = (moves, self._find_shared_memory())
-        used = {index: table.used_blocks() for index, table in tables.items()}
-        for (first, second), shared in self._shared[1].items():
-            if shared.collides(used[first], used[second]):
-                raise AltKVError(
-                    f"groups {self.sections[first].group} and {self.sections[second].group} share "
-                    f"memory, and {name} gives them blocks that lie on each other: "
-                    "give each group blocks of its own"
-                )
+        check_groups_apart(name, tables, self._shared[1])
 
 
 def _with_index(device: str | torch.device) -> torch.device:

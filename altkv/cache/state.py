@@ -64,23 +64,15 @@ class StateCache(SectionedCache):
             AltKVError: An argument is invalid, or the device has too little memory.
         """
         check_type("spec", spec, StateSpec, "a StateSpec")
-        last_section = spec.section_specs[-1]
-        num_layers = len(last_section.stage_layers(rank))
+        num_layers = len(spec.section_specs[0].stage_layers(rank))
         num_blocks = check_int("num_blocks", num_blocks, 1, MAX_CACHE_BLOCKS)
-
-        def zeros(dtype_name: str, *block_shape: int) -> torch.Tensor:
+        states = []
+        for dtype_name, block_shape in block_shapes(spec, rank):
             dtype = torch_dtype(dtype_name)
             shape = torch.Size((num_layers, num_blocks, *block_shape))
             size = shape.numel() * dtype.itemsize
             memory = allocate_bytes(size, check_device(device), remedy="use fewer blocks")
-            return memory.view(dtype).view(shape)
-
-        states = []
-        if spec.conv_sections:
-            channels = sum(_conv_channels(spec, rank))
-            states.append(zeros(spec.conv_dtype, *_conv_shape(spec, channels)))
-        if spec.ssm_heads:
-            states.append(zeros(spec.ssm_dtype, len(last_section.heads(rank)), spec.ssm_width))
+            states.append(memory.view(dtype).view(shape))
         return cls.adopt(spec, list(zip(*states, strict=True)), rank=rank)
 
     @classmethod
@@ -99,7 +91,7 @@ class StateCache(SectionedCache):
         """
         check_type("spec", spec, StateSpec, "a StateSpec")
         tensors = as_tuple("tensors", tensors)
-        layers = [_section_views(spec, rank, pair) for pair in tensors]
+        layers = [section_views(spec, rank, pair) for pair in tensors]
         sections = [
             PagedCache.adopt(section, [views[index] for views in layers], axes="BNHD", rank=rank)
             for index, section in enumerate(spec.section_specs)
@@ -114,7 +106,17 @@ class StateCache(SectionedCache):
         return self._storage_watch.check()
 
 
-def _section_views(spec: StateSpec, rank: int, pair: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def block_shapes(spec: StateSpec, rank: int) -> list[tuple[str, tuple[int, int]]]:
+    """Return the dtype and shape of one block of a rank's conv state, and then of its SSM state."""
+    shapes = []
+    if spec.conv_sections:
+        shapes.append((spec.conv_dtype, _conv_shape(spec, sum(_conv_channels(spec, rank)))))
+    if spec.ssm_heads:
+        shapes.append((spec.ssm_dtype, (len(spec.section_specs[-1].heads(rank)), spec.ssm_width)))
+    return shapes
+
+
+def section_views(spec: StateSpec, rank: int, pair: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Cut one layer's tensors into a `[blocks, rows, heads, channels]` view for each section."""
     types = [type(entry).__name__ for entry in as_tuple("each entry of tensors", pair)]
     wanted = [name for name, has in (("conv", spec.conv_sections), ("ssm", spec.ssm_heads)) if has]

@@ -1,6 +1,6 @@
 """A request's block tables, checked, and the slots in them of any overlap's tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -75,6 +75,12 @@ def local_positions(section: Section, stripes: Stripes, ordinals: range) -> Host
     return local
 
 
+def check_one_state(name: str, table: Sized, tokens: range, section: Section) -> None:
+    """Refuse a table of several blocks, or of none, for a section that keeps a request in one."""
+    if tokens and not section.retention.counts_tokens and len(table) != 1:
+        raise AltKVError(f"{name} has {len(table)} blocks, but a request's state is in just one")
+
+
 def read_table(
     name: str,
     blocks: Indices,
@@ -91,8 +97,7 @@ def read_table(
     retention = section.retention
     size = spec.block_size
     table = host_indices(name, blocks)
-    if tokens and not retention.counts_tokens and len(table) != 1:
-        raise AltKVError(f"{name} has {len(table)} blocks, but a request's state is in just one")
+    check_one_state(name, table, tokens, section)
     if retention.drops_tokens:  # a block that was dropped may be listed again, as a later one
         kept = local_range(spec, rank, retention.live(range(tokens.stop)))
         table[: kept.start // size] = -1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +21,14 @@ from altkv.core.formats import UNQUANTISED
 from altkv.core.layout import Slots
 from altkv.core.validate import check_type
 from altkv.errors import AltKVError
-from altkv.ops.checks import check_layer, check_not_past_end, check_rows, new_rows, split_planes
+from altkv.ops.checks import (
+    check_layer,
+    check_not_past_end,
+    check_real_values,
+    check_rows,
+    new_rows,
+    split_planes,
+)
 from altkv.ops.launch_cache import PreparedWrite, RowBytes, WriteLaunchCache
 from altkv.ops.prepared_reshard import prepared_reshard
 
@@ -29,6 +36,11 @@ if TYPE_CHECKING:
     from jax import Array
 
     from altkv.cache.jax import JaxCache
+    from altkv.cache.jax_arrays import JaxArrays
+    from altkv.cache.jax_sharded import ShardedJaxCache
+
+JaxPages = TypeVar("JaxPages", "JaxCache", "ShardedJaxCache")
+AnyJaxCache = TypeVar("AnyJaxCache", bound="JaxArrays")
 
 FLOATS = tuple(map(torch_dtype, UNQUANTISED))
 
@@ -47,14 +59,14 @@ def write(
 ) -> None: ...
 @overload
 def write(
-    cache: JaxCache,
+    cache: JaxPages,
     layer: int,
     key: Array,
     value: Array | None,
     slots: Indices | Array,
     *,
     backend: str | None = None,
-) -> JaxCache: ...
+) -> JaxPages: ...
 def write(
     cache: Any, layer: int, key: Any, value: Any, slots: Any, *, backend: str | None = None
 ) -> Any:
@@ -63,7 +75,8 @@ def write(
     With `slots` on the device, a CUDA graph can capture the torch and Triton backends.
 
     Args:
-        cache: A `PagedCache`, which is changed in place, or a `JaxCache`.
+        cache: A `PagedCache`, which is changed in place, or a `JaxCache`. A `ShardedJaxCache` takes
+            keys and values with all the model's heads.
         layer: Counted among this rank's layers, from 0.
         key, value: `[tokens, this rank's heads, channels]`, whatever the cache's layout, with any
             strides. They have the cache's dtype, or any float dtype if the cache is fp8: they are
@@ -78,14 +91,14 @@ def write(
             the CPU. A `JaxCache` has only Pallas.
 
     Returns:
-        For a `JaxCache`, the new cache. Otherwise None.
+        In JAX, the new cache. Otherwise None.
 
     Raises:
         AltKVError: An argument does not fit the cache. Nothing has been written.
     """
+    if getattr(cache, "framework", None) == "jax":
+        return _jax_ops(cache, backend).write(cache, layer, key, value, slots)
     layer = check_layer(cache, layer)
-    if cache.framework == "jax":
-        return _jax_ops(backend).write(cache, layer, key, value, slots)
     rows = new_rows(cache, key, value)
     if not isinstance(slots, torch.Tensor):
         slots = _device_slots(slots, cache.device)
@@ -210,7 +223,7 @@ def read(
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @overload
 def read(
-    cache: JaxCache,
+    cache: JaxCache | ShardedJaxCache,
     layer: int,
     slots: Indices | Array,
     *,
@@ -235,13 +248,10 @@ def read(
     Raises:
         AltKVError: An argument does not fit the cache.
     """
+    if getattr(cache, "framework", None) == "jax":
+        return _jax_ops(cache, backend).read(cache, layer, slots, dtype)
     layer = check_layer(cache, layer)
-    if dtype is not None and cache.spec.number_format.opaque:
-        raise AltKVError(
-            f"altkv does not interpret {cache.spec.dtype}: leave dtype out for its bytes"
-        )
-    if cache.framework == "jax":
-        return _jax_ops(backend).read(cache, layer, slots, dtype)
+    check_real_values(cache, dtype)
     if dtype is not None and dtype not in FLOATS:
         raise AltKVError(f"cannot read as {dtype!r}: use one of {FLOATS}, or leave dtype out")
     backend_kernels = kernels(backend, cache.device)
@@ -284,14 +294,14 @@ def reshard(
 ) -> None: ...
 @overload
 def reshard(
-    src: JaxCache,
-    src_blocks: Indices | Array,
-    dst: JaxCache,
-    dst_blocks: Indices | Array,
+    src: JaxArrays,
+    src_blocks: Any,
+    dst: AnyJaxCache,
+    dst_blocks: Any,
     tokens: range,
     *,
     backend: str | None = None,
-) -> JaxCache: ...
+) -> AnyJaxCache: ...
 def reshard(
     src: Any,
     src_blocks: Any,
@@ -307,8 +317,9 @@ def reshard(
     ranks hold are copied, and of a window or a chunk only the live blocks.
 
     Args:
-        src, dst: Two caches on one device, in one framework. Torch's memory is changed in place.
-            They may share memory, as long as the blocks that are read and written do not.
+        src, dst: Two caches on one device, in one framework, or two `ShardedJaxCache`s on one
+            mesh. Torch's memory is changed in place. They may share memory, as long as the
+            blocks that are read and written do not.
         src_blocks, dst_blocks: Block tables that start at token 0; for a `MixedCache`, a list of
             them. They are checked on the host, so pass lists or CPU tensors to avoid waiting for
             the GPU. One that `jit` traces cannot be checked: tokens in blocks that do not exist
@@ -317,12 +328,14 @@ def reshard(
         backend: As for `write`.
 
     Returns:
-        For a `JaxCache`, the new `dst`. Otherwise None.
+        In JAX, the new `dst`. Otherwise None.
 
     Raises:
         AltKVError: The specs have no layer name in common, the caches do not fit each other, or a
             table is invalid. Nothing has been written.
     """
+    if getattr(src, "sharded", False) and getattr(dst, "sharded", False):
+        return _jax_ops(dst, backend).reshard(src, src_blocks, dst, dst_blocks, tokens)
     check_cache("src", src)
     check_cache("dst", dst)
     if src.framework != dst.framework:
@@ -331,7 +344,7 @@ def reshard(
             "framework first, with JaxCache.from_torch or JaxCache.to_torch; neither copies"
         )
     if dst.framework == "jax":
-        return _jax_ops(backend).reshard(src, src_blocks, dst, dst_blocks, tokens)
+        return _jax_ops(dst, backend).reshard(src, src_blocks, dst, dst_blocks, tokens)
 
     prepared = prepared_reshard(src, dst, kernels(backend, src.device))
     sources = src.tables("src_blocks", src_blocks, tokens, written=False)
@@ -340,9 +353,10 @@ def reshard(
     return None
 
 
-def _jax_ops(backend: str | None) -> Any:
+def _jax_ops(cache: Any, backend: str | None) -> Any:
     check_jax_backend(backend)
-    return importlib.import_module("altkv.ops.jax")
+    module = "jax_sharded" if getattr(cache, "sharded", False) else "jax"
+    return importlib.import_module(f"altkv.ops.{module}")
 
 
 def _layer_bytes(regions: Regions, layer: int, num_slots: int) -> list[tuple[int, int]]:

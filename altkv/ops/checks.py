@@ -7,6 +7,7 @@ from typing import Any
 from altkv.cache.base import Cache, SectionedCache
 from altkv.cache.indices import Indices, host_indices
 from altkv.cache.scales import conversion_between, select_scales
+from altkv.core.groups import MixedSpec
 from altkv.core.layout import Conversion, Region
 from altkv.core.plan import Overlap, match_sections, overlaps
 from altkv.core.validate import check_int, check_type
@@ -19,6 +20,8 @@ def check_layer(cache: Cache[Any], layer: int) -> int:
     if isinstance(cache, Cache) and type(layer) is int and 0 <= layer < len(cache.holding.layers):
         return layer
     hint = "a PagedCache or a JaxCache (wrap an engine's tensors with PagedCache.adopt)"
+    if isinstance(getattr(cache, "spec", None), MixedSpec):
+        hint = "a PagedCache or a JaxCache, such as one of a mixed cache's groups"
     check_type("cache", cache, Cache, hint)
     return check_int("layer", layer, 0, len(cache.holding.layers) - 1)
 
@@ -85,6 +88,14 @@ def check_rows(
     if num_slots > key.shape[0]:
         raise AltKVError(
             f"there are {num_slots} slots for {key.shape[0]} tokens: give at most one slot for each"
+        )
+
+
+def check_real_values(cache: Cache[Any], dtype: object) -> None:
+    """Refuse to read as a `dtype`, if one is given, a format whose bytes altkv only moves."""
+    if dtype is not None and cache.spec.number_format.opaque:
+        raise AltKVError(
+            f"altkv does not interpret {cache.spec.dtype}: leave dtype out for its bytes"
         )
 
 

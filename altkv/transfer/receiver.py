@@ -39,7 +39,7 @@ class Receiver(Endpoint):
     """Fills one rank's cache from the ranks of any sending engine, on a thread of its own.
 
     Args:
-        cache: Any kind. A `JaxCache` moves only during calls to `serve`.
+        cache: Any kind. One that JAX holds moves only during calls to `serve`.
         model: Names the weights, or as an `Identity` also says how they are run. A sender that
             gives another refuses this receiver.
         allow_remote: Whether senders may be on other hosts. If not, NIXL uses loopback only.

@@ -30,7 +30,7 @@ class Sender(Endpoint):
     """Serves one rank's cache to the ranks of any receiving engine, from a thread of its own.
 
     Args:
-        cache: Any kind. A `JaxCache` moves only during calls to `serve`.
+        cache: Any kind. One that JAX holds moves only during calls to `serve`.
         model: Names the weights, or as an `Identity` also says how they are run. A receiver that
             gives another is refused.
         host, port: Where to listen. Port 0 takes a free one.

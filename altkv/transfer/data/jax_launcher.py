@@ -18,7 +18,8 @@ import jax
 
 from altkv.backends import Pending, Tracker
 from altkv.backends.tracking import TwoPassTracker
-from altkv.cache.jax import JaxCache, device_of
+from altkv.cache.jax_arrays import JaxArrays, JaxRankCache, device_of, is_traced
+from altkv.cache.jax_sharded import ShardedJaxCache, Shards
 from altkv.core.validate import check_type
 from altkv.errors import AltKVError, TransferError
 from altkv.transfer.data import jax_moves
@@ -97,7 +98,7 @@ class JaxLauncher:
         AltKVError: If the cache is being traced.
     """
 
-    def __init__(self, cache: JaxCache, patience: float) -> None:
+    def __init__(self, cache: JaxRankCache, patience: float) -> None:
         self._jax_device = _concrete_device(cache.leaves)
         self.device = jax_moves.staging_device(self._jax_device)
         self._structure: object = jax.tree.structure(cache)  # everything but the contents
@@ -188,8 +189,8 @@ def serve(cache: Any, launchers: Sequence[JaxLauncher], until: Sequence[Future[A
     Raises:
         AltKVError: If `cache` is not a later state of the cache that each launcher was made with.
     """
-    check_type("cache", cache, JaxCache, "the JaxCache as it now is")
-    arrays = _OneRank(cache)
+    check_type("cache", cache, JaxArrays, "the JaxCache as it now is")
+    arrays = _AllRanks(cache) if isinstance(cache, ShardedJaxCache) else _OneRank(cache)
     for launcher in launchers:
         launcher.check_holds(*arrays.describe(launcher.cache.rank))
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -197,6 +198,7 @@ def serve(cache: Any, launchers: Sequence[JaxLauncher], until: Sequence[Future[A
         future.add_done_callback(lambda _: bell.put(None))
     try:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.set_mesh(None))  # each kernel runs on one device
             for launcher in launchers:
                 stack.enter_context(launcher.being_served(bell))
             while True:
@@ -214,7 +216,7 @@ def serve(cache: Any, launchers: Sequence[JaxLauncher], until: Sequence[Future[A
 class _OneRank:
     """The arrays of a cache on one device, for as long as a call of `serve` lasts."""
 
-    def __init__(self, cache: JaxCache) -> None:
+    def __init__(self, cache: JaxRankCache) -> None:
         self._cache = cache
         self._arrays = cache.leaves
 
@@ -228,7 +230,32 @@ class _OneRank:
         return self._cache._holding_leaves(self._arrays)
 
 
+class _AllRanks:
+    """The same for a sharded cache. Most calls have no kernel to start, and never split it."""
+
+    def __init__(self, cache: ShardedJaxCache) -> None:
+        cache._check_placement()
+        self._cache = cache
+        self._devices = cache._local_devices()
+        self._before: Shards = {}
+        self._shards: Shards = {}
+
+    def describe(self, rank: int) -> tuple[object, Any]:
+        if rank not in self._devices:
+            return None, None
+        return self._cache._static.structures[rank], self._devices[rank][0]
+
+    def replicas(self, rank: int) -> Sequence[list[Any]]:
+        if not self._shards:
+            self._before = self._cache._split()
+            self._shards = {device: list(shards) for device, shards in self._before.items()}
+        return [self._shards[device] for device in self._devices[rank]]
+
+    def joined(self) -> Any:
+        return self._cache._joined(self._before, self._shards)
+
+
 def _concrete_device(arrays: Sequence[Any]) -> Any:
-    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+    if is_traced(arrays):
         raise AltKVError("a transfer cannot be traced: make and serve its endpoint outside jit")
     return device_of(arrays)
