@@ -147,3 +147,56 @@ def hangs(*arguments):
 
 def illegal_address(key, value, key_cache, value_cache, slots, *rest):
     slots[slots + (1 << 40)] = 0
+
+
+def rocm_writer(shuffled):
+    """For K as [B, H, D/x, N, x], and V as [B, H, D, N] or, shuffled, as [B, H, N/x, D, x]."""
+
+    def write(key, value, key_cache, value_cache, slots, kv_cache_dtype, k_scale, v_scale):
+        _, _, _, size, x = key_cache.shape
+        width = key.shape[2]
+
+        def address(cache, block, token, head, channel):
+            if cache is keys:
+                within = (channel // x * size + token) * x + channel % x
+            elif shuffled:
+                within = (token // x * width + channel) * x + token % x
+            else:
+                within = channel * size + token
+            return block * cache.stride(0) + head * size * width + within
+
+        # `writer` takes the block size from the second dimension.
+        keys, values = (c.flatten(1).unflatten(1, (size, -1)) for c in (key_cache, value_cache))
+        writer(address)(key, value, keys, values, slots, kv_cache_dtype, k_scale, v_scale)
+
+    return write
+
+
+def whole_vectors(key, value, *rest):
+    kept = key.shape[2] // 8 * 8
+    correct(key[..., :kept], value[..., :kept], *rest)
+
+
+def v_as_wide_as_k(key, value, *rest):
+    correct(key, value[..., : key.shape[2]], *rest)
+
+
+def only_one_shape(key, value, key_cache, value_cache, slots, *rest):
+    assert (key.shape[2], key_cache.shape[1]) == (72, 24)
+    assert key_cache.is_contiguous()
+    assert (len(key), key.is_contiguous(), value.is_contiguous()) == (len(slots), True, True)
+    assert slots.min() >= 0
+    correct(key, value, key_cache, value_cache, slots, *rest)
+
+
+def asks_the_gpu(key, *rest):
+    torch.cuda.get_device_capability(key.device)
+
+
+def fp8_needs_a_gpu(key, value, key_cache, *rest):
+    assert key_cache.dtype == key.dtype or key.is_cuda
+    correct(key, value, key_cache, *rest)
+
+
+def misuses_torch(key, value, *rest):
+    torch.einsum("abc,ab->", key, value)

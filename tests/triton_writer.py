@@ -24,3 +24,12 @@ def write(key, value, key_cache, value_cache, slots, kv_cache_dtype, k_scale, v_
         given = (rows, cache.view(fp8 or cache.dtype), slots, scale if fp8 else None)
         sizes = (rows.stride(0), cache.stride(), tuple(cache.shape))
         write_token[(len(slots),)](*given, *sizes, TILE=triton.next_power_of_2(rows[0].numel()))
+
+
+@triton.jit
+def bad_tile(rows):
+    tl.load(rows + tl.arange(0, 3))
+
+
+def raises_in_its_kernel(key, *rest):
+    bad_tile[(1,)](key)

@@ -97,7 +97,8 @@ class _RankCaches:
         case, wanted = memory.case, memory.cache
         spec, rank = case.spec(wanted, prefix), wanted.engine_rank
         scales: Any = dict(zip(("k_scale", "v_scale"), memory.scales, strict=False))
-        if wanted.padding or wanted.offset or wanted.far or len(set(case.widths)) > 1:
+        gaps = wanted.padding or wanted.entry_padding or wanted.offset or wanted.far
+        if gaps or len(set(case.widths)) > 1:
             tensors, axes = memory.engine_tensors(image)
             return PagedCache.adopt(spec, tensors, axes=axes, rank=rank, **scales)
         pages = memory.pages(image)

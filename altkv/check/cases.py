@@ -26,6 +26,9 @@ PART_BYTES: dict[str, Callable[[int], tuple[int, ...]]] = {
     "mxfp4_indexer": lambda channels: (channels // 2, channels // 32),
 }
 
+# For a latent of so many channels, those that are its positional part, `k_pe`. Most have 64.
+ROPE_CHANNELS = {288: 32, 512: 0}
+
 Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 Slot: TypeAlias = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
@@ -49,6 +52,8 @@ class CacheCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stage: Count = 0
     dcp: Size = 1
     interleave: Size = 1
+    entry_padding: Count = 0  # elements after each head's channels
+    joined: bool = False  # whether K and V of different sizes lie side by side with no gap
 
     @property
     def engine_rank(self) -> int:
@@ -77,6 +82,8 @@ class CacheCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             facts.append(f"DCP {self.dcp} by {self.interleave}")
         if self.padding:
             facts.append(f"{self.padding} values of padding")
+        if self.entry_padding:
+            facts.append(f"{self.entry_padding} values after each entry")
         if self.far:
             facts.append("blocks far apart")
         return f"{self.layout} ({', '.join(facts)})"
@@ -106,6 +113,7 @@ class StateCase(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A write into `cache` or, if there is a `source`, a reshard. Each default is the simplest.
 
+    With `requests` it is a gather, which reads them from `source` into the first slots of `cache`.
     A method that takes a cache must be given this case's own `cache` or `source`.
     """
 
@@ -141,6 +149,9 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     attention_chunk: Size | None = None
     tokens_per_slot: Size = 1  # `tokens` then counts slots
 
+    # For a gather, which also has a `layer` and `spare_rows`: each one's first token and count.
+    requests: tuple[tuple[Count, Size], ...] = ()
+
     @property
     def caches(self) -> list[CacheCase]:
         """The target, and then the source if there is one."""
@@ -171,10 +182,20 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         start, stop = (slot * self.tokens_per_slot for slot in self.tokens)
         return range(start, stop + self.seed % self.tokens_per_slot)
 
+    @property
+    def rope_size(self) -> int:
+        """The channels at the end of a latent that an MLA writer is given apart."""
+        return ROPE_CHANNELS.get(self.head_size, min(64, self.head_size // 2))
+
+    @property
+    def gathered_tokens(self) -> int:
+        return sum(count for _, count in self.requests)
+
     def part_name(self, part: int) -> str:
         """Return a part's name, for a report."""
         side, plane = divmod(part, self.planes)
-        return "KV"[side] + ("'s scales" if plane else "")
+        name = "the latent" if self.v_head_size == 0 else "KV"[side]
+        return name + ("'s scales" if plane else "")
 
     @property
     def real_slots(self) -> tuple[int, ...]:
@@ -286,6 +307,8 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             shape = f"{self.source_dtype} to {shape}"
         if self.v_head_size == 0:
             shape += " of latents"
+        elif self.v_head_size:
+            shape += f" for K and {self.v_head_size} for V"
         if self.window:
             shape += f", window {self.window}"
         if self.attention_chunk:
@@ -295,6 +318,9 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.other_sections:
             shape += f"; beside {', '.join(self.other_sections)}"
         target = self.cache.describe()
+        if self.source and self.requests:
+            spans = ", ".join(f"{start} to {start + count - 1}" for start, count in self.requests)
+            return f"gather tokens {spans} from {self.source.describe()}; {shape}"
         if self.source:
             tokens = f"tokens {self.tokens[0]} to {self.tokens[1] - 1}"
             return f"reshard {tokens} from {self.source.describe()} to {target}; {shape}"

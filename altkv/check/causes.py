@@ -1,20 +1,29 @@
 """Likely causes. Each known fault is simulated, to see whether it leaves the same bytes."""
 
 import torch
+from msgspec.structs import replace
 
 from altkv.cache.paged import torch_dtype
 from altkv.check.cases import Case
+from altkv.check.memory import GuardedMemory
 from altkv.check.numbers import nearest_codes
 from altkv.check.oracle import Oracle
+from altkv.check.packed import RUN_BYTES
+from altkv.check.scope import Scope
+
+ROUNDING = "rounding: divide exactly in float32 and round to nearest even, or pass --tolerance 1"
+NOTHING_WRITTEN = "nothing was written, or a copy of the cache was"
+DENSE_BLOCKS = "blocks are taken to follow one another: use the cache's block stride"
+DENSE_ENTRIES = "entries are taken to follow one another: use the cache's token stride"
 
 
 def likely_cause(oracle: Oracle, actual: torch.Tensor) -> str | None:
     """Name the fault that would put values where the flat image `actual` has them, if one does."""
     if torch.equal(actual, oracle.target.before.flatten()):
-        return "nothing was written, or a copy of the cache was"
+        return NOTHING_WRITTEN
     if oracle.case.source or not len(oracle.moved):
         return None
-    for cause, positions in _addressing_faults(oracle):
+    for cause, positions in _addressing_faults(oracle) + _format_faults(oracle):
         if not torch.equal(positions, oracle.positions) and _explains(oracle, positions, actual):
             return cause
     return _incomplete_write(oracle, actual)
@@ -30,7 +39,12 @@ def wrong_conversion(oracle: Oracle, stored: torch.Tensor) -> str | None:
 
     # Rounding could blur any of these, so they are tried only on ordinary values, within a step.
     ordinary = (values / scale).abs().log2().abs() < 7
-    if (steps_off > 1)[ordinary].float().mean() > 0.25:
+    if case.v_head_size == 0 and case.rope_size:
+        in_rope = channel >= case.head_size - case.rope_size
+        unscaled = nearest_codes(values, torch.where(in_rope, 1, scale), case.dtype)
+        if torch.equal(stored, unscaled):
+            return "the scale is not applied to k_pe"
+    if (steps_off > 1)[ordinary].any():
         other_format = "fp8_e5m2" if case.dtype == "fp8_e4m3" else "fp8_e4m3"
         for cause, divisor, dtype in [
             (f"stored as {other_format}, though the cache is {case.dtype}", scale, other_format),
@@ -52,36 +66,52 @@ def wrong_conversion(oracle: Oracle, stored: torch.Tensor) -> str | None:
     if (wrong & values.isnan()).any():
         return "NaN does not stay NaN"
     if (steps_off <= 1).all():
-        return "rounding: divide exactly in float32, then round to nearest even"
+        return ROUNDING
     return None
 
 
-def needed_feature(case: Case) -> str | None:
-    """Name what a shrunk case could not do without, if that alone names the fault."""
+def needed_feature(case: Case, *, drawn_features: bool = True) -> str | None:
+    """Name what a shrunk case could not do without, if that alone names the fault.
+
+    Without `drawn_features`, every case of the run had its `features`, which so explain nothing.
+    """
     if case.far:
         return "32-bit offsets: it fails only where a block lies 2^31 bytes or more from the start"
-    if case.features:
+    if case.features and drawn_features:
         return f"it fails only with {' and '.join(case.features)}"
     if case.source:
         return "the range of tokens is taken to start at 0" if case.tokens[0] else None
     end = case.cache.num_slots
+    rows = "kv_c and k_pe" if case.v_head_size == 0 else "key and value"
     for present, cause in [
         (min(case.slots, default=0) < 0, "a negative slot, such as -1, is padding: skip its row"),
         (max(case.slots, default=0) >= end, "a slot past the end of the cache is not skipped"),
         (case.spare_rows, "there may be more rows than slots: count the tokens by the slots"),
-        (case.rows == "sliced_v", "key and value need not have the same strides: use each one's"),
+        (case.rows == "sliced_v", f"{rows} need not have the same strides: use each one's"),
         (case.extreme and not case.quantises, "NaNs, infinities and -0 must be copied bit for bit"),
-        (case.rows != "dense", "key and value are taken to be contiguous: use their strides"),
+        (case.rows != "dense", f"{rows} are taken to be contiguous: use their strides"),
     ]:
         if present:
             return cause
     return None
 
 
-def last_resort(case: Case) -> str | None:
+def last_resort(case: Case, scope: Scope, *, refused: bool) -> str | None:
     """Give a hint for a shrunk case whose failure suggests nothing more exact."""
-    if case.quantises:
-        return "the cache is fp8: if the kernel has no fp8, pass --dtype bf16"
+    cache = case.caches[-1]
+    only_in_fp8 = case.converts and "bfloat16" in scope.dtypes  # as shrinking has then tried that
+    say = "if the kernel does not take that, pass"
+    for present, hint in [
+        (only_in_fp8, "the cache is fp8: if the kernel has no fp8, pass --dtype bf16"),
+        (cache.padding, f"there are gaps between blocks: {say} --without padded-pages"),
+        (cache.entry_padding, f"there are gaps between entries: {say} --without padded-entries"),
+        (case.requests and case.spare_rows, "dst may have more rows than num_tokens"),
+        (case.extreme, "NaNs, infinities and -0 must be copied bit for bit"),
+        (len(set(case.widths)) > 1, "K and V differ in size: use each one's own"),
+        (refused, "if it takes only some caches, say so: --head-size, --block-size, --dtype"),
+    ]:
+        if present:
+            return hint
     return None
 
 
@@ -97,16 +127,14 @@ def _addressing_faults(oracle: Oracle) -> list[tuple[str, torch.Tensor]]:
     dense_page_start = index[layer, part, 0, 0, 0, channel] + block * block_size * heads * width
     nhd_offset = (token * heads + head) * width
     hnd_offset = (head * block_size + token) * width
-    spread = 2 if layout.endswith("C") else 1  # K and V of a head lie side by side
+    spread = len(oracle.case.widths) if layout.endswith("C") else 1  # K and V lie side by side
     by_slot = oracle.target.index_by_slot
     by_row = by_slot[layer, part, row % by_slot.shape[2], head, channel]
 
-    dense_blocks = "blocks are taken to follow one another: use the cache's block stride"
-    as_nhd = f"written as NHD, though the cache is {layout}: index it by its own strides"
-    as_hnd = f"written as HND, though the cache is {layout}: index it by its own strides"
+    as_nhd, as_hnd = (_wrong_strides(oracle.case, order) for order in ("NHD", "HND"))
     return [
         ("K and V are swapped", index[layer, -1 - part, block, token, head, channel]),
-        (dense_blocks, dense_page_start + oracle.positions - page_start),
+        (DENSE_BLOCKS, dense_page_start + oracle.positions - page_start),
         (as_nhd, page_start + nhd_offset),
         (as_nhd, page_start + nhd_offset * spread),
         (as_nhd, dense_page_start + nhd_offset),
@@ -116,6 +144,39 @@ def _addressing_faults(oracle: Oracle) -> list[tuple[str, torch.Tensor]]:
         (as_hnd, dense_page_start + hnd_offset),
         ("tokens are stored by row number, not by slot", by_row),
     ]
+
+
+def _wrong_strides(case: Case, assumed: str) -> str:
+    """Say what is wrong with writing each page as a contiguous `assumed`, "NHD" or "HND"."""
+    cache = case.cache
+    if case.v_head_size == 0:
+        return DENSE_ENTRIES
+    in_that_order = cache.order.index(assumed[0]) < cache.order.index(assumed[1])
+    # With one head or one token in a page, nothing shows which order the kernel took.
+    if not in_that_order and min(case.heads, cache.block_size) > 1:
+        fault = f"written as {assumed}, though the cache is {cache.layout}"
+    else:
+        gaps = "K and V alternate" if cache.layout.endswith("C") else "its heads lie apart"
+        fault = f"a page is taken to be contiguous, though in {cache.layout} {gaps}"
+    return f"{fault}: index it by its own strides"
+
+
+def _format_faults(oracle: Oracle) -> list[tuple[str, torch.Tensor]]:
+    """The faults that only a latent or a ROCm page can have, as in `_addressing_faults`."""
+    case, target = oracle.case, oracle.target
+    layer, part, row, head, channel = oracle.moved.unbind(1)
+    slot = torch.tensor(case.slots)[row]
+    if case.v_head_size == 0:
+        rolled = (channel + case.rope_size) % case.widths[0]
+        swapped = target.index_by_slot[layer, part, slot, head, rolled]
+        return [("k_pe is stored before kv_c, and belongs after it", swapped)]
+    other = {"rocm": "rocm-shuffle", "rocm-shuffle": "rocm"}.get(case.cache.layout)
+    if not other or case.cache.block_size * target.dtype.itemsize % RUN_BYTES:
+        return []
+    mistaken = replace(case, cache=replace(case.cache, layout=other))
+    index = GuardedMemory(mistaken, mistaken.cache).index_by_slot
+    cause = f"V is written as in {other}, though the cache is {case.cache.layout}"
+    return [(cause, index[layer, part, slot, head, channel])]
 
 
 def _explains(oracle: Oracle, positions: torch.Tensor, actual: torch.Tensor) -> bool:
@@ -138,10 +199,20 @@ def _incomplete_write(oracle: Oracle, actual: torch.Tensor) -> str | None:
     untouched = ~changed[oracle.positions]
     missed = stored != oracle.bits
     if untouched[missed].all():
+        case = oracle.case
         for name, axis in (("V", part), ("head", head), ("channel", channel), ("token", row)):
             first = int(axis[missed].min())
-            if first and untouched[axis >= first].all():
-                return "V is never written" if name == "V" else f"it stops before {name} {first}"
+            if not (first and untouched[axis >= first].all()):
+                continue
+            if name == "V":
+                return "V is never written"
+            if (
+                name == "channel"
+                and case.v_head_size == 0
+                and first + case.rope_size == case.head_size
+            ):
+                return "k_pe is never written"
+            return f"it stops before {name} {first} of {int(axis.max()) + 1}"
     elif not missed[part == 0].any() and torch.equal(stored[part == 0], stored[part == 1]):
         return "K is stored in place of V"
     return None

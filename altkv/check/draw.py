@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from altkv.check.cases import INLINE_BYTES, CacheCase, Case
+from altkv.check.cases import FP8, INLINE_BYTES, CacheCase, Case
 from altkv.check.features import SCALES, add_features
-from altkv.check.scope import ENGINE_LAYOUTS, FAR_BLOCKS, ORDERS, Scope
+from altkv.check.scope import ENGINE_LAYOUTS, FAR_BLOCKS, MAX_VALUES, ORDERS, Scope
 from altkv.core.layout import PACKED, VLLM_LAYOUTS
 
+MANY_SLOTS = 70_000  # so that a slot needs more than 16 bits
 SMALL_ROW = 1024  # values in a token's keys
 SMALL_LAYER = 1 << 15  # only such caches get several layers, which keeps cases quick
 
@@ -28,9 +29,9 @@ class CaseSizes(NamedTuple):
     tokens: int = 0  # 0 for a few
 
 
-def draw_case(seed: int, index: int, scope: Scope) -> Case:
-    """Return a valid case. The same seed, index and scope always give the same one."""
-    draw = random.Random(f"{seed}/{index}")
+def draw_case(seed: int, index: int, scope: Scope, series: str = "") -> Case:
+    """Return a valid case. The same arguments always give the same one."""
+    draw = random.Random(f"{seed}/{index}{series}")
     case = _draw_plain(draw, scope, index)
     return add_features(case, scope, draw) if scope.features else case
 
@@ -40,6 +41,8 @@ def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
     sizes = _draw_sizes(draw, scope, index)
     if dtype == "fp8_ds_mla":
         sizes = CaseSizes(1, 576, sizes.tidy)
+    if scope.latents:
+        sizes = sizes._replace(heads=1)
     resharding = scope.reshards and draw.random() < 0.6
 
     target = _draw_cache(draw, scope, sizes, index, sharded=resharding)
@@ -52,7 +55,11 @@ def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
     parts_lie_apart = all(cache.order.index("K") < cache.order.index("D") for cache in caches)
     if scope.uneven_parts and parts_lie_apart and not sizes.tidy and draw.random() < 0.25:
         v_head_size = draw.choice((24, 64))
-    if dtype == "fp8_ds_mla":
+    if scope.v_head_sizes:
+        v_head_size, target = draw.choice(scope.v_head_sizes), replace(target, joined=True)
+    if scope.latents and not sizes.tidy and draw.random() < 0.3:
+        target = replace(target, entry_padding=64)  # as where layers of two sizes share a pool
+    if dtype == "fp8_ds_mla" or scope.latents:
         v_head_size = 0
     elif any(cache.layout.startswith("rocm") for cache in caches):  # whose keys lie in runs
         head_size += -(head_size + INLINE_BYTES.get(dtype, 0)) % 16
@@ -72,6 +79,8 @@ def _draw_plain(draw: random.Random, scope: Scope, index: int) -> Case:
         jax=scope.jax_caches and not any_far and draw.random() < 0.5,
         seed=draw.randrange(1 << 16),
     )
+    if scope.gathers:
+        return _draw_gather(draw, scope, sizes, case)
     if source:
         return _draw_reshard(draw, sizes, case, source)
     return _draw_write(draw, scope, sizes, case)
@@ -89,12 +98,13 @@ def _dtype_in_turn(scope: Scope, index: int) -> str:
 
 def _draw_sizes(draw: random.Random, scope: Scope, index: int) -> CaseSizes:
     usual = [size for size in scope.head_sizes if size in (64, 128, 256)] or scope.head_sizes
-    narrowest = min(size for size in scope.head_sizes if size >= 32)
+    narrowest = min([size for size in scope.head_sizes if size >= 32] or scope.head_sizes)
     if index % 25 == 9:  # more than one tile to a token
         return CaseSizes(draw.choice((32, 40)), draw.choice(usual), tidy=True, tokens=1)
-    # Slots that need more than 16 bits. The padding of `tpu` would make that cache too large.
-    if index % 100 == 19 and "tpu" not in _common_layouts(scope):
-        return CaseSizes(1, narrowest, tidy=True, min_slots=70_000, tokens=3)
+    # The padding of `tpu` would make a cache of many slots too large.
+    fits = MANY_SLOTS * 2 * narrowest < MAX_VALUES and "tpu" not in _common_layouts(scope)
+    if index % 100 == 19 and scope.many_slots and fits:
+        return CaseSizes(1, narrowest, tidy=True, min_slots=MANY_SLOTS, tokens=3)
     if index % 100 == 29:  # more than one tile of tokens
         tokens = 1100 if index % 300 == 29 else 150
         return CaseSizes(2, narrowest, tidy=True, min_slots=tokens, tokens=tokens)
@@ -156,6 +166,37 @@ def _draw_reshard(draw: random.Random, sizes: CaseSizes, case: Case, source: Cac
     return replace(case, source=source, tokens=(start, stop))
 
 
+def _draw_gather(draw: random.Random, scope: Scope, sizes: CaseSizes, case: Case) -> Case:
+    """The cache that has been drawn becomes the source, and the target is plain rows."""
+    source = case.cache
+    room = source.num_slots
+    requests = []
+    for _ in range(draw.choice((1, 2, 3, 5))):
+        # A later chunk of a context starts with a block, and a sliding window anywhere.
+        start = draw.choice((0, draw.randrange(source.blocks) * source.block_size))
+        if not sizes.tidy and draw.random() < 0.3:
+            start = draw.randrange(room)
+        requests.append((start, draw.randint(1, min(room - start, 80))))
+    if source.far or sizes.min_slots:  # so that every block is read
+        requests[-1] = (0, room)
+    case = replace(
+        case,
+        source=source,
+        layer=draw.randrange(case.layers),
+        requests=tuple(requests),
+        spare_rows=draw.choice((0, 3, source.block_size)),
+    )
+    case = replace(case, cache=CacheCase(blocks=case.gathered_tokens + case.spare_rows))
+    if case.dtype not in FP8:
+        return case
+    return replace(
+        case,
+        dtype=draw.choice(scope.row_dtypes),
+        source_dtype=case.dtype,
+        source_scales=(draw.choice(SCALES), 1.0),
+    )
+
+
 def _draw_write(draw: random.Random, scope: Scope, sizes: CaseSizes, case: Case) -> Case:
     end = case.cache.num_slots
     slots = draw.sample(range(end), sizes.tokens or draw.randint(1, min(end, 24)))
@@ -185,7 +226,7 @@ def _draw_write(draw: random.Random, scope: Scope, sizes: CaseSizes, case: Case)
     return replace(
         case,
         k_scale=k_scale,
-        v_scale=v_scale,
+        v_scale=1.0 if scope.latents else v_scale,
         quantise_from=draw.choice(scope.row_dtypes),
         head_scales=scope.head_scales and draw.random() < 0.3,
     )

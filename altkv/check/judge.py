@@ -1,11 +1,13 @@
 """Compare a cache with the oracle's, bit for bit, and say what went wrong in the cache's terms."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from altkv.check.causes import likely_cause, wrong_conversion
-from altkv.check.numbers import one_nan
+from altkv.check.gather_causes import NOTHING_GATHERED, wrong_gather
+from altkv.check.numbers import are_neighbours, one_nan
 from altkv.check.oracle import Oracle
 
 MISPLACED = "misplaced"
@@ -17,13 +19,21 @@ class Verdict(NamedTuple):
     symptom: str  # failures with the same one are reported together
     detail: str
     cause: str | None = None  # None if the memory alone does not suggest one
+    certain: bool = False  # whether no other known fault fits, so that shrinking must keep it
 
 
-def judge(oracle: Oracle, image: torch.Tensor) -> Verdict | None:
-    """Return what is wrong with the target's image after a run, or None if nothing is."""
+def judge(oracle: Oracle, image: torch.Tensor, tolerance: int = 0) -> Verdict | None:
+    """Return what is wrong with the target's image after a run, or None if nothing is.
+
+    With a `tolerance` of 1, a value that was converted may be the neighbour of the right one.
+    """
     actual = image.cpu().flatten()
     if oracle.case.converts:
         actual = one_nan(actual, oracle.case.dtype)
+    as_left = actual  # in which a known fault is looked for, since a stray value may be near too
+    if oracle.case.converts and tolerance:
+        near = are_neighbours(actual[oracle.positions], oracle.bits, oracle.case.dtype)
+        actual = actual.index_put((oracle.positions[near],), oracle.bits[near])
     wrong = actual != oracle.expected
     if not wrong.any():
         return None
@@ -35,7 +45,8 @@ def judge(oracle: Oracle, image: torch.Tensor) -> Verdict | None:
     if cause:
         symptom, lines = cause, [_misconverted(oracle, actual, int(missed[0]))]
     else:
-        symptom, cause = MISPLACED, likely_cause(oracle, actual)
+        explain = wrong_gather if oracle.case.requests else likely_cause
+        symptom, cause = MISPLACED, explain(oracle, as_left)
         lines = [_misplaced(oracle, actual, int(missed[0]))] if len(missed) else []
     if len(stray):
         position = int(stray[0])
@@ -47,7 +58,8 @@ def judge(oracle: Oracle, image: torch.Tensor) -> Verdict | None:
     if len(stray):
         counts.append(f"{len(stray):,} values changed that must not")
     lines.append(f"in all: {', '.join(counts)}")
-    return Verdict(symptom, "\n".join(lines), cause)
+    certain = bool(oracle.case.requests) and cause not in (None, NOTHING_GATHERED)
+    return Verdict(symptom, "\n".join(lines), cause, certain)
 
 
 def _misconverted(oracle: Oracle, actual: torch.Tensor, entry: int) -> str:
@@ -85,9 +97,16 @@ def _misplaced(oracle: Oracle, actual: torch.Tensor, entry: int) -> str:
 
 def _name(oracle: Oracle, entry: int) -> str:
     layer, part, token, head, channel = oracle.moved[entry].tolist()
+    for request, (start, count) in enumerate(oracle.case.requests):
+        if token < count:
+            return f"request {request}, token {start + token}, channel {channel}"
+        token -= count
     name = oracle.case.part_name(part)
     return f"{name} of layer {layer}, token {token}, head {head}, channel {channel}"
 
 
 def _number(oracle: Oracle, bits: torch.Tensor) -> str:
-    return f"{float(bits.view(oracle.target.dtype)):g}"
+    value = float(bits.view(oracle.target.dtype))
+    if math.isnan(value) and not oracle.case.converts:  # whose own bits must be copied
+        return f"nan {int(bits) % 256 ** bits.element_size():#x}"
+    return f"{value:g}"

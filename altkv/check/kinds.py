@@ -2,7 +2,8 @@
 recurrent layers that have only one kind of state.
 
 They are a series of their own, so that the cases which `altkv.check.draw` gives a seed stay as they
-are. Formats and kinds come in turn, and a short run meets them all.
+are. Formats and kinds come in turn, and a short run meets them all. For someone else's kernel, the
+second series is of odd head sizes instead.
 """
 
 import itertools
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from altkv.check.cases import Case, ConvOrder, StateCase
 from altkv.check.draw import draw_case
+from altkv.check.limits import omit
 from altkv.check.scope import Scope, is_valid
 from altkv.errors import AltKVError
 
@@ -26,23 +28,36 @@ def draw_cases(seed: int, count: int, scope: Scope) -> list[Case]:
     """Return the cases of a run. A longer run starts with those of a shorter one.
 
     Raises:
-        AltKVError: None of the scope's layouts can hold any of its dtypes.
+        AltKVError: None of the scope's layouts can hold any of its dtypes or sizes.
     """
     plain = (draw_case(seed, index, scope) for index in itertools.count())
     series: Iterator[Case | None] = plain
     if scope.features:
         special = (draw_special_case(seed, index, scope) for index in itertools.count())
-        alternating = itertools.chain.from_iterable(zip(special, plain, strict=True))
-        series = itertools.chain(itertools.islice(plain, PLAIN_CASES), alternating)
-        if not scope.dtypes:
-            series = special
-    cases = list(itertools.islice(filter(None, itertools.islice(series, 8 * count)), count))
-    if len(cases) < count:
+        series = _alternating(plain, special) if scope.dtypes else special
+    elif scope.odd_head_sizes:
+        odd_scope = replace(scope, head_sizes=scope.odd_head_sizes, many_slots=False)
+        odd = (draw_case(seed, index, odd_scope, "/odd") for index in itertools.count())
+        series = _alternating(plain, odd)
+    tries = itertools.islice(series, max(8 * count, PLAIN_CASES))
+    drawn = (omit(case, scope.without) for case in tries if case)
+    cases = list(itertools.islice((case for case in drawn if is_valid(case, scope)), count))
+    if len(cases) == count:
+        return cases
+    if not scope.dtypes:
         raise AltKVError(
             f"layout {', '.join(scope.layouts)} cannot hold the planes of "
             f"{', '.join(scope.special_dtypes)}: give an order with K before D, such as LBKHND"
         )
-    return cases
+    raise AltKVError(
+        "too few cases have these sizes in these layouts: ROCm's need a head size that is a "
+        "multiple of 16, and rocm-shuffle such a block size too"
+    )
+
+
+def _alternating(plain: Iterator[Case], second: Iterator[Case | None]) -> Iterator[Case | None]:
+    yield from itertools.islice(plain, PLAIN_CASES)
+    yield from itertools.chain.from_iterable(zip(second, plain, strict=True))
 
 
 def draw_special_case(seed: int, index: int, scope: Scope) -> Case | None:

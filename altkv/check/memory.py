@@ -48,7 +48,9 @@ class GuardedMemory:
         self.dtype_name = case.dtype_of(cache)
         self.dtype = torch_dtype(self.dtype_name)
         self._sizes = case.sizes(cache)
-        self._padded_sizes = self._sizes
+        self._padded_sizes = self._sizes | {"D": self._sizes["D"] + cache.entry_padding}
+        if cache.joined:
+            self._padded_sizes = self._sizes | {"K": 1, "D": sum(case.widths)}
         if cache.layout == "tpu":
             self._padded_sizes = packed.tpu_sizes(self._sizes, self.dtype.itemsize)
 
@@ -88,12 +90,22 @@ class GuardedMemory:
         return image[self._cache_rows, : self._page_values]
 
     def arrange(self, image: torch.Tensor) -> torch.Tensor:
-        """Return an image's cache in the shape of `index`: a view, unless an axis is split."""
-        order, sizes = self.cache.order, self._sizes
+        """Return an image's cache in the shape of `index`: a view, unless ROCm's or joined."""
+        sizes = self._sizes
         if self.cache.layout.startswith("rocm"):
             return packed.rocm_values(self._rocm_tensors(image), sizes["D"])
-        physical = self.pages(image).view([self._padded_sizes[axis] for axis in order])
-        return physical.permute(*map(order.index, LOGICAL))[..., : sizes["H"], : sizes["D"]]
+        if self.cache.joined:
+            return packed.stack_parts(self.parts(image), sizes["D"])
+        return self._logical(image)[..., : sizes["H"], : sizes["D"]]
+
+    def parts(self, image: torch.Tensor) -> list[torch.Tensor]:
+        """View each part as `[layer, block, token, head, channel]`, or in ROCm's own shape."""
+        if self.cache.layout.startswith("rocm"):
+            return self._rocm_tensors(image)
+        if self.cache.joined:
+            return list(self._logical(image)[:, 0].split_with_sizes(self.case.widths, dim=4))
+        parts = zip(self.arrange(image).unbind(1), self.case.widths, strict=True)
+        return [part[..., :width] for part, width in parts]
 
     def engine_tensors(self, image: torch.Tensor) -> tuple[Any, str | None]:
         """Return an image's cache as an engine would have it, and the axes to adopt it by."""
@@ -103,8 +115,7 @@ class GuardedMemory:
             return list(layers), None
         if self.cache.layout.startswith("rocm"):
             return list(zip(*self._rocm_tensors(image), strict=True)), None
-        parts = zip(self.arrange(image).unbind(1), self.case.widths, strict=True)
-        return [tuple(part[..., :width] for part, width in parts)], "LBNHD"
+        return [tuple(self.parts(image))], "LBNHD"
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         """Return real memory that holds `before`, in its shape.
@@ -127,6 +138,10 @@ class GuardedMemory:
     def describe(self, position: int) -> str:
         """Return a position in the flat image, in the cache's own terms."""
         matches = (self.index == position).nonzero()
+        if self.case.requests and self._is_target:
+            if len(matches) and matches[0, 0] == self.case.layer:
+                return f"dst[{matches[0, 2]}, {matches[0, 5]}]"
+            return "memory outside dst"
         if len(matches):
             layer, part, block, token, head, channel = matches[0].tolist()
             slot = block * self._sizes["N"] + token
@@ -137,11 +152,18 @@ class GuardedMemory:
             return "memory before the start of the cache"
         if row >= self._cache_rows.stop:
             return "memory past the end of the cache"
-        return f"the padding after block {(row - self._cache_rows.start) % self._sizes['B']}"
+        where = "after" if position % self.before.shape[1] >= self._page_values else "in"
+        return f"the padding {where} block {(row - self._cache_rows.start) % self._sizes['B']}"
 
     @property
     def _is_target(self) -> bool:
         return self.cache is self.case.cache
+
+    def _logical(self, image: torch.Tensor) -> torch.Tensor:
+        """The pages with their axes in the order of `index`, and each at its padded size."""
+        order = self.cache.order
+        physical = self.pages(image).view([self._padded_sizes[axis] for axis in order])
+        return physical.permute(*map(order.index, LOGICAL))
 
     def _shuffled_table(self) -> list[int]:
         """Every block once, but with -1 for each whose tokens have all been dropped."""

@@ -95,6 +95,12 @@ def one_nan(codes: torch.Tensor, dtype: str) -> torch.Tensor:
     return torch.where(codes.view(TORCH_DTYPES[dtype]).float().isnan(), nan, codes)
 
 
+def are_neighbours(codes: torch.Tensor, others: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Return where two codes are of finite values with no other value between them."""
+    finite = [bits.view(TORCH_DTYPES[dtype]).float().isfinite() for bits in (codes, others)]
+    return ((codes.long() - others).abs() == 1) & finite[0] & finite[1]
+
+
 @functools.cache
 def _ties(dtype: str) -> torch.Tensor:
     """The midpoints between the format's positive values. Only fp8 stops short of infinity."""

@@ -1,5 +1,6 @@
 """A case made concrete: its inputs, and the oracle's account of every byte afterwards."""
 
+import random
 from collections.abc import Sequence
 
 import torch
@@ -16,8 +17,9 @@ class Oracle:
     Attributes:
         target, source: The two caches. A write has no source.
         rows: For a write, the new tokens, `[K/V, row, head, channel]`. V may use fewer channels.
+        tables: For a gather, each request's block table. Requests share blocks, as prefixes do.
         moved: An entry for each value that must move: its layer, K/V, token, head and channel.
-            Layers and heads are counted within the target.
+            Layers and heads are counted within the target. A gather's token is its row there.
         positions, bits: For each of those, where it must lie in the flat image, and what it is.
         expected: The target's flat image afterwards.
         others: An oracle for each other section that moves in the same call, with its `name`.
@@ -29,9 +31,15 @@ class Oracle:
         self.others = [Oracle(other, name) for name, other in case.other_sections.items()]
         self.target = GuardedMemory(case, case.cache)
         self.source = GuardedMemory(case, case.source) if case.source else None
-        self.rows = torch.empty(0)
+        self.rows = self.tables = torch.empty(0)
         self._generator = torch.Generator().manual_seed(case.seed + sum(name.encode()))
-        self.moved, slots, self.bits = self._reshard(self.source) if self.source else self._write()
+        if self.source:
+            shape, dtype = tuple(self.source.before.shape), self.source.dtype_name
+            self.source.before = distinct_bits(shape, dtype, self._generator, extreme=case.extreme)
+            move = self._gather if case.requests else self._reshard
+            self.moved, slots, self.bits = move(self.source)
+        else:
+            self.moved, slots, self.bits = self._write()
         layer, part, _, head, channel = self.moved.unbind(1)
         self.positions = self.target.index_by_slot[layer, part, slots, head, channel]
         self.expected = self.target.before.flatten().index_put((self.positions,), self.bits)
@@ -73,13 +81,32 @@ class Oracle:
         _, part, row, head, channel = moved.unbind(1)
         return moved, torch.tensor(case.slots).long()[row], bits[part, row, head, channel]
 
-    def _reshard(self, source: GuardedMemory) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Fill the source. Return `moved`, and each entry's slot and bits."""
-        case, target = self.case, self.target
-        source.before = distinct_bits(
-            tuple(source.before.shape), source.dtype_name, self._generator, extreme=case.extreme
+    def _gather(self, source: GuardedMemory) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Make the block tables. Return `moved`, and each entry's slot and bits."""
+        case, draw = self.case, random.Random(self.case.seed)
+        blocks = source.cache.blocks
+        self.tables = torch.tensor([draw.sample(range(blocks), blocks) for _ in case.requests])
+        pages = source.arrange(source.before)[case.layer, 0]
+        bits = torch.cat(
+            [
+                pages[table].flatten(0, 1)[start : start + count].flatten()
+                for table, (start, count) in zip(self.tables, case.requests, strict=True)
+            ]
         )
+        moved = self._every_value([case.layer], range(case.gathered_tokens), [0])
+        return moved, moved[:, 2], self.dequantised(bits)
 
+    def dequantised(self, bits: torch.Tensor) -> torch.Tensor:
+        """Return what a gather must make of bits that it reads."""
+        case = self.case
+        if not case.source_dtype:
+            return bits
+        scale = torch.tensor(case.source_scales[:1])
+        return converted(bits, case.source_dtype, scale, case.dtype, torch.ones(1))
+
+    def _reshard(self, source: GuardedMemory) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return `moved`, and each entry's slot and bits."""
+        case, target = self.case, self.target
         source_layers = _find_each(target.layers, source.layers)
         source_heads = _find_each(target.heads, source.heads)
         tokens = set(range(*case.tokens)) & {*source.tokens.tolist()} & {*target.tokens.tolist()}
@@ -136,14 +163,21 @@ class DeviceInputs:
         self.slots = torch.tensor(case.slots, dtype=getattr(torch, case.slot_dtype), device=device)
         self.k_scale = torch.tensor(case.k_scale, dtype=torch.float32, device=device)
         self.v_scale = torch.tensor(case.v_scale, dtype=torch.float32, device=device)
-        self._originals = {name: tensor.clone() for name, tensor in self._read_only().items()}
+        self._watched: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        for name, tensor in self._read_only().items():
+            self.watch(name, tensor)
+
+    def watch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Return `tensor`, having noted that it is only to be read. `changed` then covers it."""
+        self._watched[name] = tensor, tensor.clone()
+        return tensor
 
     def changed(self) -> list[str]:
         """Return the names of the inputs that were only to be read, and have been written."""
         return [
             name
-            for name, tensor in self._read_only().items()
-            if not torch.equal(flat_bytes(tensor), flat_bytes(self._originals[name]))
+            for name, (tensor, original) in reversed(self._watched.items())
+            if not torch.equal(flat_bytes(tensor), flat_bytes(original))
         ]
 
     def _read_only(self) -> dict[str, torch.Tensor]:

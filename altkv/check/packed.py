@@ -47,5 +47,10 @@ def rocm_values(tensors: list[torch.Tensor], width: int) -> torch.Tensor:
             parts.append(value.permute(0, 1, 4, 2, 3))
         else:
             parts.append(value.permute(0, 1, 3, 5, 2, 4).flatten(2, 3))
+    return stack_parts(parts, width)
+
+
+def stack_parts(parts: list[torch.Tensor], width: int) -> torch.Tensor:
+    """Copy parts that are `[layer, block, token, head, channel]` into one, padded with -1."""
     padded = [torch.nn.functional.pad(part, (0, width - part.shape[4]), value=-1) for part in parts]
     return torch.stack(padded, dim=1)

@@ -53,6 +53,7 @@ class Report:
     seed: int
     hardware: str
     ok: bool = True
+    tolerance: int = 0  # the steps by which a converted value might be off
     cases: int = 0  # fewer than were asked for, if the subject kept crashing
     seconds: float = 0.0
     results: list[Tally] = field(default_factory=list)
@@ -64,6 +65,8 @@ class Report:
         width = max(len(tally.name) for tally in self.results) + 2
         cases = counted(self.cases, "case")
         lines = [f"{cases}, seed {self.seed}, {self.hardware}, {self.seconds:.0f} s"]
+        if self.tolerance:
+            lines[0] += ", with a tolerance of one step"
         lines += [f"{tally.name:{width}}{tally}" for tally in self.results]
         if self.lowerings:
             ran = ", ".join(f"{name} ({count:,})" for name, count in self.lowerings.items())

@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from msgspec.structs import replace
 
 from altkv.cache.paged import check_device, hardware_name
 from altkv.check.cases import Case
 from altkv.check.causes import last_resort, needed_feature
+from altkv.check.exceptions import REFUSALS
 from altkv.check.judge import MISPLACED, Verdict
 from altkv.check.kinds import draw_cases
+from altkv.check.limits import NO_LIMITS, Limits
 from altkv.check.report import CheckFailed, Failure, Report, Tally
 from altkv.check.scope import Scope, parse_case
 from altkv.check.shrink import shrink
@@ -25,15 +26,14 @@ from altkv.check.signatures import DEFAULT_SIGNATURE, SIGNATURES
 from altkv.check.subjects import KernelSubject, name_of
 from altkv.check.trial import Target, TrialResult, Trials
 from altkv.check.worker import TrialProcess
-from altkv.core.formats import dtype_name
-from altkv.core.layout import Layout
-from altkv.core.validate import cdiv, check_int
+from altkv.core.validate import cdiv, check_int, choose
 from altkv.errors import AltKVError
 
 BACKEND_CASES = 40
 KERNEL_CASES = 200
 MAX_CASES = 1_000_000
-MAX_PROCESSES = 16
+MAX_PROCESSES = 16  # by default
+MAX_JOBS = 256
 CASES_PER_PROCESS = 25  # fewer would not repay its start
 RUNNERS_PER_FAR_CACHE = 8  # a far cache takes several GiB of a GPU, so few runners have any
 MAX_CRASHES = 5  # each costs a new process, so the run ends there
@@ -60,33 +60,67 @@ def check_kernel(
     seed: int = 0,
     dtypes: Sequence[object] = (),
     layouts: Sequence[str] = (),
+    signature: str = DEFAULT_SIGNATURE,
+    head_sizes: Sequence[int] = (),
+    v_head_sizes: Sequence[int] = (),
+    block_sizes: Sequence[int] = (),
+    without: Sequence[str] = (),
+    tolerance: int = 0,
+    jobs: int | None = None,
 ) -> Report:
-    """Test a function with the signature of vLLM's `reshape_and_cache_flash`, bit for bit.
+    """Test a kernel that writes or reads a paged cache, bit for bit.
 
     Args:
         kernel: The function, which runs in this process. Or `"module:function"`, which runs in
             another, so that even a segmentation fault or a hang is reported as a failure.
         cases: How many to try.
         seed: The same seed gives the same cases.
-        dtypes, layouts: Try only these caches. Left out, all are tried.
+        signature: How it is called. `"flash"` is that of vLLM's `reshape_and_cache_flash`, `"mla"`
+            of `concat_and_cache_mla` and `"gather"` of `gather_and_maybe_dequant_cache`. With
+            `"jax"` it takes JAX arrays, and returns the new caches.
+        dtypes, layouts, head_sizes, block_sizes: Try only these caches. Left out, all that the
+            signature's callers use are tried, but for the layouts that must be named.
+        v_head_sizes: For a kernel that takes V of another size than K, the sizes to try.
+        without: What the kernel need not handle, such as `"padded-pages"` or all `"padding"`.
+        tolerance: 1 lets a value that is converted to or from fp8 be off by one step.
+        jobs: The processes that share the cases, for a kernel that is given by name.
 
     Returns:
         The report, if no case failed.
 
     Raises:
         CheckFailed: An `AssertionError` that explains the smallest failing cases.
-        AltKVError: If the kernel cannot be loaded or called, or no case could run.
+        AltKVError: If the kernel cannot be loaded or called, or cannot run on this device.
     """
     __tracebackhide__ = True
-    if isinstance(kernel, str):
-        target = Target("kernel", kernel)
-    else:
-        subject = KernelSubject(kernel, SIGNATURES[DEFAULT_SIGNATURE])
-        target = Target("kernel", name_of(kernel), loaded=subject)
-    report = run_check([target], device, cases=cases, seed=seed, dtypes=dtypes, layouts=layouts)
+    report = run_check(
+        [kernel_target(kernel, signature)],
+        device,
+        cases=cases,
+        seed=seed,
+        limits=Limits.parse(
+            dtypes=dtypes,
+            layouts=layouts,
+            head_sizes=head_sizes,
+            v_head_sizes=v_head_sizes,
+            block_sizes=block_sizes,
+            without=without,
+        ),
+        tolerance=tolerance,
+        jobs=jobs,
+    )
     if not report.ok:
         raise CheckFailed(report)
     return report
+
+
+def kernel_target(kernel: Callable[..., object] | str, signature: str) -> Target:
+    """Return the target for a function or its name, or refuse an unknown `signature`."""
+    signature = choose("signature", signature, SIGNATURES)
+    if isinstance(kernel, str):
+        return Target("kernel", kernel, signature=signature)
+    subject = KernelSubject(kernel, SIGNATURES[signature])
+    return Target("kernel", name_of(kernel), loaded=subject, signature=signature)
 
 
 def run_check(
@@ -95,8 +129,9 @@ def run_check(
     *,
     cases: int,
     seed: int,
-    dtypes: Sequence[object] = (),
-    layouts: Sequence[str] = (),
+    limits: Limits = NO_LIMITS,
+    tolerance: int = 0,
+    jobs: int | None = None,
     replay: str | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
@@ -105,28 +140,33 @@ def run_check(
     The other arguments are those of `check_kernel`.
 
     Args:
+        limits: What the targets say that they take.
         replay: One case as JSON, to run as it is in place of any that would be drawn.
         progress: Is told what is happening, from any thread.
 
     Raises:
-        AltKVError: If an argument is wrong, a target cannot be loaded, or no case could run.
+        AltKVError: If an argument is wrong, or a target cannot be loaded or cannot run here.
     """
     started = time.monotonic()
     device = check_device(device)
     count = 1 if replay is not None else check_int("cases", cases, 1, MAX_CASES)
     check_int("seed", seed, 0, (1 << 63) - 1)
-    dtype_names = _listed(dtypes, dtype_name)
-    layout_names = _listed(layouts, lambda name: Layout.parse(name).name)
+    tolerance = check_int("tolerance", tolerance, 0, 1)
+    targets = [target._replace(tolerance=tolerance) for target in targets]
+    processes = _count_processes(targets[0], count, jobs)
 
-    with _runners(targets[0], str(device), count) as (runners, map_runners):
+    with _runners(str(device), processes) as (runners, map_runners):
         progress(f"Loading {', '.join(target.name for target in targets)}")
         list(map_runners(lambda runner: [runner.scope(target) for target in targets], runners))
-        scope = _narrowed(runners[0].scope(targets[0]), dtype_names, layout_names)
-        chosen = draw_cases(seed, count, scope) if replay is None else [parse_case(replay, scope)]
+        whole = runners[0].scope(targets[0])
+        scope = limits.narrow(whole)
+        chosen = draw_cases(seed, count, scope) if replay is None else [parse_case(replay, whole)]
         results = _run_all(targets, chosen, runners, map_runners, progress)
 
-        report = Report(seed, hardware_name(device))
+        report = Report(seed, hardware_name(device), tolerance=tolerance)
         _tally(report, targets, scope, results)
+        if report.ok:
+            _require_a_full_run(targets, results)
         shrink_within = scope if replay is None else None
         for position, target in enumerate(targets):
             for failed in _by_symptom(results, position)[:MAX_EXPLAINED]:
@@ -137,35 +177,24 @@ def run_check(
     return report
 
 
-def _listed(values: Sequence[object], parse: Callable[..., str]) -> tuple[str, ...]:
-    """Parse each of several values, or a lone one, and drop repeats."""
-    several = isinstance(values, list | tuple | set)
-    return tuple(dict.fromkeys(map(parse, values if several else [values])))
-
-
-def _narrowed(scope: Scope, dtypes: tuple[str, ...], layouts: tuple[str, ...]) -> Scope:
-    special = scope.special_dtypes if scope.features else ()
-    for kind, names, allowed in (
-        ("dtype", dtypes, scope.dtypes + special),
-        ("layout", layouts, scope.layouts),
-    ):
-        for name in names:
-            if name not in allowed:
-                raise AltKVError(f"{kind} {name} cannot be tried here: use {', '.join(allowed)}")
-    if dtypes:
-        scope = replace(
-            scope,
-            dtypes=tuple(name for name in dtypes if name not in special),
-            special_dtypes=tuple(name for name in dtypes if name in special),
-        )
-    return replace(scope, layouts=layouts or scope.layouts)
+def _count_processes(target: Target, cases: int, jobs: int | None) -> int:
+    """Return how many share the cases, or 0 if they are to run in this one."""
+    if jobs is not None:
+        jobs = check_int("jobs", jobs, 1, MAX_JOBS)
+    if target.loaded is not None:
+        if jobs not in (None, 1):
+            raise AltKVError(f"for {jobs} jobs, give the kernel by name, as 'module:function'")
+        return 0
+    if jobs is not None:
+        return min(jobs, cases)
+    if target.option != "backend":  # other people's kernels may build something as they load
+        return 1
+    return min(len(os.sched_getaffinity(0)), MAX_PROCESSES, cdiv(cases, CASES_PER_PROCESS))
 
 
 @contextlib.contextmanager
-def _runners(
-    target: Target, device: str, cases: int
-) -> Iterator[tuple[Sequence[Runner], MapRunners]]:
-    if target.loaded is not None:
+def _runners(device: str, count: int) -> Iterator[tuple[Sequence[Runner], MapRunners]]:
+    if not count:
         # The tensors are small. On a busy machine, torch's threads would cost thirty times as much.
         torch_threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -175,9 +204,7 @@ def _runners(
         finally:
             torch.set_num_threads(torch_threads)
         return
-    # Other people's kernels seldom compile for each case, and may be slow to import.
-    most = min(len(os.sched_getaffinity(0)), MAX_PROCESSES) if target.option == "backend" else 1
-    processes = [TrialProcess(device) for _ in range(min(most, cdiv(cases, CASES_PER_PROCESS)))]
+    processes = [TrialProcess(device) for _ in range(count)]
     with ThreadPoolExecutor(len(processes)) as threads:
         try:
             yield processes, threads.map
@@ -251,8 +278,19 @@ def _tally(report: Report, targets: Sequence[Target], scope: Scope, results: Res
     report.results = list(tallies.values())
     report.lowerings = dict(lowerings.most_common())
     report.ok = not any(tally.failed for tally in report.results)
-    if report.ok and not any(tally.passed for tally in report.results):
-        raise AltKVError(f"no case could run: {report.not_run[0]}")
+
+
+def _require_a_full_run(targets: Sequence[Target], results: Results) -> None:
+    """With no failure, refuse to call it a pass if a target could not run, or no case could."""
+    for position, target in enumerate(targets):
+        trials = [trials[position] for _, trials in results]
+        stopped = [trial for trial in trials if trial.cannot_run]
+        passed = sum(trial.not_run is None for trial in trials)
+        if stopped:
+            some = f" in {len(stopped):,} of its cases, and passed {passed:,}" if passed else ""
+            raise AltKVError(f"{target.name} cannot run here{some}: {stopped[0].not_run}")
+        if not passed:
+            raise AltKVError(f"no case could run: {trials[0].not_run}")
 
 
 def _by_symptom(results: Results, position: int) -> list[list[_FailedTrial]]:
@@ -273,7 +311,7 @@ def _explain(
     failed: Sequence[_FailedTrial],
 ) -> Failure:
     """Shrink one of `failed` within `scope`. A replayed case has none, and stays as it is."""
-    chosen = next((trial for trial in failed if trial.verdict.cause), failed[0])
+    chosen = max(failed, key=lambda trial: (trial.verdict.certain, bool(trial.verdict.cause)))
     verdicts = {chosen.case: chosen.verdict}
 
     def fails(candidate: Case) -> bool:
@@ -281,16 +319,25 @@ def _explain(
         if verdict is None:
             return False
         verdicts[candidate] = verdict
-        return verdict.symptom == chosen.verdict.symptom
+        keeps_cause = not chosen.verdict.certain or verdict.cause == chosen.verdict.cause
+        return verdict.symptom == chosen.verdict.symptom and keeps_cause
 
     case, minimal = chosen.case, False
     can_run_again = isinstance(runner, TrialProcess) or not chosen.fatal
     if scope and can_run_again:
         case, minimal = shrink(case, scope, fails)
     cause = verdicts[case].cause
-    if minimal:
-        cause = needed_feature(case) or cause or last_resort(case)
+    if scope and minimal:
+        cause = (
+            needed_feature(case, drawn_features=scope.features)
+            or cause
+            or last_resort(case, scope, refused=chosen.verdict.symptom in REFUSALS)
+        )
     command = ["altkv", "check", f"--{target.option}", target.name, "--device", device.type]
+    if target.signature != DEFAULT_SIGNATURE:
+        command += ["--signature", target.signature]
+    if target.tolerance:
+        command += ["--tolerance", str(target.tolerance)]
     return Failure(
         subject=target.name,
         count=len(failed),

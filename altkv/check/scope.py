@@ -15,7 +15,7 @@ ENGINE_LAYOUTS = (*VLLM_LAYOUTS, "LKBNHD", "LKBHND", "LBKNHD", "LBKHND", "BLKNHD
 ORDERS = tuple("".join(order).replace("KD", "C") for order in itertools.permutations("LBHNKD"))
 ROW_FORMS = ("dense", "qkv", "sliced_v", "transposed")
 FAR_BLOCKS = 5  # so that the last starts 2^32 bytes or more from the first
-MAX_VALUES = 1 << 25  # in one cache, or in a write's new tokens
+MAX_VALUES = 1 << 26  # in one cache, or in a write's new tokens
 MAX_OTHER_SECTIONS = 8
 MAX_DCP_PERIOD = 1024
 
@@ -27,8 +27,16 @@ class Scope(msgspec.Struct, frozen=True):
         special_dtypes: With `features`, the formats that `altkv.check.kinds` draws.
         row_dtypes: What an fp8 cache is quantised from.
         head_sizes, block_sizes: A size that is listed twice is drawn twice as often.
+        odd_head_sizes: Those of a second series of cases, which are no multiples of 16.
+        v_head_sizes: If there are any, V has one of these, and lies right after K as in vLLM.
+        optional_layouts: Those that are tried only if a kernel says that it takes them.
+        optional_v_head_sizes: Whether a kernel may likewise ask for `v_head_sizes`.
+        without: The names of the `altkv.check.limits.OMISSIONS` that no case may have.
         short_padding: The least padding after a block, or before a cache, in elements.
         reshards: Whether a case may be a reshard. Otherwise all are writes.
+        gathers: Whether every case is a gather.
+        latents: Whether every cache is of MLA latents.
+        many_slots: Whether a cache may have slots that need more than 16 bits.
         features: Whether a case may gain what `altkv.check.features` adds.
         uneven_parts: Whether V may be of another size than K.
         jax_caches: Whether a case may ask for a `JaxCache`.
@@ -45,8 +53,16 @@ class Scope(msgspec.Struct, frozen=True):
     row_dtypes: tuple[str, ...] = FLOATS
     head_sizes: tuple[int, ...] = (1, 7, 46, 64, 64, 80, 96, 128, 128, 128, 256, 576)
     block_sizes: tuple[int, ...] = (1, 3, 4, 16, 16, 17, 32)
+    odd_head_sizes: tuple[int, ...] = ()
+    v_head_sizes: tuple[int, ...] = ()
+    optional_layouts: tuple[str, ...] = ()
+    optional_v_head_sizes: bool = False
+    without: tuple[str, ...] = ()
     short_padding: int = 5
     reshards: bool = True
+    gathers: bool = False
+    latents: bool = False
+    many_slots: bool = True
     features: bool = True
     uneven_parts: bool = True
     jax_caches: bool = True
@@ -88,6 +104,7 @@ def check_case(case: Case, scope: Scope) -> None:
     _check_write(case)
     _check_scales(case)
     _check_reshard(case, scope)
+    _check_gather(case, scope)
     if scope.allows is not None:
         _require(scope.allows(case), "a kernel with this signature is never given such a case")
 
@@ -120,7 +137,14 @@ def _check_cache(case: Case, cache: CacheCase) -> None:
     outside_blocks = math.prod(sizes[axis] for axis in cache.order.partition("B")[0])
     values = Layout.parse(cache.layout).extent(spec.shape(cache.blocks, cache.engine_rank))
     values += outside_blocks * sizes["B"] * cache.padding
+    values += math.prod(sizes[axis] for axis in "LKBNH") * cache.entry_padding
     _require(values <= MAX_VALUES, f"a cache may have at most {MAX_VALUES} values")
+    if cache.entry_padding:
+        usable = cache.layout not in PACKED and not cache.joined
+        _require(usable, "this layout has no room for padding after an entry")
+    if cache.joined:
+        usable = cache.layout in VLLM_LAYOUTS and case.dtype in FLOAT_FORMATS
+        _require(usable, "K and V are joined only in vLLM's layouts, and in a float format")
     if cache.far:
         _require(outside_blocks == 1, "a far cache must have its blocks outermost")
         _require(sizes["B"] == FAR_BLOCKS, f"a far cache has {FAR_BLOCKS} blocks")
@@ -147,6 +171,16 @@ def _check_scales(case: Case) -> None:
     _require(target_is_fp8 or source_is_fp8 or not case.head_scales, rule)
     if len(case.widths) == 1:
         _require(case.v_scale == case.source_scales[1] == 1, "a latent has no V scale")
+
+
+def _check_gather(case: Case, scope: Scope) -> None:
+    _require(bool(case.requests) == scope.gathers, "a gather has requests, and nothing else has")
+    if case.requests:
+        room = case.source.num_slots if case.source else 0
+        fit = all(start + count <= room for start, count in case.requests)
+        _require(fit, "each request must fit in the source")
+        rows = case.gathered_tokens + case.spare_rows
+        _require(rows <= case.cache.num_slots, "the requests must fit in the target")
 
 
 def _check_reshard(case: Case, scope: Scope) -> None:

@@ -52,6 +52,8 @@ def _without_a_feature(case: Case, scope: Scope) -> Iterator[Case]:
     yield from map(without, ("state", "groups", "window", "attention_chunk", "tokens_per_slot"))
     for side, cache in _sides(case):
         yield _with_cache(case, side, far=False)
+        if cache.far:  # whose gaps may be all that a fault needs
+            yield _with_cache(case, side, far=False, padding=scope.short_padding)
         tp, rank = cache.tp // cache.dcp, cache.rank // cache.dcp
         yield _with_cache(case, side, dcp=1, interleave=1, tp=tp, rank=rank)
         yield _with_cache(case, side, stages=(), stage=0)
@@ -59,13 +61,16 @@ def _without_a_feature(case: Case, scope: Scope) -> Iterator[Case]:
     yield replace(case, slots=case.real_slots)
     yield replace(case, tokens=(0, case.tokens[1] - case.tokens[0]))
     unscaled = replace(case, k_scale=1.0, v_scale=1.0, head_scales=False, source_scales=(1.0, 1.0))
-    yield replace(unscaled, source_dtype=None)
+    if case.dtype in scope.dtypes:
+        yield replace(unscaled, source_dtype=None)
     if PLAIN.dtype in scope.dtypes:
         yield replace(
             unscaled, dtype=PLAIN.dtype, quantise_from=PLAIN.quantise_from, source_dtype=None
         )
     yield unscaled
     yield from map(without, ("spare_rows", "rows", "extreme", "jax", "head_scales", "v_head_size"))
+    if case.v_head_size and scope.v_head_sizes:
+        yield replace(case, head_size=case.v_head_size)
     if case.rows == "sliced_v":
         yield replace(case, rows="qkv")
     yield from map(without, ("slot_dtype", "k_scale", "v_scale", "source_scales", "seed"))
@@ -78,6 +83,7 @@ def _plainer_caches(case: Case, scope: Scope) -> Iterator[Case]:
     for side, cache in _sides(case):
         yield _with_cache(case, side, offset=0)
         yield _with_cache(case, side, padding=0)
+        yield _with_cache(case, side, entry_padding=0)
         yield _with_cache(case, side, tp=1, rank=0)
         for layout in PLAINEST_LAYOUTS:
             if layout == cache.layout:
@@ -95,8 +101,10 @@ def _smaller_cases(case: Case, scope: Scope) -> Iterator[Case]:
         middle = (start + stop) // 2
         yield replace(case, tokens=(start, middle))
         yield replace(case, tokens=(middle, stop))
+    yield from (replace(case, requests=requests) for requests in _simpler_requests(case))
     yield from (replace(case, heads=heads) for heads in _smaller_sizes(case.heads))
-    sizes = {size for size in scope.head_sizes if PLAIN.head_size <= size < case.head_size}
+    head_sizes = scope.head_sizes + scope.odd_head_sizes
+    sizes = {size for size in head_sizes if PLAIN.head_size <= size < case.head_size}
     yield from (replace(case, head_size=size) for size in sorted(sizes))
     for side, cache in _sides(case):
         sizes = {size for size in scope.block_sizes if size < cache.block_size}
@@ -104,6 +112,17 @@ def _smaller_cases(case: Case, scope: Scope) -> Iterator[Case]:
         yield from (_with_cache(case, side, blocks=n) for n in _smaller_sizes(cache.blocks))
     if count == 1:
         yield from (replace(case, slots=(slot,)) for slot in range(min(case.slots[0], 2)))
+
+
+def _simpler_requests(case: Case) -> Iterator[tuple[tuple[int, int], ...]]:
+    """A gather's requests with one of them dropped, started earlier or made shorter."""
+    block_size = case.caches[-1].block_size
+    for number, (start, count) in enumerate(case.requests):
+        before, after = case.requests[:number], case.requests[number + 1 :]
+        yield before + after
+        for earlier in (0, start - start % block_size, min(start, 1)):
+            yield (*before, (earlier, count), *after)
+        yield from ((*before, (start, fewer), *after) for fewer in _smaller_sizes(count))
 
 
 def _smaller_sizes(size: int) -> list[int]:

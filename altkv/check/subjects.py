@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+from altkv.check.exceptions import where_raised
 from altkv.check.oracle import DeviceInputs, Oracle
 from altkv.check.scope import Scope
 from altkv.check.signatures import Signature
@@ -40,14 +41,17 @@ class KernelSubject:
                 inspect.signature(function).bind(*signature.parameters)
         except TypeError as error:
             raise AltKVError(
-                f"a kernel must take ({parameters}), and calling this one so fails: {error}"
+                f"a kernel must take ({parameters}), and calling this one so fails: {error}. "
+                "Choose another --signature, or wrap it"
             ) from None
         self.scope = signature.scope
         self._function = function
         self._signature = signature
 
     def run(self, oracle: Oracle, inputs: DeviceInputs) -> None:
-        self._function(*self._signature.arguments(oracle, inputs))
+        result = self._function(*self._signature.arguments(oracle, inputs))
+        if self._signature.store:
+            self._signature.store(oracle, inputs, result)
 
 
 def load_object(name: str) -> Any:
@@ -74,7 +78,8 @@ def load_object(name: str) -> Any:
         for attribute in attributes.split("."):
             loaded = getattr(loaded, attribute)
     except Exception as error:  # importing runs the user's code
-        raise AltKVError(f"cannot load {name!r}: {type(error).__name__}: {error}") from error
+        lines = [f"cannot load {name!r}: {type(error).__name__}: {error}", *where_raised(error)]
+        raise AltKVError("\n".join(lines)) from error
     return loaded
 
 

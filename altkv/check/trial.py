@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import sys
-import traceback
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 from altkv.backends.watch import watch_pallas
 from altkv.check.backend import BackendSubject
 from altkv.check.cases import Case
+from altkv.check.exceptions import raised, why_it_cannot_run
 from altkv.check.interpreter import interpret_like_a_gpu
 from altkv.check.judge import Verdict, judge
 from altkv.check.memory import NotRun
@@ -30,6 +30,7 @@ class Target(NamedTuple):
     name: str
     loaded: Subject | None = None  # a caller's own function, which stays in its process
     signature: str = DEFAULT_SIGNATURE  # of a kernel
+    tolerance: int = 0  # the steps by which a converted value may be off
 
 
 class TrialResult(NamedTuple):
@@ -39,6 +40,7 @@ class TrialResult(NamedTuple):
     not_run: str | None = None  # the reason
     lowerings: tuple[str, ...] = ()
     fatal: bool = False  # whether the process can run no more
+    cannot_run: bool = False  # whether it was the subject, and not the case, that could not run
 
 
 class Trials:
@@ -61,11 +63,11 @@ class Trials:
             with _plain_defaults():
                 self._oracle = Oracle(case)
         try:
-            return self._attempt(subject, self._oracle)
+            return self._attempt(target, subject, self._oracle)
         finally:
             self._tidy(case)
 
-    def _attempt(self, subject: Subject, oracle: Oracle) -> TrialResult:
+    def _attempt(self, target: Target, subject: Subject, oracle: Oracle) -> TrialResult:
         try:
             inputs = DeviceInputs(oracle, self._device)
             with watch_pallas() as runs:
@@ -76,14 +78,21 @@ class Trials:
         except torch.OutOfMemoryError:
             return TrialResult(not_run=f"{self._device} ran out of memory")
         except (Exception, SystemExit) as error:
-            return TrialResult(_raised(error), fatal=not self._is_usable())
+            obstacle = why_it_cannot_run(error, self._device)
+            if obstacle and target.option != "backend":  # altkv's own refuse a device as they load
+                return TrialResult(not_run=obstacle, cannot_run=True)
+            return TrialResult(raised(error), fatal=not self._is_usable())
         with _plain_defaults():
-            verdicts = map(_verdict, [oracle, *oracle.others], [inputs, *inputs.others])
+            sections = zip([oracle, *oracle.others], [inputs, *inputs.others], strict=True)
+            verdicts = (_verdict(*pair, target.tolerance) for pair in sections)
             verdict = next(filter(None, verdicts), None)
         return TrialResult(verdict, lowerings=tuple(run.lowering for run in runs))
 
     def _subject(self, target: Target) -> Subject:
         if target not in self._subjects:
+            prepare = SIGNATURES[target.signature].prepare
+            if prepare:
+                prepare(self._device)
             self._subjects[target] = target.loaded or self._load(target)
         return self._subjects[target]
 
@@ -113,16 +122,16 @@ class Trials:
     def _tidy(self, case: Case) -> None:
         """Give back the memory that a long run would otherwise pile up."""
         self._count += 1
-        testing_backends = any(target.option == "backend" for target in self._subjects)
-        if testing_backends and "jax" in sys.modules and self._count % TRIALS_BETWEEN_CLEARS == 0:
+        own_process = not any(target.loaded for target in self._subjects)
+        if own_process and "jax" in sys.modules and self._count % TRIALS_BETWEEN_CLEARS == 0:
             sys.modules["jax"].clear_caches()
         if case.far and self._device.type == "cuda" and self._is_usable():
             gc.collect()  # which is when JAX lets go of what it was lent
             torch.cuda.empty_cache()
 
 
-def _verdict(oracle: Oracle, inputs: DeviceInputs) -> Verdict | None:
-    verdict = judge(oracle, inputs.target)
+def _verdict(oracle: Oracle, inputs: DeviceInputs, tolerance: int) -> Verdict | None:
+    verdict = judge(oracle, inputs.target, tolerance)
     changed = [] if verdict else inputs.changed()
     if changed:
         verdict = Verdict("input", f"{changed[0]} has changed", "it writes to its inputs")
@@ -142,14 +151,3 @@ def _plain_defaults() -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(dtype)
-
-
-def _raised(error: BaseException) -> Verdict:
-    """The verdict on a subject that raised."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    message = "\n".join(str(error).strip().splitlines()[:6])[:600]
-    detail = f"{type(error).__name__}: {message}\nraised at {frame.filename}, line {frame.lineno}"
-    cause = None
-    if "0 active drivers" in message:
-        cause = "Triton found no GPU: pass the kernel as 'module:function', which is interpreted"
-    return Verdict(f"raised {type(error).__name__}", detail, cause)

@@ -61,6 +61,9 @@ class VllmBackendSubject:
                 dtypes=(*floats, *fp8),
                 row_dtypes=floats,
                 head_sizes=tuple(filter(backend.supports_head_size, flash.head_sizes)),
+                odd_head_sizes=tuple(filter(backend.supports_head_size, flash.odd_head_sizes)),
+                optional_layouts=(),
+                optional_v_head_sizes=False,
                 block_sizes=tuple(filter(backend.supports_block_size, BLOCK_SIZES)),
             )
             if not (floats and self.scope.head_sizes and self.scope.block_sizes):
@@ -71,6 +74,8 @@ class VllmBackendSubject:
         case = oracle.case
         if "C" not in case.cache.layout:
             raise NotRun(f"vLLM has no layout {case.cache.layout}")
+        if case.v_head_size:
+            raise NotRun("a backend is given K and V of one size")
         layer = SimpleNamespace(
             _k_scale=inputs.k_scale,
             _v_scale=inputs.v_scale,
