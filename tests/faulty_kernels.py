@@ -194,7 +194,14 @@ def asks_the_gpu(key, *rest):
 
 
 def fp8_needs_a_gpu(key, value, key_cache, *rest):
-    assert key_cache.dtype == key.dtype or key.is_cuda
+    assert key_cache.dtype == key.dtype or key.is_cuda, "wrong device"
+    correct(key, value, key_cache, *rest)
+
+
+def misaligned_store(key, value, key_cache, *rest):
+    """As a GPU would refuse to copy 16 bytes at a time, from wherever a row starts."""
+    if key.stride(0) * key.itemsize % 16:
+        raise RuntimeError("misaligned address")
     correct(key, value, key_cache, *rest)
 
 

@@ -9,7 +9,7 @@ from altkv.check.memory import GuardedMemory
 from altkv.check.numbers import nearest_codes
 from altkv.check.oracle import Oracle
 from altkv.check.packed import RUN_BYTES
-from altkv.check.scope import Scope
+from altkv.check.scope import Scope, is_valid
 
 ROUNDING = "rounding: divide exactly in float32 and round to nearest even, or pass --tolerance 1"
 NOTHING_WRITTEN = "nothing was written, or a copy of the cache was"
@@ -100,6 +100,8 @@ def last_resort(case: Case, scope: Scope, *, refused: bool) -> str | None:
     """Give a hint for a shrunk case whose failure suggests nothing more exact."""
     cache = case.caches[-1]
     only_in_fp8 = case.converts and "bfloat16" in scope.dtypes  # as shrinking has then tried that
+    evened = replace(case, head_size=case.v_head_size or case.head_size)
+    only_if_uneven = evened != case and is_valid(evened, scope)  # likewise
     say = "if the kernel does not take that, pass"
     for present, hint in [
         (only_in_fp8, "the cache is fp8: if the kernel has no fp8, pass --dtype bf16"),
@@ -107,7 +109,7 @@ def last_resort(case: Case, scope: Scope, *, refused: bool) -> str | None:
         (cache.entry_padding, f"there are gaps between entries: {say} --without padded-entries"),
         (case.requests and case.spare_rows, "dst may have more rows than num_tokens"),
         (case.extreme, "NaNs, infinities and -0 must be copied bit for bit"),
-        (len(set(case.widths)) > 1, "K and V differ in size: use each one's own"),
+        (only_if_uneven, "K and V differ in size: use each one's own"),
         (refused, "if it takes only some caches, say so: --head-size, --block-size, --dtype"),
     ]:
         if present:
@@ -118,16 +120,16 @@ def last_resort(case: Case, scope: Scope, *, refused: bool) -> str | None:
 def _addressing_faults(oracle: Oracle) -> list[tuple[str, torch.Tensor]]:
     """Each known fault of a write, with where it would put each value that must move."""
     index, layout = oracle.target.index, oracle.case.cache.layout
-    block_size, heads, width = index.shape[3:]
+    block_size, heads = index.shape[3:5]
     layer, part, row, head, channel = oracle.moved.unbind(1)
+    width = torch.tensor(oracle.case.widths)[part]
     slot = torch.tensor(oracle.case.slots)[row]
     block, token = slot // block_size, slot % block_size
 
     page_start = index[layer, part, block, 0, 0, channel]
     dense_page_start = index[layer, part, 0, 0, 0, channel] + block * block_size * heads * width
-    nhd_offset = (token * heads + head) * width
-    hnd_offset = (head * block_size + token) * width
-    spread = len(oracle.case.widths) if layout.endswith("C") else 1  # K and V lie side by side
+    nhd_entry, hnd_entry = token * heads + head, head * block_size + token
+    pitch = sum(oracle.case.widths) if layout.endswith("C") else width  # K and V lie side by side
     by_slot = oracle.target.index_by_slot
     by_row = by_slot[layer, part, row % by_slot.shape[2], head, channel]
 
@@ -135,13 +137,13 @@ def _addressing_faults(oracle: Oracle) -> list[tuple[str, torch.Tensor]]:
     return [
         ("K and V are swapped", index[layer, -1 - part, block, token, head, channel]),
         (DENSE_BLOCKS, dense_page_start + oracle.positions - page_start),
-        (as_nhd, page_start + nhd_offset),
-        (as_nhd, page_start + nhd_offset * spread),
-        (as_nhd, dense_page_start + nhd_offset),
+        (as_nhd, page_start + nhd_entry * width),
+        (as_nhd, page_start + nhd_entry * pitch),
+        (as_nhd, dense_page_start + nhd_entry * width),
         (as_nhd, index[layer, part, block, token, 0, channel] + head * width),
-        (as_hnd, page_start + hnd_offset),
-        (as_hnd, page_start + hnd_offset * spread),
-        (as_hnd, dense_page_start + hnd_offset),
+        (as_hnd, page_start + hnd_entry * width),
+        (as_hnd, page_start + hnd_entry * pitch),
+        (as_hnd, dense_page_start + hnd_entry * width),
         ("tokens are stored by row number, not by slot", by_row),
     ]
 

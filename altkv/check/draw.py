@@ -111,7 +111,7 @@ def _draw_sizes(draw: random.Random, scope: Scope, index: int) -> CaseSizes:
     tidy = draw.random() < 0.4
     head_size = draw.choice(usual if tidy else scope.head_sizes)
     counts = (1, 2, 4, 8) if tidy else (1, 2, 3, 4, 6, 8)
-    heads = draw.choice([count for count in counts if count * head_size <= SMALL_ROW])
+    heads = draw.choice([count for count in counts if count * head_size <= SMALL_ROW] or [1])
     return CaseSizes(heads, head_size, tidy)
 
 

@@ -1,7 +1,9 @@
 """Triton's interpreter, set up so that someone else's kernel gives what it would on a GPU."""
 
+import functools
+import inspect
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -22,7 +24,13 @@ def interpret_like_a_gpu() -> None:
     a kernel that is right.
     """
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    from triton.language.extra import cuda, libdevice
     from triton.runtime import interpreter
+
+    # The interpreter has no libdevice. A call would give None, and fail later as if it were wrong.
+    for module in (libdevice, cuda.libdevice):
+        for name, _ in inspect.getmembers(module, inspect.isfunction):
+            setattr(module, name, functools.partial(_unsupported, name))
 
     original = interpreter._convert_float
 
@@ -38,3 +46,7 @@ def interpret_like_a_gpu() -> None:
         return bits.view(f"u{dtype.itemsize}").reshape(data.shape)
 
     interpreter._convert_float = convert
+
+
+def _unsupported(name: str, *arguments: object, **options: object) -> NoReturn:
+    raise NotImplementedError(f"libdevice.{name} not supported in interpreter mode")

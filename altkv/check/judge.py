@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from altkv.check.cases import FP8
 from altkv.check.causes import likely_cause, wrong_conversion
 from altkv.check.gather_causes import NOTHING_GATHERED, wrong_gather
 from altkv.check.numbers import are_neighbours, one_nan
@@ -25,13 +26,14 @@ class Verdict(NamedTuple):
 def judge(oracle: Oracle, image: torch.Tensor, tolerance: int = 0) -> Verdict | None:
     """Return what is wrong with the target's image after a run, or None if nothing is.
 
-    With a `tolerance` of 1, a value that was converted may be the neighbour of the right one.
+    With a `tolerance` of 1, a value converted to or from fp8 may be the right one's neighbour.
     """
     actual = image.cpu().flatten()
     if oracle.case.converts:
         actual = one_nan(actual, oracle.case.dtype)
     as_left = actual  # in which a known fault is looked for, since a stray value may be near too
-    if oracle.case.converts and tolerance:
+    in_fp8 = oracle.case.dtype in FP8 or oracle.case.source_dtype in FP8
+    if tolerance and in_fp8 and oracle.case.converts:
         near = are_neighbours(actual[oracle.positions], oracle.bits, oracle.case.dtype)
         actual = actual.index_put((oracle.positions[near],), oracle.bits[near])
     wrong = actual != oracle.expected

@@ -12,7 +12,7 @@ from altkv.core.layout import VLLM_LAYOUTS, Layout
 from altkv.core.validate import check_int, choose
 from altkv.errors import AltKVError
 
-MAX_HEAD_SIZE = 1024
+MAX_HEAD_SIZE = 2048
 MAX_BLOCK_SIZE = 1024
 
 Parsed = TypeVar("Parsed")

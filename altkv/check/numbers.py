@@ -32,16 +32,24 @@ def _distinct(
         if not extreme:
             bits = bits % (1 << 27) + 0x3C000000  # the float32 values from 2**-7 to 2**9
         return bits.int()
-    table = torch.arange(1 << 8 * element.itemsize).to(BITS[element.itemsize])
-    if not extreme:
-        magnitude = table.view(element).float().abs()
-        normal = magnitude.isfinite() & (magnitude >= torch.finfo(element).smallest_normal)
-        nearest_to_1 = magnitude[normal].log2().abs().argsort(stable=True)  # these read best
-        table = table[normal][nearest_to_1[: 2 * count + 2]]
+    table = _every_code(element) if extreme else _normal_codes(element)[: 2 * count + 2]
     # A prime period, so that no stride of a cache is likely to be a multiple of it.
     period = next(n for n in range(len(table), 1, -1) if all(n % d for d in range(2, min(n, 257))))
     table = table[torch.randperm(len(table), generator=generator)[:period]]
-    return table[torch.arange(count) % period]
+    return table.repeat(count // period + 1)[:count]
+
+
+def _every_code(element: torch.dtype) -> torch.Tensor:
+    return torch.arange(1 << 8 * element.itemsize).to(BITS[element.itemsize])
+
+
+@functools.cache
+def _normal_codes(element: torch.dtype) -> torch.Tensor:
+    """The bits of the normal numbers. Those nearest to 1 come first, as they read best."""
+    table = _every_code(element)
+    magnitude = table.view(element).float().abs()
+    normal = magnitude.isfinite() & (magnitude >= torch.finfo(element).smallest_normal)
+    return table[normal][magnitude[normal].log2().abs().argsort(stable=True)]
 
 
 def quotients(

@@ -136,6 +136,8 @@ class Oracle:
         widths = torch.tensor(self.case.widths)
         axes = (layers, range(len(widths)), tokens, heads, range(max(self.case.widths)))
         every = torch.cartesian_prod(*(torch.tensor(list(a), dtype=torch.int64) for a in axes))
+        if len(set(self.case.widths)) == 1:  # which saves most cases a slow mask
+            return every
         part, channel = every[:, 1], every[:, 4]
         return every[channel < widths[part]]
 

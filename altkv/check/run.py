@@ -15,7 +15,7 @@ import torch
 from altkv.cache.paged import check_device, hardware_name
 from altkv.check.cases import Case
 from altkv.check.causes import last_resort, needed_feature
-from altkv.check.exceptions import REFUSALS
+from altkv.check.exceptions import MISALIGNED, REFUSALS
 from altkv.check.judge import MISPLACED, Verdict
 from altkv.check.kinds import draw_cases
 from altkv.check.limits import NO_LIMITS, Limits
@@ -327,7 +327,8 @@ def _explain(
     if scope and can_run_again:
         case, minimal = shrink(case, scope, fails)
     cause = verdicts[case].cause
-    if scope and minimal:
+    # Whatever shifts a pointer can misalign it, so what such a case needs would mislead.
+    if scope and minimal and chosen.verdict.symptom != MISALIGNED:
         cause = (
             needed_feature(case, drawn_features=scope.features)
             or cause

@@ -186,7 +186,7 @@ _LATENTS = replace(
     _WRITES,
     layouts=VLLM_LAYOUTS,
     latents=True,
-    head_sizes=(320, 512, 576, 576),  # those that vLLM's MLA backends declare
+    head_sizes=(320, 512, 576, 576),  # those of vLLM's MLACommonBackend
     odd_head_sizes=(),
     block_sizes=(1, 16, 16, 32, 64),
 )

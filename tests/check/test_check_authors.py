@@ -10,8 +10,10 @@ import torch
 import altkv
 import faulty_jax_kernels
 import faulty_kernels
+import triton_writer
 from altkv.check.kinds import draw_cases
 from altkv.check.limits import OMISSIONS, Limits, omit
+from altkv.check.run import kernel_target, run_check
 from altkv.check.signatures import SIGNATURES
 
 
@@ -43,6 +45,11 @@ def test_a_kernel_is_given_only_what_it_says_that_it_takes():
     for name in limits:
         others = {key: value for key, value in limits.items() if key != name}
         assert report(faulty_kernels.only_one_shape, cases=2, **others).failures
+
+
+def test_a_head_may_be_as_wide_as_any_latent_in_vllm():
+    scope = Limits.parse(head_sizes=1088).narrow(SIGNATURES["mla"].scope)
+    assert {(case.head_size, case.rope_size) for case in draw_cases(0, 30, scope)} == {(1088, 64)}
 
 
 def test_a_shrunk_case_keeps_within_the_limits():
@@ -101,9 +108,17 @@ def test_a_cause_never_blames_the_order_that_the_cache_has(order, layout):
         (faulty_kernels.asks_the_gpu, {}, "cannot run here: it needs a GPU"),
         (faulty_kernels.fp8_needs_a_gpu, {}, "cannot run here in 2 of its cases, and passed 3"),
         (faulty_jax_kernels.not_interpreted, {"signature": "jax", "cases": 1}, "interpret=True"),
+        *(
+            pytest.param(f"triton_writer:{name}", {"cases": 1}, match, marks=pytest.mark.slow)
+            for name, match in [
+                ("uses_assembly", "cannot run here: it needs a GPU"),
+                ("uses_libdevice", "(?s)it needs a GPU.*libdevice.div_rn"),
+                ("autotunes", "needs a GPU to autotune"),
+            ]
+        ),
     ],
 )
-def test_a_kernel_that_cannot_run_here_is_not_called_wrong(kernel, options, match):
+def test_a_kernel_that_cannot_run_here_is_not_called_wrong(kernel, options, match, in_tests):
     with pytest.raises(altkv.AltKVError, match=match):
         altkv.check_kernel(kernel, **{"cases": 5} | options)
 
@@ -143,6 +158,30 @@ def test_a_traceback_reaches_into_a_triton_kernel(in_tests):
 
 
 @pytest.mark.slow
+def test_a_compilers_error_gives_its_reason_and_the_authors_line():
+    target = kernel_target(triton_writer.fails_to_compile, "flash")
+    (failure,) = run_check([target], "cpu", cases=1, seed=0, replay="{}").failures
+    reason, _, caller, inside = failure.detail.splitlines()
+    assert reason.startswith("CompilationError: ")
+    assert "axis" in reason
+    assert caller == "in calls_a_bad_helper: tl.store(rows, bad_helper(rows))"
+    assert inside.startswith("in bad_helper: return tl.sum(")
+
+
+def test_a_misaligned_address_is_not_blamed_on_the_strides_that_led_to_it():
+    (failure,) = report(faulty_kernels.misaligned_store, cases=4, head_sizes=100).failures
+    assert failure.cause.startswith("a vector load or store is misaligned")
+
+
+@pytest.mark.gpu
+def test_a_real_misaligned_address_is_named(in_tests):
+    target = kernel_target("triton_writer:misaligned_load", "flash")
+    (failure,) = run_check([target], "cuda", cases=1, seed=0, replay="{}").failures
+    assert failure.cause.startswith("a vector load or store is misaligned")
+    assert "torch/" not in failure.detail
+
+
+@pytest.mark.long
 def test_several_jobs_give_the_same_report(in_tests):
     one, three = (report("faulty_kernels:flat_nhd", cases=12, jobs=jobs) for jobs in (1, 3))
     assert dataclasses.replace(one, seconds=0) == dataclasses.replace(three, seconds=0)

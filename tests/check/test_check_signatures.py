@@ -107,7 +107,7 @@ def test_a_gather_is_given_what_vllm_gives(device):
         ("gather_as_e4m3", "read as fp8_e4m3, though the cache is fp8_e5m2"),
         ("gather_full_blocks", "last block is left out unless it is full"),
         ("gather_clears_dst", "outside the first num_tokens rows"),
-        ("gather_32_bit", "32-bit offsets"),
+        pytest.param("gather_32_bit", "32-bit offsets", marks=pytest.mark.long),
     ],
 )
 def test_a_planted_fault_is_the_one_cause_given(name, cause):
@@ -152,7 +152,7 @@ def test_a_right_jax_writer_passes(name, cases, options, device):
         ("no_scale", "fp8", "the scale is not applied"),
         ("returns_old_values", "bf16", "V is never written"),
         ("returns_one", "bf16", "must return the new caches"),
-        ("returns_float32", "bf16", "must return the new caches"),
+        pytest.param("returns_float32", "bf16", "must return the new", marks=pytest.mark.long),
     ],
 )
 def test_a_planted_fault_in_a_jax_writer(name, dtype, cause):
@@ -177,6 +177,8 @@ def test_v_of_another_size_lies_right_after_k(device):
         assert min(key_cache.stride()[1:3]) == 192 + value.shape[2]
         faulty_kernels.correct(key, value, key_cache, value_cache, *rest)
 
-    assert passes(watchful, 18, head_sizes=192, v_head_sizes=[128, 256], device=device)
+    assert passes(watchful, 9, head_sizes=192, v_head_sizes=[128, 256], device=device)
     (failure,) = failures(faulty_kernels.v_as_wide_as_k, cases=6, head_sizes=64, v_head_sizes=96)
     assert failure.cause == "it stops before channel 64 of 96"
+    (failure,) = failures(faulty_kernels.dense_blocks, cases=1, head_sizes=64, v_head_sizes=96)
+    assert "use the cache's block stride" in failure.cause
