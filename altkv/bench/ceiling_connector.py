@@ -19,7 +19,7 @@ IDLE_WAIT_SECONDS = 0.004  # an idle engine would otherwise look only once a mil
 
 
 @dataclass
-class Loads(KVConnectorMetadata):
+class SignalFiles(KVConnectorMetadata):
     """From the scheduler to the worker: the file that each new load waits for, by request."""
 
     files: dict[str, str]
@@ -45,9 +45,9 @@ class CeilingConnector(KVConnectorBase_V1):
             request.kv_transfer_params["do_remote_prefill"] = False
             self._files[request.request_id] = request.kv_transfer_params["signal"]
 
-    def build_connector_meta(self, scheduler_output: Any) -> Loads:
+    def build_connector_meta(self, scheduler_output: Any) -> SignalFiles:
         computing = bool(scheduler_output.total_num_scheduled_tokens)
-        loads = Loads(self._files, idle=not (computing or self._was_computing))
+        loads = SignalFiles(self._files, idle=not (computing or self._was_computing))
         self._files = {}
         self._was_computing = computing
         return loads
@@ -57,7 +57,7 @@ class CeilingConnector(KVConnectorBase_V1):
             Path(request.kv_transfer_params["signal"]).touch()
         return False, None
 
-    def bind_connector_metadata(self, loads: Loads) -> None:
+    def bind_connector_metadata(self, loads: SignalFiles) -> None:
         super().bind_connector_metadata(loads)
         self._files |= loads.files
         self._may_wait = loads.idle and not self._just_reported
