@@ -191,3 +191,11 @@ class JaxCache(JaxRankCache, Cache[int]):
 
     def __repr__(self) -> str:
         return f"JaxCache({self.spec}, rank={self.rank}, num_blocks={self.num_blocks})"
+
+
+def section_as_cache(cache: JaxRankCache, section: int) -> JaxCache:
+    """Return one of `held_sections` in a form that `write` takes. It has all of `cache.arrays`."""
+    held = cache.held_sections[section]
+    return JaxCache._make(
+        held.spec, held.rank, held.num_blocks, held.regions, held.scales, cache.arrays
+    )

@@ -64,8 +64,15 @@ def test_every_preset_has_a_plan_between_sides_that_differ_in_everything(preset)
     assert plan.nbytes == DIFFERING[preset][2]
 
 
-@pytest.mark.slow
-def test_a_transfer_of_every_other_kind_of_cache():
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        pytest.param("torch", "cpu", marks=pytest.mark.slow),
+        pytest.param("pallas", "cpu", marks=pytest.mark.long),  # JAX holds both sides
+        pytest.param("pallas", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_transfer_of_every_other_kind_of_cache(backend, device):
     tokens = 300
     latent = Attention(1, 512, 0, part="latent", dtype="fp8_ds_mla_v4", tokens_per_slot=128)
     compressor = Attention(1, 64, 0, window=8, part="compressor", dtype="float32", block=4)
@@ -79,13 +86,13 @@ def test_a_transfer_of_every_other_kind_of_cache():
         *[None] * 4,  # all of decode's second stage
     )
     prefill, decode = (
-        "dtype=nvfp4,block=128,tp=2",
-        "dtype=nvfp4,block=256,layout=BLNHC,conv=DN,pp=2",
+        f"dtype=nvfp4,block=128,tp=2,backend={backend}",
+        f"dtype=nvfp4,block=256,layout=BLNHC,conv=DN,pp=2,backend={backend}",
     )
     sides = parse_sides(Model("m", 2, "bfloat16", layers), [prefill], [decode])
-    result = transfer.run_transfer(*sides, tokens, "cpu", print)
+    result = transfer.run_transfer(*sides, tokens, device, print)
     assert (result.exact, result.wrong_bytes) == (True, 0)
-    assert result.bytes_transferred == run_plan(sides, tokens, "cpu").bytes_transferred
+    assert result.bytes_transferred == run_plan(sides, tokens, device).bytes_transferred
 
 
 @pytest.mark.slow

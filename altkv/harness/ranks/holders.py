@@ -50,7 +50,7 @@ class TorchHolder:
         ]
         self.cache: Any = groups[0]
         if isinstance(spec, MixedSpec):
-            self.cache = MixedCache(groups, rank=rank, device=device)
+            self.cache = self._join(groups)
 
     def layers(self) -> Iterator[tuple[int, str, list[torch.Tensor]]]:
         """Yield each layer's section, its name, and its parts as `[slot, head, channel]` bits."""
@@ -88,7 +88,14 @@ class TorchHolder:
 
     def _torch_groups(self) -> Any:
         """Return each group's cache over torch's memory, or its spec if it has no layer here."""
-        return self.cache.groups if isinstance(self.cache, MixedCache) else [self.cache]
+        cache = self._in_torch()
+        return cache.groups if isinstance(cache, MixedCache) else [cache]
+
+    def _in_torch(self) -> Any:
+        return self.cache
+
+    def _join(self, groups: Sequence[Any]) -> Any:
+        return MixedCache(groups, rank=self._rank, device=self._device)
 
     def _allocate(self, spec: CacheSpec | StateSpec, num_blocks: int) -> Any:
         if isinstance(spec, StateSpec):
@@ -99,7 +106,7 @@ class TorchHolder:
 
 
 class JaxHolder(TorchHolder):
-    """The same in a `JaxCache`, which each change replaces. `wait` runs the transfer's kernels."""
+    """The same in JAX's arrays, which each change replaces. `wait` runs the transfer's kernels."""
 
     def wipe(self) -> None:
         import jax
@@ -114,32 +121,39 @@ class JaxHolder(TorchHolder):
         self, section: int, layer: int, parts: list[torch.Tensor], slots: torch.Tensor
     ) -> None:
         from altkv.bridge.dlpack import array_of
+        from altkv.cache.jax import section_as_cache
 
-        key, value = _rows(self.cache.spec, parts)
+        held = section_as_cache(self.cache, section)
+        key, value = _rows(held.spec, parts)
         value_array = None if value is None else array_of(value)
-        self.cache = write(self.cache, layer, array_of(key), value_array, slots)
+        held = write(held, layer, array_of(key), value_array, slots)
+        self.cache = self.cache.with_arrays(held.arrays)
 
     def wait(self, endpoint: Endpoint, future: Future[T]) -> T:
         self.cache = endpoint.serve(self.cache, until=future)
         return future.result()
 
-    def _torch_groups(self) -> Any:
-        return [self.cache.to_torch()]
+    def _in_torch(self) -> Any:
+        return self.cache.to_torch()
+
+    def _join(self, groups: Sequence[Any]) -> Any:
+        require_jax()
+        from altkv.cache.jax_mixed import JaxMixedCache
+
+        return JaxMixedCache(groups, rank=self._rank)
 
     def _allocate(self, spec: Any, num_blocks: int) -> Any:
         require_jax()
         from altkv.bridge.dlpack import jax_device
         from altkv.cache.jax import JaxCache
+        from altkv.cache.jax_state import JaxStateCache
 
         device = jax_device(self._device)
+        if isinstance(spec, StateSpec):
+            return JaxStateCache.allocate(spec, self._rank, num_blocks=num_blocks, device=device)
         return JaxCache.allocate(
             spec, self._rank, num_blocks=num_blocks, device=device, **_scales(spec)
         )
-
-
-def holder_class(spec: AnySpec, backend: str | None) -> type[TorchHolder]:
-    """Choose the holder. A `JaxCache` is one group: with more, Pallas works on torch's memory."""
-    return JaxHolder if backend == "pallas" and isinstance(spec, CacheSpec) else TorchHolder
 
 
 def _rows(spec: CacheSpec, parts: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from altkv.core.groups import AnySpec, MixedSpec, sections_of
-from altkv.harness.ranks.holders import holder_class
+from altkv.harness.ranks.holders import JaxHolder, TorchHolder
 from altkv.harness.ranks.pattern import Pattern, slots_of
 from altkv.transfer.receiver import Receiver
 from altkv.transfer.sender import Sender
@@ -65,7 +65,8 @@ class Rank:
     def __init__(self, config: RankConfig) -> None:
         self.config = config
         self._device = torch.device(config.device)
-        self.holder = holder_class(config.spec, config.backend)(
+        holder = JaxHolder if config.backend == "pallas" else TorchHolder
+        self.holder = holder(
             config.spec, config.rank, config.pool_blocks, self._device, config.backend
         )
         self.endpoints: list[Any] = []
