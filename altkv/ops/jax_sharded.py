@@ -39,12 +39,12 @@ def write(cache: ShardedJaxCache, layer: int, key: Any, value: Any, slots: Any) 
     layer = check_layer(first, layer)
     rows = new_rows(first, key, value)
     heads = first.spec.kv_heads
-    for name, array in zip(("key", "value"), rows, strict=False):
+    for name, array, width in zip(("key", "value"), rows, first.spec.row_widths, strict=False):
         check_array(name, array)
-        if array.ndim != 3 or array.shape[1] != heads:
+        if array.shape[1:] != (heads, width):
             raise AltKVError(
                 f"{name} has shape {array.shape}, but a sharded cache takes all the model's heads: "
-                f"[tokens, {heads}, channels]"
+                f"[tokens, {heads} heads, {width} channels]"
             )
     slots = one_rank.device_slots(slots, first)
     _check_in_place(cache, rows, slots)

@@ -320,7 +320,7 @@ def test_bad_input():
         groups = [oracle.spec(layers=1, layer_names=[name]) for name in "xy"]
         return adopt(arrays, altkv.MixedSpec(groups), **options)
 
-    cache, rows = adopt(pages(None, "a")), jnp.ones((1, 2, 8))
+    cache, rows, narrow = adopt(pages(None, "a")), jnp.ones((1, 2, 8)), jnp.ones((1, 4, 7))
     elsewhere = adopt(pages(None, "m", mesh=mesh_of(m=4)))
     donated = adopt(pages(None, "a"))
     donated.arrays[0].delete()
@@ -342,6 +342,7 @@ def test_bad_input():
         (lambda: cache.with_arrays(pages(None, "b")).ranks, "keep its sharding"),
         (lambda: altkv.JaxCache.adopt(spec, cache.arrays, axes="BHNC"), "ShardedJaxCache.adopt"),
         (lambda: altkv.write(cache, 0, rows, rows, [0]), "all the model's heads"),
+        (lambda: altkv.write(cache, 0, narrow, narrow, [0]), r"\(1, 4, 7\), .* 8 channels"),
         (lambda: altkv.read(cache, 0, [8]), "past the cache's last"),
         (lambda: altkv.read(donated, 0, [0]), "was donated"),
         (lambda: altkv.reshard(cache, [2], cache, [0], range(4)), "names block 2"),
