@@ -4,6 +4,7 @@ import copy
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import ResolvedRevision
@@ -20,6 +21,7 @@ from vllm.multimodal.inputs import (
 )
 from vllm.v1.request import Request
 
+import altkv
 from altkv.core.identity import first_difference
 from altkv.transfer.engine.identity import config_facts
 from altkv.vllm_plugin.compat.identity import model_identity
@@ -297,6 +299,15 @@ EMBEDDED = {"prompt_embeds": torch.ones(3, 4)}
 def test_prompts_are_compared_by_all_that_their_caches_depend_on(first, second, field):
     assert differing_field(prompt(**first), prompt(**first)) is None
     assert differing_field(prompt(**first), prompt(**second)) == field
+
+
+def test_a_decoder_of_ones_own_names_a_prompt_by_its_ids_in_any_container():
+    ids = np.array([5, 300, 70000])
+    for same in (ids, list(ids), torch.tensor(ids)):
+        assert altkv.prompt_identity(same) == altkv.prompt_identity([5, 300, 70000])
+    for wrong in ("Paris is", ids[None], ids / 1):
+        with pytest.raises(altkv.AltKVError, match="one prompt's token ids"):
+            altkv.prompt_identity(wrong)
 
 
 def test_salt_is_not_shown():

@@ -7,6 +7,8 @@ peers compare the facts in its place, so the facts cover all that a name does.
 import dataclasses
 import hashlib
 import json
+import numbers
+import operator
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +18,7 @@ import msgspec
 import torch
 
 from altkv.core.identity import MAX_FACT_LENGTH, Identity
+from altkv.errors import AltKVError
 
 NONE = "none"
 MAX_CONFIG_FACTS = 120  # a model and its drafter both fit in one identity
@@ -114,13 +117,22 @@ def prompt_identity(
 ) -> Identity:
     """Return what a prompt's cache is computed from, besides the model and an adapter's contents.
 
+    It is the `digest` that an engine's plugin gives its offer of that prompt.
+
     Args:
+        tokens: Their ids, in a list or an array.
         adapter: The adapter's name.
         salt: What keeps the prompt apart from others in a prefix cache.
         embeddings: Those that were given in the place of tokens.
         settings: Anything else that decides this prompt's values, by field.
+
+    Raises:
+        AltKVError: `tokens` is text, or a batch of prompts.
     """
-    packed_tokens = msgspec.msgpack.encode(list(tokens))
+    tokens = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+    if tokens and not isinstance(tokens[0], numbers.Integral):
+        raise AltKVError(f"tokens must be one prompt's token ids, not {tokens[:3]!r:.80}")
+    packed_tokens = msgspec.msgpack.encode(tokens, enc_hook=operator.index)
     named_media = [(item.name, item.offset, item.length) for item in media]
     parts = msgspec.Raw(packed_tokens), adapter, named_media, salt
     name = hashlib.sha256(msgspec.msgpack.encode(parts))
