@@ -8,6 +8,7 @@ from altkv.core.layout import Axis, Region, Strides
 
 # Values move as integers of their own size, which keeps every bit pattern.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+COPY_BYTES = 1 << 20  # about what the smallest `PageCopy` has room for
 
 
 def page_view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
@@ -25,6 +26,19 @@ def page_view(region: Region[torch.Tensor], layer: int) -> torch.Tensor:
     dims.insert(0, (room // strides.block + 1 if strides.block else 1, strides.block))
     sizes, steps = zip(*dims, strict=True)
     return memory.as_strided(sizes, steps, start)
+
+
+def page_batches(
+    regions: Sequence[Region[torch.Tensor]], slots: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Return the positions of the slots, in batches that each fit the smallest `PageCopy`.
+
+    Negative slots are left out. There is always a batch, though it may be empty.
+    """
+    positions = (slots >= 0).nonzero()[:, 0]
+    blocks, order = (slots[positions] // regions[0].strides.token.size).sort(stable=True)
+    batch = blocks.unique(return_inverse=True)[1] // _fewest_pages(regions)
+    return tuple(positions[order].split(batch.bincount(minlength=1).tolist()))
 
 
 class PageCopy:
@@ -46,7 +60,9 @@ class PageCopy:
             [page_view(region, layer) for layer in range(len(region.memories))]
             for region in regions
         ]
-        self._copies = [self._gather(views) for views in self._views]
+        # JAX compiles for each size, so there are few.
+        capacity = max(_fewest_pages(regions), 1 << (len(self._blocks) - 1).bit_length())
+        self._copies = [self._gather(views, capacity) for views in self._views]
         self.regions = [_describe(*pair) for pair in zip(self._copies, regions, strict=True)]
         self.nbytes = sum(copy[:, : len(self._blocks)].nbytes for copy in self._copies)
 
@@ -58,10 +74,9 @@ class PageCopy:
             for view, layer in zip(views, pages, strict=True):
                 view[self._blocks] = layer
 
-    def _gather(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _gather(self, views: Sequence[torch.Tensor], capacity: int) -> torch.Tensor:
         first = views[0]
         count = len(self._blocks)
-        capacity = 1 << max(count - 1, 1).bit_length()  # a power of two: JAX compiles for each
         outermost_first = sorted(range(first.dim()), key=first.stride, reverse=True)
         copy = torch.empty_permuted(
             (len(views), capacity, *first.shape[1:]),
@@ -72,6 +87,15 @@ class PageCopy:
         for view, layer in zip(views, copy, strict=True):
             layer[:count] = view[self._blocks]
         return copy
+
+
+def _fewest_pages(regions: Sequence[Region[torch.Tensor]]) -> int:
+    """Return how many pages a `PageCopy` has room for at least, which is a power of two."""
+    page_bytes = sum(
+        len(memories) * memories[0].itemsize * each.token.size * each.head.size * each.channel.size
+        for memories, _, each in regions
+    )
+    return 1 << max(1, (COPY_BYTES // page_bytes).bit_length() - 1)
 
 
 def _describe(copy: torch.Tensor, original: Region[torch.Tensor]) -> Region[torch.Tensor]:

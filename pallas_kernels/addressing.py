@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
 def largest_tile(src: MemoryView, dst: MemoryView) -> Tile:
     """Return the largest tile that divides a token's heads and channels, and suits both sides."""
-    channels = math.gcd(MAX_VALUES, _longest_cell(src), _longest_cell(dst))
+    channels = math.gcd(MAX_VALUES, src.size, src.aligned_run, dst.size, dst.aligned_run)
     if not all(_folds_by_head(view, channels) for view in (src, dst)):
         return Tile(1, channels)
     return Tile(math.gcd(dst.strides.head.size, MAX_HEADS, MAX_VALUES // channels), channels)
@@ -102,23 +102,6 @@ def _steps(index: jax.Array, axis: Axis) -> list[tuple[jax.Array, int]]:
     if not axis.run:
         return [(index, axis.stride)]
     return list(zip(split(index, axis.run), (axis.run_stride, axis.stride), strict=True))
-
-
-def _longest_cell(view: MemoryView) -> int:
-    """The longest run of adjacent channels that every address and stride is a multiple of."""
-    strides, channel = view.strides, view.strides.channel
-    if channel.stride != 1:
-        return 1
-    return math.gcd(
-        channel.run or channel.size,
-        view.size,
-        strides.block,
-        strides.head.stride,
-        strides.token.stride,
-        strides.token.run_stride,
-        channel.run_stride,
-        *(start for part in view.starts for start in part),
-    )
 
 
 def _folds_by_head(view: MemoryView, width: int) -> bool:

@@ -1,5 +1,6 @@
 """What one launch does. `write` and `reshard` differ only in how they fill this in."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -36,6 +37,22 @@ class MemoryView(NamedTuple):
     strides: Strides
     starts: tuple[tuple[int, ...], ...]  # [part][layer]
 
+    @property
+    def aligned_run(self) -> int:
+        """The longest run of adjacent channels that every start and stride is a multiple of."""
+        strides, channel = self.strides, self.strides.channel
+        if channel.stride != 1:
+            return 1
+        return math.gcd(
+            channel.run or channel.size,
+            channel.run_stride,
+            strides.block,
+            strides.head.stride,
+            strides.token.stride,
+            strides.token.run_stride,
+            *(start for part in self.starts for start in part),
+        )
+
 
 @dataclass(frozen=True)
 class LaunchSpec:
@@ -47,6 +64,7 @@ class LaunchSpec:
     layers: int
     num_slots: int  # in the destination
     cast: Cast | None
+    padded: bool = False  # whether the interpreter is to stop after the last slot that is real
 
     def slots(self, refs: "Operands", index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return token `index`'s source and target slots, both safe to use, and if it moves."""

@@ -1,4 +1,4 @@
-"""The kernel for GPUs and the interpreter: a program moves one tile of a few tokens' parts."""
+"""The kernel for the interpreter and older GPUs: a program moves a tile of a few tokens' parts."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from altkv.core.validate import cdiv
 from altkv.errors import AltKVError
-from altkv.pallas_kernels.addressing import FoldedMemory, Tile, largest_tile
+from altkv.pallas_kernels.addressing import FoldedMemory, largest_tile
 from altkv.pallas_kernels.floats import convert
 from altkv.pallas_kernels.operands import (
     INDEX_LIMIT,
@@ -26,8 +26,6 @@ from altkv.pallas_kernels.operands import (
     split,
 )
 
-WARPGROUP = 128  # threads. Mosaic GPU gives each the same share of a tile, and has no masks.
-VECTOR_BYTES = 16
 # What a program takes of each part, tuned on an H100.
 PROGRAM_BYTES = 4096
 MAX_PROGRAM_TOKENS = 4
@@ -43,20 +41,16 @@ def plan(
     The table is flat from `[src/dst, part, layer, row/column]`.
 
     Raises:
-        AltKVError: If no lowering for this chip can address the memories.
+        AltKVError: If this chip's lowering cannot address the memories.
     """
     tile = largest_tile(src, dst)
     tile_bytes = tile.size * max(src.itemsize, dst.itemsize)
     tokens = max(1, min(MAX_PROGRAM_TOKENS, PROGRAM_BYTES // tile_bytes))
-    lowering: Literal["interpreter", "mosaic_gpu", "triton"]
+    lowering: Literal["interpreter", "triton"]
     if chip == "cpu":
         lowering, tokens = "interpreter", 1  # more would only take longer to compile
-    elif chip == "gpu" and tile.size % WARPGROUP == 0:
-        lowering = "mosaic_gpu"
     elif not any(map(_overflows_triton, (src, dst))):
         lowering = "triton"
-    elif chip == "gpu":
-        lowering, tile = "mosaic_gpu", Tile(1, 1)  # slow, but it takes any shape
     else:
         raise AltKVError(
             "on this GPU, Pallas cannot address an fp8 cache of 2 to 4 GiB: use the triton backend"
@@ -98,25 +92,20 @@ class TiledKernel:
         return self.dst.strides.head.size // self.dst.tile.heads * self.cells
 
     def __call__(self, operands: Operands, memory: jax.Array) -> Any:
-        grid = (self.spec.layers, cdiv(self.spec.count, self.tokens) * self.tiles)
+        grid: tuple[int, Any] = (self.spec.layers, cdiv(self.spec.count, self.tokens) * self.tiles)
         if grid[1] >= INDEX_LIMIT:
             raise AltKVError(f"Pallas cannot move {self.spec.count:,} tokens at once: use fewer")
-        width = self.dst.tile.channels  # Mosaic GPU cannot broadcast along a row
+        if self.spec.padded:
+            real = operands.dst_slots.reshape(self.spec.count, -1)[:, 0] >= 0
+            count = jnp.max(real * jnp.arange(self.spec.count, dtype=np.int32)) + 1
+            grid = grid[0], count * self.tiles
+        width = self.dst.tile.channels  # so that a tile's scales are shaped as it is
         scales = tuple(jnp.broadcast_to(s[..., None], (*s.shape, width)) for s in operands.scales)
         sources = tuple(source.reshape(self.src.shape) for source in operands.sources)
-        run = self._run_mosaic if self.lowering == "mosaic_gpu" else self._run_pallas_call
         operands = operands._replace(scales=scales, sources=sources)
-        return run(grid, operands, memory.reshape(self.dst.shape))
+        return self._run(grid, operands, memory.reshape(self.dst.shape))
 
-    def _program(
-        self,
-        layer: jax.Array,
-        program: jax.Array,
-        refs: Operands,
-        memory: Ref,
-        spread: Callable[[jax.Array], jax.Array] = lambda values: values,
-    ) -> None:
-        """The body of one program. `spread` lays a loaded tile out among its threads."""
+    def _program(self, layer: jax.Array, program: jax.Array, refs: Operands, memory: Ref) -> None:
         spec, tile = self.spec, self.dst.tile
         group, position = split(program, self.tiles)
         head, cell = split(position, self.cells)
@@ -130,11 +119,11 @@ class TiledKernel:
             indices = [
                 self.src.index(start(SOURCE, part), slot, head, cell) for slot, _, _ in moves
             ]
-            tiles = [spread(refs.sources[part][index]) for index in indices]
+            tiles = [refs.sources[part][index] for index in indices]
             if spec.cast is None:
                 return tiles
             rows = (head, 0) if tile.size == 1 else (pl.ds(head, tile.heads),)
-            scales = [spread(table[part, layer, *rows]) for table in refs.scales]
+            scales = [table[part, layer, *rows] for table in refs.scales]
             return [convert(values, scales, spec.cast) for values in tiles]
 
         def store(stores: list[tuple[Any, jax.Array]]) -> None:
@@ -166,36 +155,7 @@ class TiledKernel:
         else:
             pl.when(condition)(body)
 
-    def _run_mosaic(self, grid: tuple[int, int], operands: Operands, memory: jax.Array) -> Any:
-        from jax.experimental.pallas import mosaic_gpu as plgpu
-
-        tile = self.dst.tile
-        widest = 4 if self.spec.cast else memory.dtype.itemsize
-        vector = min(tile.channels, tile.size // WARPGROUP, VECTOR_BYTES // widest)
-
-        def spread(values: jax.Array) -> Any:
-            """Share a tile among the threads, in the same way whatever its dtype."""
-            if tile.size == 1:
-                return values
-            return plgpu.layout_cast(values, plgpu.Layout.WG_STRIDED(tile, vec_size=vector))
-
-        def body(refs: Operands, memory: Ref) -> None:
-            self._program(lax.axis_index("layer"), lax.axis_index("program"), refs, memory, spread)
-
-        ref = jax.new_ref(memory)
-        pl.kernel(
-            body,
-            out_type=(),
-            mesh=plgpu.Mesh(grid=grid, grid_names=("layer", "program")),
-            # No thread reads what another has written, so none needs to wait.
-            compiler_params=plgpu.CompilerParams(
-                lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
-            ),
-            name=f"altkv_{self.spec.name}",
-        )(operands, ref)
-        return jax.freeze(ref)
-
-    def _run_pallas_call(self, grid: tuple[int, int], operands: Operands, memory: jax.Array) -> Any:
+    def _run(self, grid: tuple[int, Any], operands: Operands, memory: jax.Array) -> Any:
         options: dict[str, Any] = {"interpret": True}
         if self.lowering == "triton":
             from jax.experimental.pallas import triton as pltriton

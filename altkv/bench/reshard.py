@@ -79,7 +79,6 @@ STAGED = {
     "NHD to staging, 4 of 8 heads": (PAGES, STAGING | {"tp": 2}),
     "staging to NHD": (STAGING, PAGES),
 }
-WITH_PALLAS = ("HND to NHD", "HND to NHD, 4 of 8 heads", "bf16 to e4m3", "DeepSeek-V3 latents")
 
 
 class ReshardCase(NamedTuple):
@@ -106,7 +105,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[ReshardCase]:
     """Yield the cases for that device."""
     yield from map(ReshardCase, list(SIDES)[:3] if quick else SIDES)
     if device.type == "cuda" and not quick:
-        yield from (ReshardCase(sides, profiled=True) for sides in (*WITH_PALLAS, *STAGED))
+        yield from (ReshardCase(sides, profiled=True) for sides in SIDES | STAGED)
 
 
 def measure(report: BenchReport, chosen: Sequence[ReshardCase], progress: Progress) -> None:
@@ -136,7 +135,7 @@ def measure_case(case: ReshardCase, device: torch.device, missing: dict[str, str
         with_sglang = sglang.staging_move(*src, *dst, missing)
         if with_sglang:
             moves[sglang.NAME] = with_sglang
-    elif case.profiled and timing.load_peer("Pallas", "jax:jit", missing):
+    if case.profiled and timing.load_peer("Pallas", "jax:jit", missing):
         moves[f"{ALTKV} Pallas"] = partial(with_altkv, backend="pallas")
 
     with_altkv(backend="torch")

@@ -65,7 +65,8 @@ def cases(device: torch.device, quick: bool) -> Iterator[WriteCase]:
     if device.type == "cuda":
         yield from (WriteCase(16, dtype=dtype, clock="host") for dtype in ("bf16", "fp8"))
         yield WriteCase(16, 1, LATENT, clock="host")
-        yield from (WriteCase(8192, dtype=dtype, clock="device") for dtype in ("bf16", "fp8"))
+        for shape, dtype in itertools.product([(8, 128), (1, LATENT)], ("bf16", "fp8")):
+            yield WriteCase(8192, *shape, dtype, clock="device")
 
 
 def measure(report: BenchReport, chosen: Sequence[WriteCase], progress: Progress) -> None:

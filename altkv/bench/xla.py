@@ -13,8 +13,8 @@ from altkv.bridge.dlpack import array_of
 
 
 @partial(jax.jit, donate_argnums=0)
-def _scatter(pages: jax.Array, key: jax.Array, value: jax.Array, slots: jax.Array) -> jax.Array:
-    rows, size = jnp.concatenate([key, value], -1).astype(pages.dtype), pages.shape[2]
+def _scatter(pages: jax.Array, slots: jax.Array, *parts: jax.Array) -> jax.Array:
+    rows, size = jnp.concatenate(parts, -1).astype(pages.dtype), pages.shape[2]
     return pages.at[slots // size, :, slots % size].set(rows, unique_indices=True)
 
 
@@ -28,7 +28,7 @@ def scatters(
 
     Args:
         pages: `[layer, block, token, head, K and V]`. Only its shape, dtype and device are used.
-        rows: For each layer, its keys and values as `[token, head, channel]`.
+        rows: For each layer, its keys and values, or its latents, as `[token, head, channel]`.
         slots: `[token]`, where each goes.
         expected: The bits of layer 1's pages after its write.
 
@@ -36,7 +36,7 @@ def scatters(
         TransferError: The scatter gives other bytes.
     """
     caches = [jnp.zeros_like(array_of(page.transpose(1, 2).contiguous())) for page in pages]
-    inputs = [[array_of(t.contiguous()) for t in (*layer, slots.int())] for layer in rows]
+    inputs = [[array_of(t.contiguous()) for t in (slots.int(), *layer)] for layer in rows]
 
     def scatter(layer: int) -> None:
         caches[layer] = _scatter(caches[layer], *inputs[layer]).block_until_ready()

@@ -58,6 +58,19 @@ def test_every_16_bit_value(target, source, dtype, scale):
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
+def test_every_bfloat16_under_scales_that_make_ties(target, dtype):
+    """A small odd scale makes exact ties, and its neighbours in float32 just miss them."""
+    odd = torch.tensor([3, 5, 7 / 64, 11, 13 * 2.0**-120, 15 * 2.0**100]).view(torch.int32)
+    scales = torch.cat([odd, odd - 1, odd + 1]).view(torch.float32)[:, None]
+    rows = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).view(128, 1, 512)
+    rows = rows.expand(-1, len(scales), -1).contiguous()
+    tied = torch.isin(rows.double() / scales.double(), ties(dtype).double()).sum((0, 2))
+    assert tied[: len(odd)].min() >= 10
+    key, _ = quantised(target, rows, dtype, k_scale=scales.T)
+    assert torch.equal(codes(key), nearest(rows, scales, dtype))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
 def test_float32_on_either_side_of_every_tie(target, dtype):
     bits = ties(dtype).view(torch.int32)
     rows = torch.stack([bits - 1, bits, bits + 1]).view(torch.float32)[:, None]

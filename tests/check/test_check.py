@@ -65,7 +65,7 @@ def test_the_three_backends_agree(device):
         ["torch", "triton", "pallas"], 53
     )
     ran = {name for names in report["lowerings"] for name in names.split("+")}
-    assert ran == {"cpu": {"interpreter"}, "cuda": {"mosaic_gpu", "triton"}}[device]
+    assert ran == {"cpu": {"interpreter"}, "cuda": {"mosaic_gpu"}}[device]
 
 
 def test_a_correct_kernel_passes(device):

@@ -64,7 +64,8 @@ def test_memory_that_jax_cannot_share_is_copied_and_says_so(device):
     with altkv.watch_pallas() as runs:
         altkv.write(cache, 1, rows, rows, [6], backend="pallas")
         assert torch.equal(altkv.read(cache, 1, [6], backend="pallas")[0], rows)
-    assert runs[0].copied_bytes == PAGE_BYTES + 2 * rows.nbytes
+    by_address = runs[0].lowering == "mosaic_gpu"  # which takes new tokens wherever they lie
+    assert runs[0].copied_bytes == PAGE_BYTES + (0 if by_address else 2 * rows.nbytes)
     assert runs[1].copied_bytes >= PAGE_BYTES
     assert pages.sum() == pages[1, 1, :, 2].sum() == 256
     with pytest.raises(altkv.AltKVError, match="cannot share an allocation"):
@@ -101,11 +102,11 @@ def test_int64_is_never_cut(target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("head_dim", "lowering"), [(32, "mosaic_gpu"), (46, "triton")])
-def test_on_a_gpu_it_writes_in_place_and_says_how(head_dim, lowering):
+@pytest.mark.parametrize("head_dim", [32, 46])
+def test_on_a_gpu_it_writes_in_place_and_says_how(head_dim):
     cache = altkv.PagedCache.allocate(oracle.spec(head_dim=head_dim), num_blocks=8, device="cuda")
     with altkv.watch_pallas(allow_copies=False):
-        assert write_ones(cache, [3, 9]) == altkv.PallasRun("write", lowering, 0)
+        assert write_ones(cache, [3, 9]) == altkv.PallasRun("write", "mosaic_gpu", 0)
     assert cache.buffer.view(torch.float32).sum() == 2 * 2 * 4 * head_dim
 
 

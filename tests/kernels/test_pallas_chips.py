@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 
@@ -30,11 +31,11 @@ def write_and_reshard(src, dst, key, value, slots):
     return src, altkv.reshard(src, [1, 0], dst, [0], range(3, 20))
 
 
-def trace(chip, dtypes, layouts, sharding=None):
+def trace(chip, dtypes, layouts, sharding=None, width=128):
     """Both operations on half of Llama 3 8B's heads, with no arrays."""
 
     def cache(**fields):
-        spec = oracle.spec(kv_heads=8, head_dim=128, **fields)
+        spec = oracle.spec(kv_heads=8, head_dim=width, **fields)
         scale = {"k_scale": 7} if spec.scaled else {}
         return on_chip(altkv.JaxCache.allocate(spec, spec.tp - 1, num_blocks=2, **scale), chip)
 
@@ -42,7 +43,7 @@ def trace(chip, dtypes, layouts, sharding=None):
         cache(dtype=dtypes[0], layout=layouts[0], block_size=16),
         cache(dtype=dtypes[-1], layout=layouts[1], block_size=32, tp=2),
     )
-    rows = jnp.zeros((5, 8, 128), jnp.float32 if dtypes[0] == "fp32" else jnp.bfloat16)
+    rows = jnp.zeros((5, 8, width), jnp.float32 if dtypes[0] == "fp32" else jnp.bfloat16)
     arguments = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding),
         (src, dst, rows, rows, jnp.arange(5)),
@@ -50,32 +51,37 @@ def trace(chip, dtypes, layouts, sharding=None):
     return jax.jit(write_and_reshard, donate_argnums=(0, 1)).trace(*arguments)
 
 
-@pytest.mark.parametrize("dtypes", [["bf16"], ["e4m3", "e5m2"]], ids=str)
-def test_mosaic_gpu_lowers_with_no_gpu(dtypes):
-    with altkv.watch_pallas() as runs:
-        text = trace("gpu", dtypes, ("HND", "NHD")).lower(lowering_platforms=("cuda",)).as_text()
-    assert [run.lowering for run in runs] == ["mosaic_gpu"] * 2
-    assert text.count("custom_call @mosaic_gpu") == 2
-
-
 @pytest.mark.parametrize(
-    ("chip", "heads", "width", "gib", "lowering"),
+    ("dtypes", "layouts", "width"),
     [
-        ("gpu", 1, 128, 1, "mosaic_gpu"),
-        ("gpu", 8, 80, 1, "mosaic_gpu"),
-        ("gpu", 1, 64, 1, "triton"),
-        ("gpu", 1, 64, 3, "mosaic_gpu"),  # where the Triton lowering would wrap round
-        ("gpu", 1, 64, 5, "triton"),
-        ("old_gpu", 8, 128, 1, "triton"),
+        (["bf16"], ("HND", "NHD"), 128),
+        (["e4m3", "e5m2"], ("LBNKDH", "HND"), 46),
+        (["fp32"], ("NHD", "HND"), 1),
     ],
+    ids=str,
 )
-def test_the_triton_lowering_takes_only_what_mosaic_cannot(chip, heads, width, gib, lowering):
-    spec = oracle.spec(layers=1, kv_heads=heads, head_dim=width, dtype="fp8")
-    shape = spec.shape((gib << 30) // (heads * width * 8))
+def test_mosaic_gpu_lowers_any_shape_with_no_gpu(dtypes, layouts, width):
+    with altkv.watch_pallas() as runs:
+        traced = trace("gpu", dtypes, layouts, width=width)
+    assert [run.lowering for run in runs] == ["mosaic_gpu"] * 2
+    calls = re.findall("custom_call @.*", traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert ["@mosaic_gpu" in call for call in calls] == [True] * 2
+    # Only the cache is written. Were a source taken to be too, XLA would copy it.
+    assert [call.count("output_operand_alias<") for call in calls] == [1] * 2
+
+
+@pytest.mark.parametrize("gib", [1, 3, 5])
+def test_an_older_gpu_takes_the_triton_lowering_unless_that_would_wrap_round(gib):
+    spec = oracle.spec(layers=1, kv_heads=1, head_dim=64, dtype="fp8")
+    shape = spec.shape((gib << 30) // (64 * 8))
     key, value = Layout.parse("HND").dense(shape)
     view = MemoryView(shape.elements, 1, key.strides, (key.offsets, value.offsets))
-    kernel, _ = tiled.plan(LaunchSpec("reshard", 16, 2, 1, 64, None), view, view, chip)
-    assert kernel.lowering == lowering
+    arguments = LaunchSpec("reshard", 16, 2, 1, 64, None), view, view, "old_gpu"
+    if gib == 3:
+        with pytest.raises(altkv.AltKVError, match="fp8 cache of 2 to 4 GiB"):
+            tiled.plan(*arguments)
+    else:
+        assert tiled.plan(*arguments)[0].lowering == "triton"
 
 
 @pytest.mark.parametrize(
