@@ -11,6 +11,7 @@ from altkv.core.opaque import OpaquePages
 from altkv.core.spec import CacheSpec
 from altkv.errors import AltKVError
 from altkv.transfer.protocol.framing import malformed
+from altkv.transfer.protocol.layer_names import under_own_names
 from altkv.transfer.protocol.messages import (
     FEATURES,
     IDENTITY,
@@ -82,9 +83,10 @@ class RankInfo:
         record = message.side
         features = self.features.intersection(message.features)
         try:
+            sections = tuple(_read_section(section) for section in record.sections)
             return RankInfo(
                 model=Identity(record.model, message.facts if IDENTITY in features else {}),
-                sections=tuple(_read_section(section) for section in record.sections),
+                sections=under_own_names(sections, self.sections),
                 rank=record.rank,
                 scales=record.scales,
                 staging_bytes=record.staging_bytes,
