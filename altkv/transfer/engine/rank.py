@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from altkv.cache.mixed import MixedCache
+from altkv.cache.tables import Blocks
 from altkv.core.identity import Identity
 from altkv.errors import AltKVError, Cause
 from altkv.transfer.control.addresses import is_loopback
@@ -74,6 +75,7 @@ class RankEndpoints:
         host: This rank's own address. On loopback, the receiver reaches no other host.
         port: Where the sender listens. 0 takes a free port.
         backend: The kernels, or None for the device's default.
+        on_end: Called on any thread when `take_ended` has something new.
 
     Raises:
         AltKVError: If an endpoint cannot start.
@@ -90,6 +92,7 @@ class RankEndpoints:
         host: str,
         port: int,
         backend: str | None,
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
         options: dict[str, Any] = {
             "model": model,
@@ -125,6 +128,7 @@ class RankEndpoints:
         self._unreported: dict[Direction, set[_TrackedTransfer]] = {"send": set(), "receive": set()}
         self._ended: deque[tuple[_TrackedTransfer, Outcome, str]] = deque()
         self._has_ended = threading.Event()
+        self._on_end = on_end
 
     @property
     def address(self) -> str | None:
@@ -176,9 +180,7 @@ class RankEndpoints:
 
         self._track(transfer, start)
 
-    def publish(
-        self, ticket: str, tables: list[list[int]], stop: int, layers: Sequence[str]
-    ) -> None:
+    def publish(self, ticket: str, tables: Blocks, stop: int, layers: Sequence[str] | None) -> None:
         """Do `Stream.publish`, unless the stream has ended. If that is refused, the stream ends."""
         self._on_stream(ticket, lambda stream: stream.publish(tables, stop, layers))
 
@@ -197,7 +199,7 @@ class RankEndpoints:
         self,
         request_id: str,
         signed: SignedTicket,
-        tables: list[list[int]],
+        tables: Blocks,
         tokens: range,
         digest: Digest,
         *,
@@ -350,3 +352,4 @@ class RankEndpoints:
             seconds = time.monotonic() - transfer.started
             self._ended.append((transfer, Outcome(future.result() or 0, seconds), ""))
         self._has_ended.set()
+        self._on_end()

@@ -90,9 +90,12 @@ def objection(peer: RemoteReceiver, opening: Open, offer: Offer) -> str | None:
     if difference and difference.field is None:
         return "the ticket is for another prompt (the digests differ): send both the same one"
     if difference:
+        remedy = "give both the same"
+        if difference.field == "tokens":
+            remedy += ". If they were, the two engines tokenise or template it differently"
         return (
             f"the ticket is for another prompt ({difference.field} is {difference.first!r} on "
-            f"the sender and {difference.second!r} on the receiver): give both the same"
+            f"the sender and {difference.second!r} on the receiver): {remedy}"
         )
     if not opening.start <= opening.stop <= offer.num_tokens:
         return f"{opening.stop} tokens are wanted, but only {offer.num_tokens} were offered"

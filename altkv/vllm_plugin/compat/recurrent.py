@@ -8,12 +8,7 @@ import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from altkv.errors import AltKVError
-
-# The heads, and the channels of one head, in each section of a conv state. Every rank has the whole
-# of a section with one head.
-ConvSections = tuple[tuple[int, int], ...]
-
-SHORT_CONV_HEAD = 16  # channels. That conv has no heads, so this is only the finest cut under TP
+from altkv.transfer.engine.recurrent import ConvSections, short_conv_sections
 
 
 class RecurrentKind(NamedTuple):
@@ -56,11 +51,6 @@ def _delta_product_sections(layer: Any) -> ConvSections:
     return (values,) * steps + (keys,) * (steps + 1)
 
 
-def _short_conv_sections(layer: Any) -> ConvSections:
-    channels = math.gcd(layer.conv_dim, SHORT_CONV_HEAD)
-    return ((layer.conv_dim // channels, channels),)
-
-
 # By the name of vLLM's class. A subclass may keep something else, so it needs a row of its own.
 RECURRENT_LAYERS = {
     "MambaMixer2": RecurrentKind(_mamba2_sections),
@@ -72,7 +62,7 @@ RECURRENT_LAYERS = {
     "Glm5NextLinearAttention": RecurrentKind(_delta_attention_sections),
     "NemotronShortcutGDPMixer": RecurrentKind(_delta_product_sections),
     "BailingMoELinearAttention": RecurrentKind(None),
-    "ShortConv": RecurrentKind(_short_conv_sections, has_ssm=False),
+    "ShortConv": RecurrentKind(lambda layer: short_conv_sections(layer.conv_dim), has_ssm=False),
     "Qwen4ExpPLELayer": RecurrentKind(lambda layer: ((1, layer.hc_hidden_size),), has_ssm=False),
     # Its second state is the last token's value, which takes the place of the SSM state.
     "ZayaCCA": RecurrentKind(lambda layer: ((1, layer.get_state_shape()[0][0]),), conv_order="DN"),

@@ -57,7 +57,8 @@ class _Listing:
 class Directory:
     """One engine's requests, over all of its data-parallel replicas. It does no I/O.
 
-    Each announcement answers one `Ask`, the oldest first, so requests may share a key.
+    Each announcement answers one `Ask`, the oldest first, so requests may share a key. A key with
+    `ANY_PROMPT` matches every key of its request.
 
     Args:
         send: Queues a message for the peer of that number.
@@ -70,6 +71,7 @@ class Directory:
         self._asked: dict[_Origin, _Listing] = {}
         self._unmatched: dict[str, list[_Listing]] = {}  # by request id
         self._withdrawn: Deadlines[RequestKey] = Deadlines(seconds)
+        self._reasons: dict[str, dict[RequestKey, str]] = {}  # of those, by request id
         self._declined: Deadlines[RequestKey] = Deadlines(seconds)
 
     def __len__(self) -> int:
@@ -116,11 +118,12 @@ class Directory:
 
     def tick(self, now: float) -> None:
         """Forget what has been remembered for long enough."""
-        self._withdrawn.take_expired(now)
+        for key in self._withdrawn.take_expired(now):
+            self._forget_withdrawal(key)
         self._declined.take_expired(now)
 
     def _announce(self, origin: _Origin, key: RequestKey) -> None:
-        self._withdrawn.stop(key)
+        self._forget_withdrawal(key)
         listing = self._take_unmatched(key, announced=False)
         declined = key in self._declined or key._replace(prompt=ANY_PROMPT) in self._declined
         if listing is None and declined:
@@ -134,10 +137,13 @@ class Directory:
     def _ask(self, origin: _Origin, key: RequestKey) -> None:
         self._declined.stop(key)
         listing = self._take_unmatched(key, announced=True)
-        if listing is None and key in self._withdrawn:
-            self._withdrawn.stop(key)
-            self._send(origin.peer, Missing(origin.number, _GONE))
-            return
+        if listing is None:
+            for withdrawn, reason in self._reasons.get(key.request_id, {}).items():
+                if _match(withdrawn, key):
+                    if withdrawn.prompt == key.prompt:
+                        self._forget_withdrawal(key)
+                    self._send(origin.peer, Missing(origin.number, reason))
+                    return
         listing = self._asked[origin] = listing or self._add_unmatched(key)
         listing.decode = origin
         self._tell_decode(listing)
@@ -165,7 +171,16 @@ class Directory:
             peer, number = listing.decode
             self._send(peer, Missing(number, reason or "another engine has had the request"))
         elif reason and not listing.decode:
-            _remember(self._withdrawn, listing.key, now)
+            self._withdrawn.start(listing.key, now)
+            self._reasons.setdefault(listing.key.request_id, {})[listing.key] = reason
+            if len(self._withdrawn) > MAX_REQUESTS:
+                self._forget_withdrawal(self._withdrawn.oldest())
+
+    def _forget_withdrawal(self, key: RequestKey) -> None:
+        self._withdrawn.stop(key)
+        reasons = self._reasons.get(key.request_id, {})
+        if reasons.pop(key, None) and not reasons:
+            del self._reasons[key.request_id]
 
     def _cancel(self, listing: _Listing, now: float) -> None:
         self._drop_as_unwanted(listing)
@@ -198,7 +213,7 @@ class Directory:
 
     def _take_unmatched(self, key: RequestKey, *, announced: bool) -> _Listing | None:
         for listing in self._unmatched.get(key.request_id, ()):
-            if listing.key == key and bool(listing.prefill) == announced:
+            if _match(listing.key, key) and bool(listing.prefill) == announced:
                 self._remove_unmatched(listing)
                 return listing
         return None
@@ -217,6 +232,11 @@ class Directory:
         if len(taken) >= MAX_REQUESTS:
             raise AltKVError(f"the limit is {MAX_REQUESTS} requests that wait", cause="limit")
         return origin
+
+
+def _match(first: RequestKey, second: RequestKey) -> bool:
+    """Return whether two keys of one request id may be for the same prompt."""
+    return first.prompt == second.prompt or ANY_PROMPT in (first.prompt, second.prompt)
 
 
 def _remember(keys: Deadlines[RequestKey], key: RequestKey, now: float) -> None:

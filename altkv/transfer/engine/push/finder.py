@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class _RemoteDirectory:
     heard_at: float
     pinged_at: float
     waiting: set[int] = field(default_factory=set)  # the lookups that it has yet to answer
+    notes: set[int] = field(default_factory=set)  # those of them that are not for a ticket
 
 
 class Finder(DirectoryThread):
@@ -55,14 +57,24 @@ class Finder(DirectoryThread):
     Args:
         allow_remote: Whether a directory may be on another host.
         timeout: How long to wait for a request to be announced, and for a silent directory.
+        on_answer: Called on its thread when a lookup has ended.
     """
 
-    def __init__(self, admission: Admission, *, allow_remote: bool, timeout: float) -> None:
+    def __init__(
+        self,
+        admission: Admission,
+        *,
+        allow_remote: bool,
+        timeout: float,
+        on_answer: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__(admission)
+        self._on_answer = on_answer
         self._allow_remote = allow_remote
         self._timeout = timeout
         self._numbers = itertools.count()
         self._answers: deque[tuple[Lookup, SignedTicket | AltKVError]] = deque()
+        self._notes: deque[tuple[Lookup, dict[str, Any] | AltKVError]] = deque()
         self._by_address: dict[Address, _RemoteDirectory] = {}
         self._by_peer: dict[int, _RemoteDirectory] = {}
         self._unannounced: Deadlines[Lookup] = Deadlines(timeout)
@@ -78,6 +90,13 @@ class Finder(DirectoryThread):
         self._check_address(address)
         lookup = Lookup(address, next(self._numbers))
         self._submit(partial(self._ask, lookup, Ask(lookup.number, key)))
+        return lookup
+
+    def ask_note(self, address: Address, key: RequestKey) -> Lookup:
+        """Do as `ask`, for a listing that holds no ticket. `take_notes` returns it, unread."""
+        self._check_address(address)
+        lookup = Lookup(address, next(self._numbers))
+        self._submit(partial(self._ask_note, lookup, key))
         return lookup
 
     def ask_again(self, lookup: Lookup) -> None:
@@ -98,11 +117,16 @@ class Finder(DirectoryThread):
         self._check_running()
         return [self._answers.popleft() for _ in range(len(self._answers))]
 
+    def take_notes(self) -> list[tuple[Lookup, dict[str, Any] | AltKVError]]:
+        """Do as `take_answers`, for the lookups of `ask_note`."""
+        return [self._notes.popleft() for _ in range(len(self._notes))]
+
     def _check_address(self, address: Address) -> None:
         if not is_loopback(address.ip) and not self._allow_remote:
             raise AltKVError(
                 f"prefill's address {address} is not on loopback: set "
-                "VLLM_NIXL_SIDE_CHANNEL_HOST to this engine's own address",
+                "VLLM_NIXL_SIDE_CHANNEL_HOST to this engine's own address (in SGLang, "
+                "SGLANG_HOST_IP)",
                 cause="denied",
             )
         self._admission.check_peer(address.ip)
@@ -123,10 +147,15 @@ class Finder(DirectoryThread):
         self._unannounced.start(lookup, now)
         self._send(remote.peer, question)
 
+    def _ask_note(self, lookup: Lookup, key: RequestKey, now: float) -> None:
+        self._ask(lookup, Ask(lookup.number, key), now)
+        self._by_address[lookup.address].notes.add(lookup.number)
+
     def _cancel(self, lookup: Lookup) -> None:
         self._unannounced.stop(lookup)
         if remote := self._by_address.get(lookup.address):
             remote.waiting.discard(lookup.number)
+            remote.notes.discard(lookup.number)
             self._send(remote.peer, Cancel(lookup.number))
 
     def _handle(self, peer: int, message: DirectoryMessage, now: float) -> None:
@@ -137,7 +166,7 @@ class Finder(DirectoryThread):
             case Queued(number):
                 self._unannounced.stop(Lookup(remote.address, number))
             case Found(number, params):
-                self._end(remote, number, self._read_ticket(params))
+                self._end(remote, number, params)
             case Missing(number, reason):
                 self._end(remote, number, TransferError(reason, cause="aborted"))
             case Ping():
@@ -176,20 +205,29 @@ class Finder(DirectoryThread):
         for lookup in self._unannounced.take_expired(now):
             reason = (
                 f"no request with this id and prompt was announced in {timeout:g} s: check that "
-                "prefill accepted it, and that both engines get the same X-Request-Id"
+                "prefill accepted it, and that both engines get the same X-Request-Id, and "
+                "tokenise and template it alike"
             )
             remote = self._by_address[lookup.address]
             self._end(remote, lookup.number, TransferError(reason, cause="ticket"))
             self._cancel(lookup)
 
     def _end(
-        self, remote: _RemoteDirectory, number: int, answer: SignedTicket | AltKVError
+        self, remote: _RemoteDirectory, number: int, answer: dict[str, Any] | AltKVError
     ) -> None:
         if number not in remote.waiting:
             return
         remote.waiting.remove(number)
         lookup = Lookup(remote.address, number)
         self._unannounced.stop(lookup)
-        if isinstance(answer, AltKVError):
-            answer = answer.blaming(f"prefill {remote.address}")
-        self._answers.append((lookup, answer))
+        who = f"prefill {remote.address}"
+        if number in remote.notes:
+            remote.notes.remove(number)
+            note = answer.blaming(who) if isinstance(answer, AltKVError) else answer
+            self._notes.append((lookup, note))
+        else:
+            signed = answer if isinstance(answer, AltKVError) else self._read_ticket(answer)
+            if isinstance(signed, AltKVError):
+                signed = signed.blaming(who)
+            self._answers.append((lookup, signed))
+        self._on_answer()

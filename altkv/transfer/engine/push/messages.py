@@ -36,7 +36,7 @@ def request_key(request_id: str, prompt: Identity | None) -> RequestKey:
 
     Args:
         request_id: What the router told both engines.
-        prompt: From `prompt_identity`, or None to `Decline` every prompt of the request.
+        prompt: From `prompt_identity`, or None for whichever prompt the request has.
     """
     if prompt is None:
         return RequestKey(_hash(request_id), ANY_PROMPT)
