@@ -1,32 +1,22 @@
 """The real connector, with a fault for as long as the file `$SPOIL_FLAG` names one.
 
 - "long step": prefill's step after a request does not end.
-- "in flight": each chunk that arrives is negated.
-- "behind the checksum's back": likewise, but after the checksum has been taken.
 - "stall": a streaming prefill stops before a prompt's last layer, and decode logs what it unpacks.
+- "preempt": prefill stops after a prompt's first step, and preempts it when the fault ends.
+- Those of `spoiling`.
 
 It also logs each step that vLLM schedules asynchronously.
 """
 
-import os
 import time
 import weakref
-from pathlib import Path
 
-import torch
+from spoiling import fault
+from vllm.v1.core.sched.scheduler import Scheduler
 
-import altkv
-from altkv.transfer.engine import rank
 from altkv.vllm_plugin import connector
 
 LAST_LAYER = "transformer.h.5.attn.attn"  # of distilgpt2
-
-
-def fault():
-    try:
-        return Path(os.environ["SPOIL_FLAG"]).read_text()
-    except FileNotFoundError:
-        return None
 
 
 class AltKVConnector(connector.AltKVConnector):
@@ -55,31 +45,15 @@ class AltKVConnector(connector.AltKVConnector):
         super().bind_connector_metadata(connector_metadata)
 
 
-class SpoilingPath:
-    """Wraps a receiver's data path on the CPU, where an unpack is over when it returns."""
-
-    def __init__(self, path, staging_memory):
-        self._path = path
-        self._staging_memory = staging_memory
-
-    def __getattr__(self, name):
-        return getattr(self._path, name)
-
-    def unpack(self, grant):
-        honest = self._path.unpack(grant)
-        how = fault()
-        if how == "stall":
-            print(f"unpacked {grant.extent.nbytes} bytes during the stall\n", end="")
-        if how not in ("in flight", "behind the checksum's back"):
-            return honest
-        self._staging_memory[grant.extent.start : grant.extent.stop].view(torch.float32).neg_()
-        spoiled = self._path.unpack(grant)
-        return spoiled if how == "in flight" else honest
+schedule = Scheduler.schedule
 
 
-class SpoilingReceiver(altkv.Receiver):
-    def _open_data_path(self):
-        return SpoilingPath(super()._open_data_path(), self._staging.memory)
+def preempt_and_schedule(scheduler, *arguments, **options):
+    if scheduler.running and fault() == "preempt":
+        while fault():
+            time.sleep(0.05)
+        scheduler._preempt_request(scheduler.running.pop(), time.monotonic())
+    return schedule(scheduler, *arguments, **options)
 
 
-rank.Receiver = SpoilingReceiver
+Scheduler.schedule = preempt_and_schedule

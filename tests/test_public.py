@@ -131,7 +131,7 @@ def test_the_wheel(tmp_path):
     assert {name for name in names if name.startswith("altkv/")} == {*files, "altkv/py.typed"}
     assert "altkv/triton_kernels/write_kernel.py" in names
     targets = re.findall(r"^altkv\w* = (.*):(.*)", entry_points, re.M)
-    assert len(targets) == 5
+    assert len(targets) == 6
     assert all(callable(getattr(importlib.import_module(module), name)) for module, name in targets)
 
 
