@@ -91,6 +91,11 @@ class Side:
     @cached_property
     def spec(self) -> AnySpec:
         """The engine's cache. Raises `AltKVError` if the model cannot be split this way."""
+        if self.model.needs.unsharded and self.tp > 1:
+            raise AltKVError(
+                "vLLM keeps all of this model's KV heads on every rank, and altkv can size only "
+                "heads that are sharded: use tp=1"
+            )
         groups = [self._group(cache, layers) for cache, layers in self.model.groups.items()]
         is_plain = len(groups) == 1 and fills_every_stage(sections_of(groups[0]))
         return groups[0] if is_plain else MixedSpec(groups)

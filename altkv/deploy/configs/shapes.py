@@ -102,6 +102,7 @@ class Needs(NamedTuple):
     multimodal: bool = False
     wide_range: bool = False  # vLLM refuses to run it in float16
     kernels: OwnKernels | None = None
+    unsharded: bool = False  # under TP, every rank keeps every KV head
 
 
 class Model(NamedTuple):

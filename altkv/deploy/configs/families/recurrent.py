@@ -94,6 +94,6 @@ FAMILIES = {
         "ZayaForCausalLM",
         recurrent.zaya,
         heads(2, 128, cca_time0=2, cca_time1=2),
-        needs=Needs(gpu_for="convolutional attention"),
+        needs=Needs(gpu_for="convolutional attention", unsharded=True),
     ),
 }
