@@ -58,9 +58,13 @@ def built_by_vllm(sides, with_auto_dtype=()):
         save_flags(side)
     for side in with_auto_dtype:
         save_flags(side, "--kv-cache-dtype", "auto")
-    folders = [side.model.name for side in (*sides, *with_auto_dtype)]
+    return ask_vllm("vllm_caches", [side.model.name for side in (*sides, *with_auto_dtype)])
+
+
+def ask_vllm(module, folders):
+    """The answer for each folder of a module that builds vLLM's models, in a process of its own."""
     env = os.environ | {"PYTHONPATH": python_path(Path(__file__).parent)}
-    command = [sys.executable, "-m", "vllm_caches", *folders]
+    command = [sys.executable, "-m", module, *folders]
     output = subprocess.check_output(command, text=True, env=env)
     answers = [json.loads(line) for line in output.splitlines()]
     assert [answer["folder"] for answer in answers] == folders

@@ -35,7 +35,7 @@ class PaperH100(NonNvmlCudaPlatform):
     get_device_total_memory = classmethod(lambda cls, device_id=0: 80 << 30)
     num_compute_units = classmethod(lambda cls, device_id=0: 132)
     current_device = classmethod(lambda cls: torch.device("meta"))
-    device_count = classmethod(lambda cls: 1)
+    device_count = classmethod(lambda cls: 16)
 
 
 vllm.platforms._current_platform = PaperH100()
@@ -52,4 +52,4 @@ class NoKernels:
         return mock.Mock(return_value=False)
 
 
-torch.ops._C = NoKernels()
+torch.ops._C = torch.ops._flashkda_C = NoKernels()

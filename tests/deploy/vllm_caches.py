@@ -113,8 +113,9 @@ def parser():
     return EngineArgs.add_cli_args(FlexibleArgumentParser())
 
 
-def caches_of(folder, rendezvous):
-    """Each cache that the model's layers ask for, as `describe` has it, and the model's dtype."""
+@contextlib.contextmanager
+def built(folder, rendezvous):
+    """Build the first TP rank's share of a model, and give vLLM's config, which has its layers."""
     flags = Path(folder, "flags.json")
     words = ["--model", folder, *SMALL, *(json.loads(flags.read_text()) if flags.exists() else ())]
     config = EngineArgs.from_cli_args(parser().parse_args(words)).create_engine_config()
@@ -125,21 +126,27 @@ def caches_of(folder, rendezvous):
             distributed.init_distributed_environment(1, 0, rendezvous, 0, "gloo")
             with mock.patch.object(type(config.model_config), "is_moe", True):  # for later models
                 distributed.initialize_model_parallel(1, 1)
+        distributed.get_tp_group().world_size = config.parallel_config.tensor_parallel_size
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
             initialize_model(config)
-        caches, backends = [], set()
-        for name, layer in config.compilation_config.static_forward_context.items():
-            if not isinstance(layer, AttentionLayerBase):
-                continue
-            if getattr(layer, "kv_sharing_target_layer_name", None):
-                continue
-            if cache := layer.get_kv_cache_config(config):
-                backends.add(layer.get_attn_backend())
-                number = next(int(part) for part in name.split(".") if part.isdigit())
-                depth = config.model_config.get_total_num_hidden_layers()
-                caches.append([number % depth, *describe(layer, cache)])  # Falcon-H1 counts on
-        answer = {"dtype": name_of(config.model_config.dtype), "caches": sorted(caches, key=str)}
-        return answer | what_all_read(backends)
+        yield config
+
+
+def caches_of(config):
+    """Each cache that the model's layers ask for, as `describe` has it, and the model's dtype."""
+    caches, backends = [], set()
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if not isinstance(layer, AttentionLayerBase):
+            continue
+        if getattr(layer, "kv_sharing_target_layer_name", None):
+            continue
+        if cache := layer.get_kv_cache_config(config):
+            backends.add(layer.get_attn_backend())
+            number = next(int(part) for part in name.split(".") if part.isdigit())
+            depth = config.model_config.get_total_num_hidden_layers()
+            caches.append([number % depth, *describe(layer, cache)])  # Falcon-H1 counts on
+    answer = {"dtype": name_of(config.model_config.dtype), "caches": sorted(caches, key=str)}
+    return answer | what_all_read(backends)
 
 
 def what_all_read(backends):
@@ -169,15 +176,15 @@ def name_of(dtype):
     return str(dtype).removeprefix("torch.")
 
 
-def main(folders):
+def main(folders, examine=caches_of):
     with contextlib.ExitStack() as stack:
         build_without_a_gpu(stack)
         register_remote_configs()
         rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
         for folder in folders:
             try:
-                with contextlib.redirect_stdout(sys.stderr):
-                    answer = caches_of(folder, rendezvous)
+                with contextlib.redirect_stdout(sys.stderr), built(folder, rendezvous) as config:
+                    answer = examine(config)
             except Exception:
                 answer = {"error": traceback.format_exc(limit=-3)}
             print(json.dumps({"folder": folder} | answer), flush=True)
