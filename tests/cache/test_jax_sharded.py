@@ -295,6 +295,30 @@ def test_a_mesh_of_one_device_of_any_kind(device):
     assert_sharded_holds(dst, target, dst.contents())
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_the_kernels_for_four_gpus_lower_with_none(kind, monkeypatch):
+    """With scales that differ between ranks, and heads that change device."""
+    for module in ("altkv.cache.jax", "altkv.cache.jax_state"):
+        monkeypatch.setattr(f"{module}.chip_of", lambda device: "gpu")
+    mesh = mesh_of(kind, a=2, b=2)
+    src, dst = Engine(hybrid(4, "ND"), 9, seed=1), Engine(hybrid(2, "DN", dtype="fp8"), 9, seed=2)
+    source = adopted(src, mesh, ("a", "b"))
+    target = adopted(dst, mesh, "a", k_scale=[[2, 7]])
+
+    def step(source, target, rows, slots):
+        target = altkv.reshard(source, src.blocks, target, dst.blocks, range(9))
+        return altkv.write(target.groups[0], 0, rows, rows, slots), target.groups[1]
+
+    given = on(mesh, np.ones((2, 2, 8), np.float32)), on(mesh, np.int32([7, 2]))
+    with altkv.watch_pallas() as runs:
+        traced = jax.jit(step).trace(source, target, *given)
+    assert [run.lowering for run in runs] == ["mosaic_gpu"] * 2
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "@mosaic_gpu" in text
+    assert "all_gather" not in text
+
+
 def test_tp_comes_from_the_sharding():
     mesh = mesh_of(data=1, a=2, b=2)
     latent = {"layers": 1, "kv_heads": 1, "v_head_dim": 0}
