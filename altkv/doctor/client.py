@@ -24,6 +24,7 @@ class ServedModel(msgspec.Struct):
 
     id: str
     max_model_len: int | None = None
+    owned_by: str | None = None  # each engine puts its own name here
 
 
 class _ModelList(msgspec.Struct):

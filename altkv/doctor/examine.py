@@ -5,7 +5,7 @@ from functools import partial
 
 from altkv.backends import MODULES
 from altkv.core.extras import install_advice, installed
-from altkv.doctor import plugin
+from altkv.doctor import plugin, sglang
 from altkv.doctor.finding import Diagnosis, Finding, describe_error, run_isolated
 from altkv.doctor.transfer import check_transfer
 from altkv.doctor.versions import check_versions
@@ -67,3 +67,4 @@ def _findings(progress: Callable[[str], None]) -> Iterator[Finding]:
         f"see that vLLM starts without altkv, then {plugin.REINSTALL}",
         partial(run_isolated, plugin.check_plugin),
     )
+    yield attempt(sglang.CHECK, sglang.REMEDY, partial(sglang.check_sglang, device))

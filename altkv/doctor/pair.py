@@ -39,6 +39,7 @@ _REMEDIES: dict[Cause, str] = {
     "checksum": "check the link, and the memory of both hosts",
     "protocol": "check that nothing but prefill listens on its ports",
 }
+_SGLANG_REMEDY = "send a request through the router: its error says what does not fit"
 _OTHER_REMEDY = "run this again, and see both engines' logs"
 _TCP_REMEDY = (
     "if the hosts have RDMA, give the engines its devices; on one host, unset UCX_TLS and let "
@@ -85,7 +86,10 @@ def examine_pair(prefill_url: str, decode_url: str, progress: Callable[[str], No
         else:
             engines.append(_RunningEngine(client, model))
             findings[role] = Finding(role, "ok", f"{client.url} serves {model.id}")
-    if len(engines) == len(clients):
+            if model.owned_by == "sglang":
+                detail = f"{client.url} is SGLang, which --peer cannot try, so no cache was moved"
+                findings[role] = Finding(role, "warning", detail, _SGLANG_REMEDY)
+    if all(finding.status == "ok" for finding in findings.values()):
         try:
             for finding in _try_handovers(engines[0], engines[1], progress):
                 findings[finding.check] = finding

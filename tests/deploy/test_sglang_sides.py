@@ -10,6 +10,7 @@ from altkv import AltKVError
 from altkv.deploy.models import find_model
 from altkv.deploy.plan import find_problems
 from altkv.deploy.sides import parse_side
+from altkv.doctor.sglang import check_sglang
 from altkv.harness.sglang_engine import PYTHON_VARIABLE, find_sglang_python
 
 
@@ -77,6 +78,7 @@ def test_transfer_fills_sglangs_pool(run_here):
 def test_a_missing_sglang_is_reported_before_any_engine_starts(run_here, monkeypatch, tmp_path):
     monkeypatch.delenv(PYTHON_VARIABLE, raising=False)
     monkeypatch.setattr(sys, "prefix", str(tmp_path / ".venv"))
+    assert check_sglang("cpu").status == "absent"
     generate = ["generate", "qwen3-0.6b", "--device", "cpu", "--decode", "engine=sglang"]
     for arguments, message in [
         (generate, "run `make sglang`"),
@@ -90,3 +92,14 @@ def test_a_missing_sglang_is_reported_before_any_engine_starts(run_here, monkeyp
     (python := tmp_path / ".venv-sglang/bin/python").parent.mkdir(parents=True)
     python.touch()
     assert find_sglang_python() == str(python)
+
+
+def test_doctor_reports_a_python_without_sglang_and_another_series(monkeypatch, tmp_path):
+    monkeypatch.setenv(PYTHON_VARIABLE, sys.executable)
+    with pytest.raises(AltKVError, match=r"does not load SGLang: .*No package metadata"):
+        check_sglang("cpu")
+    (info := tmp_path / "sglang-0.5.23.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: sglang\nVersion: 0.5.23\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(AltKVError, match=r"this is 0\.5\.23"):
+        check_sglang("cpu")

@@ -75,6 +75,14 @@ def test_a_server_that_does_not_answer_as_an_engine(status, text, remedy):
         assert remedy in findings_of(url, url)["prefill"].remedy
 
 
+def test_an_sglang_server_is_not_tried():
+    sglang = json.dumps({"data": [{"id": "m", "owned_by": "sglang"}]})
+    with server(200, MODELS) as prefill, server(200, sglang) as decode:
+        findings = examine_pair(prefill, decode, lambda message: None).findings
+    assert [finding.status for finding in findings] == ["ok", "warning"]
+    assert "no cache was moved" in findings[1].detail
+
+
 def test_a_decode_of_the_last_release():
     with server(200, MODELS, {"altkv": TICKET}) as url:
         assert "later than 0.1.0" in findings_of(url, url)["decode"].remedy
