@@ -51,12 +51,14 @@ def seen_from(device: torch.device, pages: torch.Tensor) -> torch.Tensor:
     """
     from vllm.utils.torch_utils import get_accelerator_view_from_cpu_tensor
 
+    # torch asks whether a storage's first byte is pinned, and vLLM pins only from a page boundary.
+    start = int(pages.storage_offset()) * pages.element_size()
+    memory = pages.new_empty(0).set_(pages.untyped_storage()[start:])
     # Given memory that is not pinned, vLLM would return a view of a copy.
-    view = get_accelerator_view_from_cpu_tensor(pages) if pages.is_pinned() else None
-    place = (device, pages.data_ptr(), pages.stride())
-    if view is None or (view.device, view.data_ptr(), view.stride()) != place:
+    view = get_accelerator_view_from_cpu_tensor(memory) if memory.is_pinned() else None
+    if view is None or (view.device, view.data_ptr()) != (device, pages.data_ptr()):
         raise AltKVError(
             f"{device} cannot reach HiSparse's host pool in place, as AltKVConnector's kernels "
             "must: leave out HiSparseConnector"
         )
-    return view  # type: ignore[no-any-return]
+    return view.as_strided(pages.shape, pages.stride())  # type: ignore[no-any-return]
