@@ -45,6 +45,7 @@ SETTLE_SECONDS = 0.005  # for the engines to go idle before a round
 LOAD_SECONDS = 4.0  # of arrivals, in a turn
 LOAD_RATES = {"cuda": 15, "cpu": 1}  # requests a second
 LOAD_OUTPUT_TOKENS = 32
+BURSTS = (2, 3, 4, 6, 16)  # requests at once, before SGLang is timed under load
 
 CHANGED_FRACTION = 8  # the control's prompt differs in one token of this many
 MARGIN = 3  # a pair must be this many times as close to one engine as the control is
@@ -201,6 +202,8 @@ class Contest:
         take_turn: Callable[[Contender, int], list[TimedAnswer]]
         if case.tokens is None:
             take_turn = partial(_under_load, self._setup, LOAD_RATES[self._device])
+            if self._report.engine == "sglang":
+                self._warm_up(take_turn)
         else:
             take_turn = partial(_one_at_a_time, self._setup, case.pool, case.tokens)
         answers: dict[str, list[TimedAnswer]] = defaultdict(list)
@@ -214,6 +217,20 @@ class Contest:
         left = {contender.name for one in self.deployments for contender in one.contenders}
         complete = {name: taken for name, taken in answers.items() if name in left}
         return summarise(case, self._setup, complete)
+
+    def _warm_up(self, take_turn: Callable[[Contender, int], object]) -> None:
+        """Have SGLang compile its attention for batches, or the first contender pays for all."""
+        draw = random.Random(0)
+        shortest = self._setup.sizes[0]
+        for deployment in list(self.deployments):
+            with self._dropped_on_failure(deployment), deployment.awake():
+                (contender,) = deployment.contenders
+                for count in BURSTS:
+                    sizes = draw.choices(range(shortest // 2, 4 * shortest), k=count)
+                    prompts = [_new_prompt(draw, size) for size in sizes]
+                    with ThreadPoolExecutor(count) as threads:
+                        list(threads.map(partial(contender.ask, max_tokens=2), prompts))
+                take_turn(contender, TURNS)
 
     def _dropped_on_failure(self, deployment: Deployment) -> AbstractContextManager[None]:
         return dropped_on_failure(deployment, self.deployments, self._report.missing)

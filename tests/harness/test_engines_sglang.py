@@ -135,10 +135,11 @@ def test_vllm_and_sglang_trade_a_cache_in_both_directions(device, tmp_path):
 @on_request
 def test_first_token_times_both_backends_after_checking_them(run_here, monkeypatch):
     monkeypatch.setattr(sglang_deployments, "SglangEngine", ForkedSglang)
-    options = ["--engine", "sglang", "--case", "128 tokens", "--device", "cpu", "--json"]
+    options = ["--engine", "sglang", "--case", "128", "--case", "load", "--device", "cpu", "--json"]
     status, output, errors = run_here("bench", "first-token", *options)
     assert not status, errors
     report = json.loads(output)
-    (row,) = report["rows"]
+    row, *under_load = report["rows"]
     assert (report["missing"], row["best_peer"]) == ({}, "SGLang's NIXL")
     assert set(row["microseconds"]) == {"altkv", "SGLang's NIXL", "one engine"}
+    assert [set(one["microseconds"]) for one in under_load] == [set(row["microseconds"])] * 4
