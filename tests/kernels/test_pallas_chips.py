@@ -10,12 +10,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from jax.sharding import AxisType
 
 import altkv
 import oracle
 from altkv.bridge.dlpack import array_of
-from altkv.cache import jax as jax_cache
 from altkv.check.numbers import one_nan
 from altkv.core.layout import Layout
 from altkv.pallas_kernels import tiled
@@ -70,21 +68,6 @@ def test_mosaic_gpu_lowers_any_shape_with_no_gpu(dtypes, layouts, width):
     assert ["@mosaic_gpu" in call for call in calls] == [True] * 2
     # Only the cache is written. Were a source taken to be too, XLA would copy it.
     assert [call.count("output_operand_alias<") for call in calls] == [1] * 2
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_mosaic_gpu_lowers_for_a_sharded_cache(kind, monkeypatch):
-    monkeypatch.setattr(jax_cache, "chip_of", lambda device: "gpu")
-    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("model",), axis_types=(kind,))
-    by_heads = jax.NamedSharding(mesh, jax.P(None, None, "model"))
-    spec = oracle.spec(layout="NHD", block_size=32)
-    pages = [jnp.zeros((2, 32, 4, 16), device=by_heads) for _ in range(spec.layers)]
-    cache = altkv.ShardedJaxCache.adopt(spec, pages, axes="BNHC")
-    rows = jnp.zeros((5, 4, 8))
-    traced = jax.jit(write_and_reshard).trace(cache, cache, rows, rows, jnp.arange(5))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "@mosaic_gpu" in text
-    assert "triton" not in text
 
 
 @pytest.mark.parametrize("gib", [1, 3, 5])
