@@ -64,7 +64,6 @@ class LaunchSpec:
     layers: int
     num_slots: int  # in the destination
     cast: Cast | None
-    padded: bool = False  # whether the interpreter is to stop after the last slot that is real
 
     def slots(self, refs: "Operands", index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return token `index`'s source and target slots, both safe to use, and if it moves."""
@@ -90,6 +89,7 @@ class Operands(NamedTuple):
     dst_slots: Ref
     scales: tuple[Ref, ...]  # those that the cast reads, each [part, layer, head], as bits
     sources: tuple[Ref, ...]  # one for each part
+    used: Any = None  # for the interpreter, how many slots come before the padding. It stops there
 
 
 class PallasKernel(Protocol):

@@ -95,14 +95,12 @@ class TiledKernel:
         grid: tuple[int, Any] = (self.spec.layers, cdiv(self.spec.count, self.tokens) * self.tiles)
         if grid[1] >= INDEX_LIMIT:
             raise AltKVError(f"Pallas cannot move {self.spec.count:,} tokens at once: use fewer")
-        if self.spec.padded:
-            real = operands.dst_slots.reshape(self.spec.count, -1)[:, 0] >= 0
-            count = jnp.max(real * jnp.arange(self.spec.count, dtype=np.int32)) + 1
-            grid = grid[0], count * self.tiles
+        if operands.used is not None:
+            grid = grid[0], operands.used * self.tiles
         width = self.dst.tile.channels  # so that a tile's scales are shaped as it is
         scales = tuple(jnp.broadcast_to(s[..., None], (*s.shape, width)) for s in operands.scales)
         sources = tuple(source.reshape(self.src.shape) for source in operands.sources)
-        operands = operands._replace(scales=scales, sources=sources)
+        operands = operands._replace(scales=scales, sources=sources, used=None)
         return self._run(grid, operands, memory.reshape(self.dst.shape))
 
     def _program(self, layer: jax.Array, program: jax.Array, refs: Operands, memory: Ref) -> None:

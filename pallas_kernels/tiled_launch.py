@@ -57,13 +57,14 @@ def launch_all(
     launches = []
     for group in groups:
         sizes = len(batches[0][1]), len(group.parts), len(group.layers)
-        spec = LaunchSpec(name, *sizes, num_slots, cast, padded)
+        spec = LaunchSpec(name, *sizes, num_slots, cast)
         launches.append((group, *_plan(spec, group.src, group.dst, group.target.chip)))
 
     for (sources, targets), (group, kernel, starts) in itertools.product(batches, launches):
         scales = tuple([_of_layers(t[part], group.layers) for part in group.parts] for t in tables)
         arrays = tuple(source.array for source in group.sources)
-        operands = Operands(group.table(starts), sources, targets, scales, arrays)
+        used = _used(targets) if padded else None
+        operands = Operands(group.table(starts), sources, targets, scales, arrays, used)
         run = _run_donating if group.target.donated else _run_keeping
         scale_shape = len(group.layers), group.dst.strides.head.size
         group.target.array = run(kernel, scale_shape, operands, group.target.array)
@@ -78,6 +79,14 @@ def _listed(slots: Slots[Any], length: int) -> Any:
     block, token = divmod(np.arange(slots.tokens.start, slots.tokens.stop), slots.block_size)
     listed = (slots.blocks[block] * slots.block_size + token).clip(-1).astype(np.int32)
     return np.pad(listed, extra, constant_values=-1)
+
+
+def _used(slots: Any) -> Any:
+    """Return how many slots there are up to the last that is not negative, and at least one."""
+    if isinstance(slots, jax.core.Tracer):
+        return None
+    words = np.asarray(slots).reshape(len(slots), -1)
+    return np.int32(np.flatnonzero(words[:, 0] >= 0).max(initial=0) + 1)
 
 
 def _of_layers(scales: Any, layers: Sequence[int]) -> Any:
