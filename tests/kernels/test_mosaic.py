@@ -25,7 +25,7 @@ from altkv.pallas_kernels.ptx_floats import conversion_ptx
 from altkv.pallas_kernels.vectors import joined, share
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_kernels_body_passes_the_checker():
     trials, target = Trials("cpu"), Target("backend", "pallas")
     cases = [case for case in draw_cases(0, 24, trials.scope(target)) if not case.far]
@@ -36,6 +36,7 @@ def test_the_kernels_body_passes_the_checker():
             assert set(result.lowerings) <= {"mosaic_gpu"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dtype", "layouts"),
     [
@@ -85,7 +86,10 @@ def write_read_and_reshard(device, count):
     assert torch.equal(torch.cat(stored, 1), fused[:, 4:])
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_a_new_number_of_tokens_compiles_nothing(device):
     if device == "cuda" and chip_of(jax.devices()[0]) != "gpu":
         pytest.skip("needs Hopper or later")
