@@ -34,7 +34,7 @@ from altkv.bench.turns import dropped_on_failure
 from altkv.bench.workload import BLOCK, free_blocks
 from altkv.errors import TransferError
 from altkv.harness.engine import log_folder, stop_all, wait_until_ready
-from altkv.harness.sglang_engine import sglang_python
+from altkv.harness.sglang_engine import sglang_python, sglang_version
 from altkv.vllm_plugin.compat.version import check_version
 
 TURNS = 2  # of each contender in a case
@@ -96,8 +96,8 @@ def measure(report: BenchReport, chosen: Sequence[FirstTokenCase], progress: Pro
         AltKVError: The engine is missing or of another version, or any other pair fails.
     """
     if report.engine == "sglang":
-        sglang_python()
-        report.remarks.append(sglang_deployments.METHOD)
+        version = sglang_version(sglang_python())
+        report.remarks.append(f"SGLang {version}, {sglang_deployments.METHOD}")
     else:
         check_version()
         report.remarks.append(METHOD)

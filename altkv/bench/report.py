@@ -138,14 +138,15 @@ class BenchReport:
         names = self.contenders
         table = Table(box=box.MARKDOWN)
         table.add_column(f"case, in {unit}", no_wrap=True)
-        for heading in (*names, "speed-up", "of ceiling"):
+        has_ceiling = self.engine == "vllm"
+        for heading in (*names, "speed-up", *["of ceiling"] * has_ceiling):
             table.add_column(heading, justify="right", no_wrap=True)
         for row in self.rows:
             table.add_row(
                 row.case,
                 *(row.timings[name].text(unit) if name in row.timings else "" for name in names),
                 f"{row.speedup:.2f}" if row.speedup else "",
-                f"{row.of_ceiling:.0%}" if row.of_ceiling else "",
+                *[f"{row.of_ceiling:.0%}" if row.of_ceiling else ""] * has_ceiling,
             )
         return table
 

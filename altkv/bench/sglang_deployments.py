@@ -16,8 +16,8 @@ from altkv.harness.sglang_engine import SGLANG_CPU_ENVIRONMENT, SglangEngine
 from altkv.harness.small_engines import SGLANG_SHARING_ARGUMENTS
 
 METHOD = (
-    "SGLang servers, from the client's request to decode's first token; both servers are asked at "
-    "once with a room, as sglang-router does, and prefill samples that token"
+    "from the client's request to decode's first token; both servers are asked at once with a "
+    "room, as sglang-router does, and prefill samples that token"
 )
 CONNECTORS = [
     ConnectorChoice(ALTKV, "altkv"),

@@ -16,7 +16,7 @@ from altkv.deploy.sides import ENGINES, Side
 from altkv.errors import AltKVError
 from altkv.harness.engine import Engine, Server, log_folder, stop_all, wait_until_ready
 from altkv.harness.router import hand_over
-from altkv.harness.sglang_engine import SglangEngine, sglang_python
+from altkv.harness.sglang_engine import SglangEngine, sglang_python, sglang_version
 from altkv.harness.small_engines import small_arguments, small_environment, small_sglang_arguments
 from altkv.vllm_plugin.compat.version import check_version
 
@@ -67,6 +67,7 @@ def run_generate(
         raise AltKVError("--prompt is empty: give some text to complete")
     if any(side.engine == "sglang" for side in sides):
         python = sglang_python(python)
+        sglang_version(python)
     # A token is at least a byte of the prompt, besides a few special ones.
     capacity = len(prompt.encode(errors="replace")) + max_tokens + 16
 

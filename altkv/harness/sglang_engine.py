@@ -3,13 +3,16 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from altkv.errors import AltKVError
 from altkv.harness.engine import Server, reserve_port
+from altkv.sglang_plugin import check_version
 
+IMPORT_SECONDS = 600
 PYTHON_VARIABLE = "ALTKV_SGLANG_PYTHON"
 SGLANG_ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -48,6 +51,42 @@ def sglang_python(given: str | None = None) -> str:
             f"has SGLang and altkv with --sglang-python or {PYTHON_VARIABLE}"
         )
     return python
+
+
+def sglang_version(python: str) -> str:
+    """Return the version of that Python's SGLang, without the wait for its import.
+
+    Raises:
+        AltKVError: It has none, or one that altkv does not support.
+    """
+    version = ask_python(python, "import importlib.metadata as m; print(m.version('sglang'))", {})
+    check_version(version)
+    return version
+
+
+def ask_python(python: str, code: str, env: Mapping[str, str]) -> str:
+    """Run `code` in SGLang's Python, and return the last line that it prints.
+
+    Raises:
+        AltKVError: It failed, or printed nothing.
+    """
+    try:
+        done = subprocess.run(
+            [python, "-P", "-c", code],
+            env=os.environ | SGLANG_ENVIRONMENT | dict(env),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=IMPORT_SECONDS,
+        )
+    except OSError as error:
+        raise AltKVError(f"{python} does not run: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise AltKVError(f"{python} has not loaded SGLang after {IMPORT_SECONDS} s") from None
+    if done.returncode or not done.stdout.strip():
+        why = done.stderr.strip().rpartition("\n")[2] or "it prints nothing"
+        raise AltKVError(f"{python} does not load SGLang: {why:.300}")
+    return done.stdout.strip().rpartition("\n")[2]
 
 
 class SglangEngine(Server):

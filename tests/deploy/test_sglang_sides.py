@@ -83,6 +83,7 @@ def test_a_missing_sglang_is_reported_before_any_engine_starts(run_here, monkeyp
     for arguments, message in [
         (generate, "run `make sglang`"),
         ([*generate, "--sglang-python", str(tmp_path)], "which is no program"),
+        ([*generate, "--sglang-python", sys.executable], "does not load SGLang"),
         (["bench", "first-token", "--engine", "sglang"], "run `make sglang`"),
         (["bench", "handover", "--engine", "sglang"], "leave --engine out"),
     ]:
