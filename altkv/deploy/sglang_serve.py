@@ -11,7 +11,8 @@ from altkv.deploy.sides import SGLANG_LAYOUT, Side, staging_bytes
 
 BOOTSTRAP_PORT = 8998  # SGLang's default
 ROUTER_COMMAND = (
-    "python -m sglang_router.launch_router --pd-disaggregation --host 127.0.0.1 \\\n"
+    "python -m sglang_router.launch_router --pd-disaggregation \\\n"
+    "  --host 127.0.0.1 --prometheus-host 127.0.0.1 \\\n"
     f"  --prefill http://127.0.0.1:{PORTS['prefill']} {BOOTSTRAP_PORT}"
     f" --decode http://127.0.0.1:{PORTS['decode']}"
 )
