@@ -271,7 +271,7 @@ def logprobs_of(folder, prompt, tokens):
     return logits.log_softmax(-1)[range(len(tokens)), tokens]
 
 
-def save_adapter(model, folder, seed=0):
+def save_adapter(model, folder, seed=0, modules=("k_proj", "v_proj")):
     """Write a LoRA adapter for a Llama as PEFT does, large enough to change keys and values."""
     from transformers import AutoConfig
 
@@ -281,15 +281,16 @@ def save_adapter(model, folder, seed=0):
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for layer in range(config.num_hidden_layers):
-        for module in ("k_proj", "v_proj"):
+        for module in modules:
+            width = config.num_attention_heads * config.head_dim if module == "q_proj" else kv_width
             name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
             down = torch.randn(rank, config.hidden_size, generator=generator)
-            up = torch.randn(kv_width, rank, generator=generator)
+            up = torch.randn(width, rank, generator=generator)
             weights[f"{name}.lora_A.weight"] = down * config.hidden_size**-0.5
             weights[f"{name}.lora_B.weight"] = up * 0.1
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "adapter_model.safetensors")
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
-    settings["target_modules"] = ["k_proj", "v_proj"]
+    settings["target_modules"] = list(modules)
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     return str(folder)

@@ -3,9 +3,11 @@
 - "in flight": each chunk that arrives is negated.
 - "behind the checksum's back": likewise, but after the checksum has been taken.
 - "stall" and "preempt": it logs what it unpacks.
+- "long unpack": an unpack does not end.
 """
 
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -36,6 +38,10 @@ class SpoilingPath:
         how = fault()
         if how in ("stall", "preempt"):
             print(f"unpacked {grant.extent.nbytes} bytes during the stall\n", end="")
+        if how == "long unpack":
+            print("an unpack has begun\n", end="")
+            while fault() == how:
+                time.sleep(0.05)
         if how not in ("in flight", "behind the checksum's back"):
             return honest
         self._staging_memory[grant.extent.start : grant.extent.stop].view(torch.float32).neg_()

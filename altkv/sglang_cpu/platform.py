@@ -27,5 +27,8 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"
 
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False

@@ -156,7 +156,7 @@ class DecodeRank(RankRequests[Awaited]):
 
         All ranks call this together. If it returns True, the request's pages may be freed.
         """
-        own = incoming.error and (incoming.error.cause, str(incoming.error))
+        own = (incoming.error.cause, str(incoming.error)) if incoming.error else None
         errors = dict(filter(None, self._ranks.gather(own)))
         for cause, text in errors.items():  # since the client hears only from rank 0
             incoming.fail(AltKVError(text, cause=cause))

@@ -1,6 +1,6 @@
 """Real SGLang and vLLM engines on the CPU, behind the real routers.
 
-The tests share their engines, and the last one replaces SGLang's prefill.
+The tests share their engines, and the last two replace SGLang's prefill and kill its decode.
 """
 
 import contextlib
@@ -228,7 +228,7 @@ def test_a_spoiled_chunk_fails_its_request(site):
 
 
 @contextlib.contextmanager
-def stalled(site, engine, how="stall"):
+def stalled(site, engine, how="stall", tokens=2 * STEP):
     """Give a function that waits until `engine` has what a stalled prefill sends of `PROMPT`.
 
     That is vLLM's first step, or SGLang's first two: its overlap scheduler takes in a step's result
@@ -241,7 +241,7 @@ def stalled(site, engine, how="stall"):
     before = unpacked()
     with fault(site, how):
         yield lambda: wait_for(
-            lambda: unpacked() == before + 2 * STEP * TOKEN_BYTES, "the first two steps"
+            lambda: unpacked() == before + tokens * TOKEN_BYTES, "the first steps"
         )
 
 
@@ -260,6 +260,22 @@ def test_a_client_that_hangs_up_during_the_stream_frees_both_engines(site):
             wait_for_steps()
         assert_every_page_is_free(site.decode)
     assert_every_page_is_free(site.prefill)
+
+
+def test_an_abort_returns_only_when_no_page_is_being_written(site):
+    start = len(site.decode.log.read_text())
+
+    def wait_on_both_ranks(words):
+        wait_for(lambda: site.decode.log.read_text()[start:].count(words) >= 2, words)
+
+    with fault(site, "long unpack"):
+        with impatient_client(site.routers["SGLang only"], body_for(site, PROMPT)):
+            wait_on_both_ranks("an unpack has begun")
+        wait_on_both_ranks("an abort has begun")
+        time.sleep(0.5)
+        assert "an abort has returned" not in site.decode.log.read_text()[start:]
+    wait_on_both_ranks("an abort has returned")
+    assert_every_page_is_free(site.prefill, site.decode)
 
 
 @pytest.mark.parametrize("way", ["from vLLM", "SGLang only"])
@@ -324,7 +340,7 @@ def test_200_requests_with_disconnects_and_a_prefill_that_is_killed(site):
             site.folder,
             "prefill",
             site.model,
-            "--tp-size=2 --page-size=16 --disable-overlap-schedule",
+            f"--tp-size=2 --page-size=16 --chunked-prefill-size={STEP} --disable-overlap-schedule",
             name="restarted",
             settings={"lease_seconds": LEASE_SECONDS},
             **ports,
@@ -339,3 +355,13 @@ def test_200_requests_with_disconnects_and_a_prefill_that_is_killed(site):
     assert metric(site.decode, "altkv_failures_total", cause="aborted")
     assert_every_page_is_free(site.prefill, site.decode)
     assert_blocks_are_freed(site.vllm)
+
+
+def test_a_decode_that_is_killed_leaves_no_page_on_prefill(site):
+    """The new prefill has no overlap scheduler, so it has sent all steps but the last."""
+    with ThreadPoolExecutor(1) as pool, stalled(site, site.decode, tokens=3 * STEP) as wait:
+        response = pool.submit(post, site.routers["SGLang only"], body_for(site, PROMPT))
+        wait()
+        kill(site.decode)
+    assert response.result()[0] >= 500
+    assert_every_page_is_free(site.prefill)

@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from altkv.harness.engine import JSON_HEADERS, Server, wait_until_ready
+from altkv.harness.model import save_seeded
 from altkv.harness.sglang_engine import SGLANG_CPU_ENVIRONMENT, sglang_python
 from forked_engines import start_sglang
-from models import save_model
+from models import MODELS
 from serving import (
     SECRET,
     STORY,
@@ -37,6 +38,12 @@ STEP = 32  # tokens, of SGLang's chunked prefill
 WORDS = "the a of and to in is it on we they red blue cat dog sun rain house tree road water stone"
 PROMPT = tuple(random.Random(0).choices(WORDS.split(), k=3 * STEP + 7))
 CHAT = "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}\n{% endfor %}"
+# Fields that published checkpoints have, and that SGLang cannot do without.
+FOR_SGLANG = {
+    "mla": {"moe_layer_freq": 1},
+    "gemma3": {"tie_word_embeddings": True, "initializer_range": 0.02},
+    "delta-net": {"full_attention_interval": 4},
+}
 all_engines = pytest.mark.skipif(
     not os.environ.get("ALTKV_ALL_ENGINES"), reason="ALTKV_ALL_ENGINES=1 runs it"
 )
@@ -50,7 +57,8 @@ def save_with_text(name, folder):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
-    model = save_model(name, folder)
+    kind, settings = MODELS[name]
+    model = save_seeded(kind, settings | FOR_SGLANG.get(name, {}), folder)
     pairs = Tokenizer(models.BPE())
     pairs.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     pairs.decoder = decoders.ByteLevel()
@@ -82,7 +90,7 @@ def start_side(folder, mode, model, flags="", *, name=None, settings=None, env=N
         "ALTKV_SETTINGS": json.dumps({"staging_bytes": 1 << 22} | (settings or {})),
         "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
         "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
-        "SGLANG_MAMBA_CONV_DTYPE": "float32",
+        "SGLANG_MAMBA_CONV_DTYPE": "float16" if "--dtype=float16" in flags else "float32",
     }
     name = name or mode
     log = folder / f"{name}.log"

@@ -20,12 +20,6 @@ from altkv.transfer.engine.adapters import (
 )
 from altkv.transfer.engine.identity import fact_text
 
-# SGLang applies all of an adapter or rejects it. vLLM has settings that leave parts out.
-APPLIED_WHOLE = {
-    "lora_target_modules": fact_text(set()),
-    "enable_lora_embedding_modules": fact_text(True),
-}
-
 
 def hub_folder(repository: str, revision: str | None, file: str) -> str:
     """Return the folder of a hub's file that has been downloaded."""
@@ -41,7 +35,7 @@ class Adapters:
     def __init__(self, runner: Any) -> None:
         self._manager = getattr(runner, "lora_manager", None)
         self._registry = AdapterRegistry()
-        self._contents: dict[str, Future[AdapterContents]] = {}  # by SGLang's id
+        self._contents: dict[str, tuple[dict[str, str], Future[AdapterContents]]] = {}  # by id
         if self._manager:
             for reference in self._manager.lora_refs.values():
                 self._hash(reference, unchanged_since=psutil.Process().create_time())
@@ -66,10 +60,11 @@ class Adapters:
         """Return the name and the facts of a request's adapter. This waits for its hash."""
         if lora_id is None:
             return None, {}
-        reference = self._manager.lora_refs.get(lora_id) if self._manager else None
-        if reference is None or lora_id not in self._contents:
+        manager = self._manager
+        if not (manager and lora_id in manager.lora_refs and lora_id in self._contents):
             return lora_id, unknown_facts("it is not loaded")
-        return reference.lora_name, {**APPLIED_WHOLE, **self._contents[lora_id].result().facts}
+        applied, contents = self._contents[lora_id]
+        return manager.lora_refs[lora_id].lora_name, {**applied, **contents.result().facts}
 
     def _hash(self, reference: Any, unchanged_since: float) -> None:
         def locate() -> str:
@@ -87,4 +82,23 @@ class Adapters:
         assert self._manager is not None
         loaded = self._manager.lora_refs
         self._contents = {key: value for key, value in self._contents.items() if key in loaded}
-        self._contents[reference.lora_id] = contents
+        applied = _applied_parts(
+            self._manager.loras[reference.lora_id], self._manager.target_modules
+        )
+        self._contents[reference.lora_id] = applied, contents
+
+
+def _applied_parts(adapter: Any, targets: set[str]) -> dict[str, str]:
+    """Return which of an adapter's weights SGLang applies, as vLLM's settings would say that.
+
+    It skips some with only a warning, such as those of `v_proj` in an adapter without `q_proj`.
+    """
+    names = [name for layer in adapter.layers for name in layer.weights]
+    names += adapter.embedding_layers
+    skipped = sorted(name for name in names if not any(target in name for target in targets))
+    no_limit = fact_text(set())
+    limit = fact_text(f"all but {', '.join(skipped)}") if skipped else no_limit
+    facts = {"lora_target_modules": limit}
+    if adapter.embedding_layers:  # or else that setting makes no difference
+        facts["enable_lora_embedding_modules"] = fact_text(True)
+    return facts

@@ -1,17 +1,15 @@
 """What an SGLang engine computes its cache from, in the fields that vLLM's connector gives."""
 
-import copy
-import json
 import os
 from typing import Any
 
 import huggingface_hub
 import torch
-from sglang.srt.hf_transformers import get_config
 from sglang.srt.runtime_context import get_model
 
 from altkv.core.identity import Identity
 from altkv.sglang_plugin.compat.adapters import Adapters, hub_folder
+from altkv.sglang_plugin.compat.config import read_config
 from altkv.transfer.engine.identity import (
     NONE,
     Media,
@@ -39,7 +37,7 @@ def model_identity(model_config: Any, name: str | None) -> Identity:
         facts |= {"path": path, "commit": commit, "quantisation": [model_config.quantization, None]}
     facts["dummy weights"] = get_model().load_format == "dummy"
     facts["non-causal attention"] = False
-    facts |= config_facts(_config_as_loaded(), model_config.context_len)
+    facts |= config_facts(read_config(get_model()), model_config.context_len)
     return Identity(whole_name, {fact_text(key): fact_text(value) for key, value in facts.items()})
 
 
@@ -55,21 +53,6 @@ def _checkpoint() -> tuple[str, str | None]:
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         return folder, model.revision
     return model.model_path, os.path.basename(folder)
-
-
-def _config_as_loaded() -> Any:
-    """Return the config with the user's overrides, but without what SGLang notes in it."""
-    model = get_model()
-    files = {"_configuration_file": model.decrypted_config_file}
-    config = get_config(
-        model.model_path,
-        trust_remote_code=model.trust_remote_code,
-        revision=model.revision,
-        model_override_args=json.loads(model.json_model_override_args),
-        model_config_parser=model.model_config_parser,
-        **(files if model.decrypted_config_file else {}),
-    )
-    return copy.deepcopy(config)
 
 
 class Prompts:

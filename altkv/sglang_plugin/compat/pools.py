@@ -210,7 +210,7 @@ def _adopt(group: _Group, config: Any, rank: int, ranks: int) -> PagedCache:
 
     def pages(slots: torch.Tensor) -> torch.Tensor:
         count = len(slots) // pool.page_size
-        return slots[: count * pool.page_size].view(pool.dtype).unflatten(0, (count, -1))
+        return torch.unflatten(slots[: count * pool.page_size].view(pool.dtype), 0, (count, -1))
 
     tensors: list[Any]
     if is_latent:

@@ -22,8 +22,7 @@ def _delta_net_sections(config: Any) -> ConvSections:
 def _mamba2_sections(config: Any) -> ConvSections:
     """x, B and C."""
     shape = config.mamba2_cache_params.shape
-    count = config.n_groups if config.model_type == "nemotron_h" else config.mamba_n_groups
-    groups = (count, shape.state_size)  # `shape` counts a group's replicas too
+    groups = (config.mamba_n_groups, shape.state_size)  # `shape` counts a group's replicas too
     return (shape.num_heads, shape.head_dim), groups, groups
 
 
@@ -71,9 +70,11 @@ def adopt_state(pool: Any, model_config: Any, rank: int, ranks: int) -> StateCac
             "ssm_width": math.prod(ssm.shape[3:]),
             "ssm_dtype": ssm.dtype,
         }
+    # Each layer of Falcon-H1 has attention too, and vLLM numbers the mixers after all of that.
+    first = config.num_hidden_layers if config.model_type == "falcon_h1" else 0
     spec = StateSpec(
         layers=len(conv),
-        layer_names=[numbered_name(number) for number in pool.mamba_layer_ids],
+        layer_names=[numbered_name(first + number) for number in pool.mamba_layer_ids],
         tp=ranks,
         conv_sections=CONV_SECTIONS[config.model_type](config),
         conv_rows=conv.shape[-1],
