@@ -12,7 +12,7 @@ from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.sglang_plugin.metrics import RankMetrics
 from altkv.sglang_plugin.rank import ABORTED, OpenRequest, RankRequests
-from altkv.sglang_plugin.routes import Route
+from altkv.sglang_plugin.routes import RequestRoute
 from altkv.transfer.control.addresses import resolve
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.engine.push.finder import Finder, Lookup
@@ -117,7 +117,7 @@ class DecodeRank(RankRequests[Awaited]):
         self._ranks = ranks
         self._asking: dict[Lookup, Awaited] = {}
 
-    def add(self, route: Route | AltKVError, room: int, prompt: Identity) -> Awaited:
+    def add(self, route: RequestRoute | AltKVError, room: int, prompt: Identity) -> Awaited:
         """Take in a request that has arrived, or what is wrong with it."""
         incoming = self._add(Awaited(next(self._numbers), self.endpoints, self._finder))
         if isinstance(route, AltKVError):
@@ -182,7 +182,7 @@ class DecodeRank(RankRequests[Awaited]):
         for lookup in transfer.lookups:
             self._asking.pop(lookup, None)
 
-    def _directory(self, route: Route) -> Address:
+    def _directory(self, route: RequestRoute) -> Address:
         if route.params is not None:
             return read_push_params(route.params, self._admission)[0]
         host, port = route.directory
@@ -190,7 +190,7 @@ class DecodeRank(RankRequests[Awaited]):
             raise AltKVError(f"bootstrap_port must be prefill's, not {port}")
         return resolve(host.strip("[]"), port)
 
-    def _ask(self, incoming: Awaited, route: Route, prompt: Identity) -> None:
+    def _ask(self, incoming: Awaited, route: RequestRoute, prompt: Identity) -> None:
         incoming.is_listed = True
         incoming.unanswered = {"ticket", "token"} if route.hands_over_token else {"ticket"}
         if self._finder:
@@ -200,7 +200,7 @@ class DecodeRank(RankRequests[Awaited]):
                 incoming.lookups.append(self._finder.ask_note(directory, route.token_key(prompt)))
             self._asking |= dict.fromkeys(incoming.lookups, incoming)
 
-    def _decline(self, route: Route) -> None:
+    def _decline(self, route: RequestRoute) -> None:
         """Have prefill free the pages of a request that was turned away here."""
         if route.params is not None and not names_a_directory(route.params):
             for index in range(route.prompts):

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from altkv.sglang_plugin.routes import MAX_ROOM, Route
+from altkv.sglang_plugin.routes import MAX_ROOM, RequestRoute
 from altkv.transfer.engine.push.params import transfer_id
 from altkv.transfer.engine.tickets import prompt_count
 
@@ -59,7 +59,7 @@ class TransferParams:
                 await self._send_stand_in(scope, rejected, f"HTTP {response.status}, {text}")
         return None
 
-    def _translate(self, scope: Message, body: bytes) -> tuple[Route | None, bytes]:
+    def _translate(self, scope: Message, body: bytes) -> tuple[RequestRoute | None, bytes]:
         """Return a request's route and its new body, if it asks for this engine's role."""
         fields = _parse(body)
         params = fields.pop("kv_transfer_params", None)
@@ -75,11 +75,11 @@ class TransferParams:
             request_id = transfer_id(params) or str(params.get("remote_request_id") or "")
         room = 1 + secrets.randbelow(MAX_ROOM // 2)
         prompts = max(_count_prompts(fields), prompt_count(params))
-        route = Route(request_id, params, prompts=prompts, first_room=room)
+        route = RequestRoute(request_id, params, prompts=prompts, first_room=room)
         fields |= {"bootstrap_host": route.pack(), "bootstrap_port": 1, "bootstrap_room": room}
         return route, json.dumps(fields).encode()
 
-    async def _send_stand_in(self, scope: Message, route: Route, reason: str) -> None:
+    async def _send_stand_in(self, scope: Message, route: RequestRoute, reason: str) -> None:
         fields = {
             "input_ids": [0],
             "sampling_params": {"max_new_tokens": 1},
@@ -165,12 +165,12 @@ def _count_prompts(fields: dict[str, Any]) -> int:
     return len(prompt) if is_batch else 1  # type: ignore[arg-type]
 
 
-def _routes_of_rooms(fields: dict[str, Any]) -> list[Route]:
+def _routes_of_rooms(fields: dict[str, Any]) -> list[RequestRoute]:
     """Return a route for each room of a request from sglang-router. A batch has a list of each."""
     given = [fields.get(f"bootstrap_{name}") for name in ("host", "port", "room")]
     columns = [value if isinstance(value, list) else [value] for value in given]
     return [
-        Route.of_room(host, port, room)
+        RequestRoute.of_room(host, port, room)
         for host, port, room in zip(*columns, strict=False)
         if isinstance(host, str) and isinstance(port, int) and isinstance(room, int)
     ]

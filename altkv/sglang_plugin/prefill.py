@@ -14,7 +14,7 @@ from altkv.core.identity import Identity
 from altkv.errors import AltKVError
 from altkv.sglang_plugin.metrics import RankMetrics
 from altkv.sglang_plugin.rank import OpenRequest, RankRequests
-from altkv.sglang_plugin.routes import Route
+from altkv.sglang_plugin.routes import RequestRoute
 from altkv.transfer.control.auth import Admission
 from altkv.transfer.engine.push.announcer import Announcer
 from altkv.transfer.engine.push.messages import request_key
@@ -80,7 +80,7 @@ class PrefillRank(RankRequests[Prefilled]):
         self._announcer = announcer
         self._listed: dict[int, Prefilled] = {}  # by number in the directory
 
-    def add(self, route: Route | AltKVError, prompt: Identity) -> Prefilled:
+    def add(self, route: RequestRoute | AltKVError, prompt: Identity) -> Prefilled:
         """Take in a request that has arrived, or what is wrong with it."""
         number = next(self._numbers)
         ticket = hashlib.blake2b(b"%d" % number, key=self._ticket_key, digest_size=16).hexdigest()

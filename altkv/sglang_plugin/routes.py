@@ -19,7 +19,7 @@ MAX_ROOM = 2**63 - 1
 _PACKED = "altkv-route."
 
 
-class Route(msgspec.Struct, frozen=True):
+class RequestRoute(msgspec.Struct, frozen=True):
     """One client request's pairing. It comes from a client, so `params` may hold anything.
 
     Attributes:
@@ -39,7 +39,7 @@ class Route(msgspec.Struct, frozen=True):
     rejection: Reason = ""
 
     @classmethod
-    def of_room(cls, host: str, port: int, room: int) -> "Route":
+    def of_room(cls, host: str, port: int, room: int) -> "RequestRoute":
         """Return the route that sglang-router's fields stand for."""
         return cls(f"room {room}", directory=(host, port))
 
@@ -73,7 +73,7 @@ def is_packed(host: object) -> bool:
     return isinstance(host, str) and host.startswith(_PACKED)
 
 
-def read_route(host: str, port: int, room: int) -> Route:
+def read_route(host: str, port: int, room: int) -> RequestRoute:
     """Return a request's route, given its `bootstrap_` fields.
 
     Raises:
@@ -82,9 +82,9 @@ def read_route(host: str, port: int, room: int) -> Route:
     if not 0 < room <= MAX_ROOM:  # SGLang takes 0 for "nothing has arrived", and would wait on
         raise AltKVError(f"bootstrap_room must be from 1 to {MAX_ROOM}, not {room}")
     if not is_packed(host):
-        return Route.of_room(host, port, room)
+        return RequestRoute.of_room(host, port, room)
     try:
         packed = base64.urlsafe_b64decode(host.removeprefix(_PACKED))
-        return msgspec.json.decode(packed, type=Route)
+        return msgspec.json.decode(packed, type=RequestRoute)
     except (ValueError, RecursionError) as error:
         raise AltKVError(f"bootstrap_host is malformed ({error!s:.200})") from None

@@ -9,7 +9,7 @@ import pytest
 import altkv
 from altkv import sglang_plugin
 from altkv.sglang_plugin.middleware import TransferParams
-from altkv.sglang_plugin.routes import Route, read_route
+from altkv.sglang_plugin.routes import RequestRoute, read_route
 from altkv.transfer.engine.identity import prompt_identity
 
 FLAG = "--disaggregation-transfer-backend"
@@ -33,9 +33,9 @@ def test_another_series_stops_only_a_server_that_asks_for_altkv(monkeypatch, ver
     [
         ("127.0.0.1", 0, "bootstrap_room must be from 1"),
         ("127.0.0.1", 2**63, "bootstrap_room must be from 1"),
-        (Route("id").pack()[:-9], 1, "bootstrap_host is malformed"),
-        (Route("id", prompts=0).pack(), 1, "bootstrap_host is malformed"),
-        (Route("id").pack() + "é", 1, "bootstrap_host is malformed"),
+        (RequestRoute("id").pack()[:-9], 1, "bootstrap_host is malformed"),
+        (RequestRoute("id", prompts=0).pack(), 1, "bootstrap_host is malformed"),
+        (RequestRoute("id").pack() + "é", 1, "bootstrap_host is malformed"),
     ],
 )
 def test_bad_bootstrap_fields_are_refused(host, room, problem):

@@ -22,9 +22,10 @@ pytestmark = pytest.mark.sglang
 
 HALF = "--dtype=float16"  # SGLang's delta net takes no float32
 CHUNKED = f"--chunked-prefill-size={STEP}"
+REPLICAS = "--dp-size=2 --nccl-port=0"  # each takes a free port
 # SGLang's flags as prefill and as decode, and vLLM's transfer mode.
 SITES = {
-    "mla": (f"--page-size=1 {CHUNKED}", "--page-size=8", "pull"),
+    "mla": (f"{REPLICAS} {CHUNKED}", f"{REPLICAS} --page-size=8", "pull"),
     "gemma3": (f"--page-size=4 {CHUNKED}", "--page-size=2", "push"),
     "lfm2": (CHUNKED, "", "push"),
     "delta-net": (HALF, f"{HALF} --tp-size=2", "push"),

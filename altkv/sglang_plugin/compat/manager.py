@@ -18,7 +18,7 @@ from altkv.sglang_plugin.compat.pools import Pools
 from altkv.sglang_plugin.decode import DecodeRank
 from altkv.sglang_plugin.metrics import RankMetrics
 from altkv.sglang_plugin.prefill import PrefillRank
-from altkv.sglang_plugin.routes import Route, read_route
+from altkv.sglang_plugin.routes import RequestRoute, read_route
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.engine.push.announcer import Announcer
 from altkv.transfer.engine.push.finder import Finder
@@ -121,7 +121,7 @@ class KVManager(BaseKVManager):
         for group in cache.spec.groups:
             logger.info("altkv rank %d holds its shard of %s", cache.rank, group)
 
-    def admit(self, req: Any) -> tuple[Route | AltKVError, Identity]:
+    def admit(self, req: Any) -> tuple[RequestRoute | AltKVError, Identity]:
         """Return a new request's route, or what is wrong with it, and its prompt's identity."""
         prompt = self.prompts.identify(req)
         try:

@@ -20,7 +20,7 @@ from altkv.cache.indices import HostIndices
 from altkv.sglang_plugin.compat.manager import KVManager
 from altkv.sglang_plugin.prefill import PrefillRank
 from altkv.sglang_plugin.rank import ABORTED, ON_ANOTHER_RANK
-from altkv.sglang_plugin.routes import Route
+from altkv.sglang_plugin.routes import RequestRoute
 
 Original = Callable[..., Any]
 
@@ -49,7 +49,7 @@ class KVSender(BaseKVSender):
         route, self._prompt = self.kv_mgr.admit(req)
         self._req = req
         self._outgoing = self._rank.add(route, self._prompt)
-        self._hands_over_token = isinstance(route, Route) and route.hands_over_token
+        self._hands_over_token = isinstance(route, RequestRoute) and route.hands_over_token
         self._tokens = len(req.origin_input_ids)  # that are on offer
         # Decode runs the last token, which recurrent state must not take in twice, and which
         # reaches one further back than a window is kept.
