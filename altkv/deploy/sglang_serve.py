@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from altkv.core.chunks import STAGING_BYTES
 from altkv.core.formats import UNQUANTISED
+from altkv.core.groups import MixedSpec, StateSpec
 from altkv.core.validate import cdiv
 from altkv.deploy.serve import CPU_ANSWER_TOKENS, PORTS, SPARE_BLOCKS, gpu_numbers, quoted, wrapped
-from altkv.deploy.sides import SGLANG_LAYOUT, Side, staging_bytes
+from altkv.deploy.sides import SGLANG_CONV, SGLANG_LAYOUT, Side, staging_bytes
 
 BOOTSTRAP_PORT = 8998  # SGLang's default
 ROUTER_COMMAND = (
@@ -19,6 +20,7 @@ ROUTER_COMMAND = (
 CPU_ARGUMENTS = ["--device", "cpu", "--attention-backend", "torch_native", "--sleep-on-idle"]
 DTYPES = (*UNQUANTISED, "fp8_e4m3", "fp8_e5m2")
 RESERVED_TOKENS = 512  # that decode keeps free for each request's answer
+STATE_SLOTS = 32  # of recurrent state. A request may hold five, with the radix cache's
 # A printed command leaves these out.
 DEFAULTS = {("--tp-size", "1"), ("--kv-cache-dtype", "auto")}
 
@@ -44,17 +46,27 @@ def side_environment(side: Side, staging: int | None = None) -> dict[str, str]:
 
     `staging` is the bytes of a rank, if not the default.
     """
-    return {
+    env = {
         "ALTKV_BACKEND": side.backend or "",
         "ALTKV_SETTINGS": json.dumps({"staging_bytes": staging}) if staging else "",
     }
+    for group in side.spec.groups if isinstance(side.spec, MixedSpec) else [side.spec]:
+        if isinstance(group, StateSpec):  # whose dtypes do not follow --dtype
+            env["SGLANG_MAMBA_CONV_DTYPE"] = group.conv_dtype
+            if group.ssm_heads:
+                env["SGLANG_MAMBA_SSM_DTYPE"] = group.ssm_dtype
+    return env
 
 
-def pool_tokens(side: Side, tokens: int) -> int:
-    """Return a `--max-total-tokens` that is sure to hold a request of so many tokens."""
+def pool_arguments(side: Side, tokens: int) -> list[str]:
+    """Return the flags for small pools that are sure to hold a request of so many tokens."""
     # Windowed layers get a pool of their own, which is smaller.
     margin = 2 if any(cache.window for cache in side.model.attention) else 1
-    return margin * (cdiv(tokens + RESERVED_TOKENS, side.block) + SPARE_BLOCKS) * side.block
+    pages = margin * (cdiv(tokens + RESERVED_TOKENS, side.block) + SPARE_BLOCKS)
+    arguments = ["--max-total-tokens", str(pages * side.block)]
+    if side.model.recurrent:
+        arguments += ["--max-mamba-cache-size", str(STATE_SLOTS)]
+    return arguments
 
 
 def serve_command(side: Side, sides: tuple[Side, Side], device: str, num_tokens: int) -> str:
@@ -77,7 +89,7 @@ def serve_command(side: Side, sides: tuple[Side, Side], device: str, num_tokens:
     words += [f"{flag} {quoted(value)}" for flag, value in flags if (flag, value) not in DEFAULTS]
     if device == "cpu":
         words.append(" ".join(CPU_ARGUMENTS))
-        words.append(f"--max-total-tokens {pool_tokens(side, num_tokens + CPU_ANSWER_TOKENS)}")
+        words.append(" ".join(pool_arguments(side, num_tokens + CPU_ANSWER_TOKENS)))
     if side.model.needs.remote_code:
         words.append("--trust-remote-code")
     return wrapped(words)
@@ -93,7 +105,7 @@ def side_problems(side: Side, device: str) -> Iterator[str]:
 def _model_problems(side: Side, device: str) -> Iterator[str]:
     model = side.model
     kinds = {
-        "recurrent state": model.recurrent,
+        "recurrent state without attention": not model.attention,
         "sparse attention": model.needs.kernels is not None,
         "attention in chunks": any(cache.attention_chunk for cache in model.attention),
     }
@@ -106,6 +118,8 @@ def _model_problems(side: Side, device: str) -> Iterator[str]:
 def _shape_problems(side: Side) -> Iterator[str]:
     if side.layout != SGLANG_LAYOUT:
         yield f"SGLang's layout is {SGLANG_LAYOUT}, not {side.layout}: leave layout out"
+    if side.model.recurrent and side.conv != SGLANG_CONV:
+        yield f"SGLang's conv state is {SGLANG_CONV}, not {side.conv}: leave conv out"
     if side.model.heads % side.tp:
         yield f"tp={side.tp} does not divide the model's {side.model.heads} attention heads"
     for key in ("pp", "dcp", "interleave"):

@@ -50,6 +50,7 @@ ALIASES = {
 DEFAULT_LAYOUT = "LBHNC"
 DEFAULT_BLOCK = 16
 SGLANG_LAYOUT = "LKBNHD"  # its only one: K and V apart in each layer, and a row for each token
+SGLANG_CONV = "DN"
 CONV_NAMES = {"ND": "SD", "DN": "DS"}  # altkv's names, and vLLM's
 # A key's words may be set apart by spaces, but not by what sets two items apart.
 ITEM = re.compile(r"(?P<key>[^=:,;]+?)\s*[=:]\s*(?P<value>[^=:,;\s]+)(?:[,;\s]+|$)")
@@ -183,6 +184,8 @@ def parse_side(role: str, text: str, model: Model) -> Side:
         }
         if given.get("engine") == "sglang":
             defaults |= {"layout": SGLANG_LAYOUT, "block": 1}
+            if model.recurrent:
+                defaults["conv"] = SGLANG_CONV
             if given.get("layout") == Layout.parse("NHD").name:  # which SGLang calls its own
                 del given["layout"]
         side = Side(role, model, **defaults | given)

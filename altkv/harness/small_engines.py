@@ -31,7 +31,7 @@ def small_sglang_arguments(side: Side, capacity: int, device: str) -> list[str]:
     no_graphs = ["--disable-prefill-cuda-graph", "--disable-decode-cuda-graph"]
     return [
         *sglang_serve.side_arguments(side),
-        *("--max-total-tokens", str(sglang_serve.pool_tokens(side, capacity))),
+        *sglang_serve.pool_arguments(side, capacity),
         *("--max-running-requests", "4"),
         *SGLANG_SHARING_ARGUMENTS,
         *(sglang_serve.CPU_ARGUMENTS if device == "cpu" else no_graphs),

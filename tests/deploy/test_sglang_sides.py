@@ -56,7 +56,7 @@ def test_plan_prints_each_engines_command(run_here):
         ("llama-3-8b", "block=8,kernel_block=4", "does not split its pages"),
         ("llama-3-8b", "dtype=int8_per_token_head", "no SGLang pool of int8_per_token_head"),
         ("llama-3-8b", "dtype=fp32", "do not run a model in float32"),
-        ("nemotron-h-8b", "", "recurrent state"),
+        ("nemotron-h-8b", "conv=ND", "conv state is DN"),
     ],
 )
 def test_what_sglang_cannot_be_told_gets_no_command(model, text, problem):
@@ -64,9 +64,17 @@ def test_what_sglang_cannot_be_told_gets_no_command(model, text, problem):
     assert problem in found
 
 
-@pytest.mark.parametrize("model", ["llama-3-8b", "gemma-3-27b", "deepseek-v3"])
-def test_heads_windows_and_latents_can_start(model):
+@pytest.mark.parametrize("model", ["llama-3-8b", "gemma-3-27b", "deepseek-v3", "nemotron-h-8b"])
+def test_heads_windows_latents_and_states_can_start(model):
     assert not find_problems(side("engine=sglang,tp=2,block=3", model), "cuda")
+
+
+def test_recurrent_state_is_given_the_dtypes_that_plan_counts(run_here):
+    sides = ["--model", "nemotron-h-8b", "--decode", "engine=sglang,dtype=fp16"]
+    serve = json.loads(run_here("plan", *sides, "--device", "cpu", "--json")[1])["serve"]
+    words = serve["decode"]["command"].split()
+    assert {"SGLANG_MAMBA_CONV_DTYPE=float16", "SGLANG_MAMBA_SSM_DTYPE=float32"} <= set(words)
+    assert "--max-mamba-cache-size" in words
 
 
 @pytest.mark.slow

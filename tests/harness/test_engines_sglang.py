@@ -19,7 +19,7 @@ from altkv.harness.router import hand_over
 from altkv.harness.sglang_engine import PYTHON_VARIABLE, SglangEngine
 from altkv.harness.small_engines import small_environment
 from forked_engines import ForkedSglang, start_engine, start_sglang
-from models import greedy_tokens
+from models import MODELS, greedy_tokens
 
 pytestmark = pytest.mark.sglang
 
@@ -68,6 +68,20 @@ def test_generate_gives_the_tokens_of_transformers(run_here, monkeypatch, prefil
     assert (result["prompt_tokens"], result["token_ids"]) == (len(prompt_ids), expected)
     tokens_moved = result["bytes_transferred"] / (30 * 3 * 64 * 2 * 4)
     assert tokens_moved in (len(prompt_ids) - 1, len(prompt_ids))
+
+
+@on_request
+@pytest.mark.parametrize("name", ["lfm2", "gemma3"])
+def test_generate_sizes_the_pools_of_states_and_windows(run_here, tmp_path, name):
+    kind, settings = MODELS[name]
+    tied = {"tie_word_embeddings": True}  # as SGLang's Gemma 3 always is
+    model = save_seeded(kind, settings | tied, tmp_path / "model")
+    prompt = " ".join(f"w{n}" for n in range(3, 103))
+    sides = ["--prefill", "engine=sglang,dtype=fp32", "--decode", "engine=sglang,dtype=fp32"]
+    options = ["--prompt", prompt, "--max-tokens", "4", "--device", "cpu", "--json"]
+    status, output, errors = run_here("generate", model, *sides, *options)
+    assert not status, errors
+    assert json.loads(output)["token_ids"] == greedy_tokens(model, prompt, 4)[1]
 
 
 def test_doctor_finds_the_backend():
