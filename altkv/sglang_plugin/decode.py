@@ -160,7 +160,8 @@ class DecodeRank(RankRequests[Awaited]):
         errors = dict(filter(None, self._ranks.gather(own)))
         for cause, text in errors.items():  # since the client hears only from rank 0
             incoming.fail(AltKVError(text, cause=cause))
-        if not incoming.is_listed or set(errors) != {"preempted"}:
+        is_wanted = incoming.number in self._open  # or else it has been aborted meanwhile
+        if not (is_wanted and incoming.is_listed and set(errors) == {"preempted"}):
             return False
         if incoming.under_way:
             assert incoming.signed is not None

@@ -93,7 +93,11 @@ class TransferParams:
 
 
 class _Response:
-    """Passes a response on. It keeps an error's text, and may add fields to a success's JSON."""
+    """Passes a response on. It keeps an error's text, and may add fields to a success's JSON.
+
+    Attributes:
+        status: For a stream that begins with an error, that of the error.
+    """
 
     def __init__(self, send: Send, additions: dict[str, Any] | None) -> None:
         self.status = 0
@@ -101,10 +105,14 @@ class _Response:
         self._send = send
         self._additions = additions
         self._start: Message = {}
+        self._is_first = True
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status, self._start = message["status"], message
+        elif self._is_first and message.get("body"):
+            self._is_first = False
+            self.status = _status_of_event(message["body"]) or self.status
         if self.status != 200 or not self._additions:
             if self.status >= 400:
                 self.body += message.get("body", b"")
@@ -121,6 +129,18 @@ class _Response:
         headers.append((b"content-length", str(len(body)).encode()))
         await self._send(self._start | {"headers": headers})
         await self._send({"type": "http.response.body", "body": body})
+
+
+def _status_of_event(chunk: bytes) -> int | None:
+    """Return the status of the error with which a stream begins, if it does."""
+    if not chunk.startswith(b"data: ") or not (b'"error"' in chunk or b'"abort"' in chunk):
+        return None
+    match _parse(chunk.removeprefix(b"data: ").partition(b"\n")[0]):
+        case {"error": {"code": int(status)}}:
+            return status
+        case {"meta_info": {"finish_reason": {"type": "abort", "status_code": int(status)}}}:
+            return status
+    return None
 
 
 async def _read_body(receive: Receive) -> bytes | None:

@@ -98,6 +98,12 @@ class RankRequests(Generic[Kind]):
             self._metrics.observe_outcome(failed or transfer.outcome or Outcome())
         self._observe_state()
 
+    def abort_all(self, reason: str) -> None:
+        """Fail and close every request. All ranks call this together."""
+        for transfer in list(self._open.values()):
+            transfer.fail(AltKVError(reason, cause="aborted"))
+            self.close(transfer)
+
     def rest(self) -> None:
         """Wait a moment for news, if no request needs the scheduler before that."""
         if self._open and all(transfer.only_waits for transfer in self._open.values()):

@@ -43,7 +43,7 @@ def test_bad_bootstrap_fields_are_refused(host, room, problem):
         read_route(host, 8998, room)
 
 
-def serve(body, *, prefill, status=200):
+def serve(body, *, prefill, status=200, events=None):
     """Return the bodies that reach a server that answers `status`, and the client's response."""
     seen, sent = [], []
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -52,8 +52,10 @@ def serve(body, *, prefill, status=200):
     async def server(scope, receive, send):
         seen.append((await receive())["body"])
         await send({"type": "http.response.start", "status": status, "headers": []})
-        await send({"type": "http.response.body", "body": b'{"text": ', "more_body": True})
-        await send({"type": "http.response.body", "body": b'"an answer"}'})
+        *others, last = events or [b'{"text": ', b'"an answer"}']
+        for chunk in others:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": last})
 
     async def receive():
         return {"type": "http.request"} | parts.pop(0)
@@ -65,7 +67,7 @@ def serve(body, *, prefill, status=200):
     scope = {"type": "http", "method": "POST", "path": "/v1/completions"}
     scope["headers"] = [(b"x-request-id", b"abc")]
     asyncio.run(TransferParams(server, push_params)(scope, receive, send))
-    return seen, json.loads(b"".join(sent))
+    return seen, sent[1:] if events else json.loads(b"".join(sent))
 
 
 def route_of(body):
@@ -108,3 +110,18 @@ def test_a_rejection_reaches_the_client_and_the_scheduler():
     rooms = {"bootstrap_host": ["h", "h"], "bootstrap_port": [1, 1], "bootstrap_room": [5, 9]}
     (_, *stand_ins), _ = serve(rooms, prefill=False, status=400)
     assert [route_of(one).request_id for one in stand_ins] == ["room 5", "room 9"]
+
+
+@pytest.mark.parametrize(
+    ("event", "is_rejection"),
+    [
+        ({"error": {"code": 400}}, True),
+        ({"meta_info": {"finish_reason": {"type": "abort", "status_code": 503}}}, True),
+        ({"error": {"code": 500}}, False),  # a transfer's failure, of which prefill knows
+        ({"text": "error", "meta_info": {"finish_reason": None}}, False),
+    ],
+)
+def test_a_stream_may_begin_with_a_rejection(event, is_rejection):
+    events = [f"data: {json.dumps(event)}\n\n".encode(), b"data: [DONE]\n\n"]
+    seen, sent = serve({"kv_transfer_params": TO_DECODE}, prefill=False, events=events)
+    assert (len(seen), sent) == (1 + is_rejection, events)

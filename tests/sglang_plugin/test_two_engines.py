@@ -67,6 +67,13 @@ def site(tmp_path_factory):
         yield site
 
 
+@pytest.fixture
+def pushing(site):
+    """vllm-router asks both engines at once only when it has had an answer from prefill."""
+    for router in site.routers.values():
+        ask(router, body_for(site, PROMPT[:1], max_tokens=1))
+
+
 def moved_tokens(way, prompt):
     """SGLang's decode leaves out the last token if it has to run it."""
     return len(prompt) - (way == "from vLLM")
@@ -209,13 +216,27 @@ def test_a_prompt_that_is_tokenised_differently_is_refused(site, way):
 
 
 @pytest.mark.parametrize("way", ["to vLLM", "SGLang only"])
-def test_prefills_error_reaches_the_client_and_decode_does_not_wait(site, way):
+def test_prefills_error_reaches_the_client_and_decode_does_not_wait(site, pushing, way):
     """Decode would give up only after 30 s, and with another cause."""
     ranks = 1 if way == "to vLLM" else 2  # each of SGLang's counts for itself
     with failing(receiver_of(site, way), "aborted", by=ranks), fault(site, "reject"):
         status, text = post(site.routers[way], body_for(site, PROMPT))
     assert status >= 400
     assert "too long for this test" in text
+
+
+def test_what_decode_turns_away_is_freed_on_prefill_at_once(site):
+    """Its lease would end with another cause."""
+    tokens = list(range(10, 40))
+    for path, changes, reason in [
+        ("/v1/completions", {"echo": True}, "the prompt's log-probabilities"),
+        ("/generate", {"input_ids": tokens * 20, "stream": True}, "context length"),
+    ]:
+        body = body_for(site, tokens, max_tokens=1)
+        params = ask(site.prefill, body | {"kv_transfer_params": {"do_remote_decode": True}})
+        body |= changes | {"kv_transfer_params": params["kv_transfer_params"]}
+        with counting(site.prefill, "altkv_failures_total", 1, cause="aborted"):
+            assert reason in post(site.decode, body, path)[1]
 
 
 def test_a_spoiled_chunk_fails_its_request(site):
@@ -246,7 +267,7 @@ def stalled(site, engine, how="stall", tokens=2 * STEP):
 
 
 @pytest.mark.parametrize("way", ["to vLLM", "SGLang only"])
-def test_chunks_arrive_while_prefill_is_still_at_work(site, way):
+def test_chunks_arrive_while_prefill_is_still_at_work(site, pushing, way):
     with ThreadPoolExecutor(1) as pool, stalled(site, receiver_of(site, way)) as wait_for_steps:
         response = pool.submit(ask, site.routers[way], body_for(site, PROMPT))
         wait_for_steps()
@@ -290,7 +311,7 @@ def test_requests_that_decode_retracts_give_the_same_answers(site, way):
     assert_every_page_is_free(site.prefill, site.decode)
 
 
-def test_a_request_that_vllm_preempts_in_its_stream_is_received_again(site):
+def test_a_request_that_vllm_preempts_in_its_stream_is_received_again(site, pushing):
     with ThreadPoolExecutor(1) as pool, stalled(site, site.decode, "preempt") as wait_for_step:
         response = pool.submit(ask, site.routers["from vLLM"], body_for(site, PROMPT))
         wait_for_step()

@@ -21,6 +21,7 @@ from two_engines import (
     fault,
     gap,
     hand_over,
+    post,
     save_with_text,
     start_side,
     start_vllm,
@@ -61,7 +62,7 @@ def site(tmp_path_factory):
         engines.append(
             start_side(folder, "decode", model, f"{in_sglang} --admin-api-key={ADMIN_KEY}")
         )
-        flags = f"--json-model-override-args={OTHER_ROPE}"
+        flags = f"--json-model-override-args={OTHER_ROPE} --admin-api-key={ADMIN_KEY}"
         engines.append(start_side(folder, "prefill", model, flags))
         wait_until_ready(engines, lambda message: None)
         by_name = {engine.name: engine for engine in engines}
@@ -107,6 +108,16 @@ def test_a_pause_that_retracts_a_request_fails_it_with_a_reason(site):
     status, text = response.result()
     assert (status, "retracted by a pause" in text) == (500, True), text
     assert_every_page_is_free(site.decode)
+
+
+def test_new_weights_end_what_is_on_offer(site):
+    body = body_for(site, SHORT, max_tokens=1)
+    offer = ask(site.prefill, body | {"kv_transfer_params": {"do_remote_decode": True}})
+    update = {"model_path": site.model, "flush_cache": False}
+    ask(site.prefill, update, "/update_weights_from_disk")
+    status, text = post(site.decode, body | {"kv_transfer_params": offer["kv_transfer_params"]})
+    assert (status, "has loaded new weights" in text) == (500, True), text
+    assert_every_page_is_free(site.prefill)
 
 
 @all_engines

@@ -24,6 +24,7 @@ _TRANSFERS = "disaggregation.decode.DecodeTransferQueue"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _PARTS = "managers.scheduler_components"
 _BATCH = "disaggregation.decode_schedule_batch_mixin.ScheduleBatchDisaggregationDecodeMixin"
+_WEIGHTS = f"{_PARTS}.weight_updater.SchedulerWeightUpdaterManager"
 _LORA = "lora.lora_manager.LoRAManager"
 
 
@@ -37,6 +38,7 @@ def install() -> None:
     hooks: dict[str, Hook] = {
         "disaggregation.utils.get_kv_class": _get_kv_class,
         f"{_PARTS}.request_receiver.SchedulerRequestReceiver.wait_for_progress": _rest,
+        f"{_WEIGHTS}._observe_weight_load": _load_weights,
     }
     if engine.is_prefill():
         hooks |= {
@@ -124,6 +126,13 @@ def _rest(original: Hook, self: Any) -> None:
     original(self)
     if KVManager.running:
         KVManager.running.rank.rest()
+
+
+def _load_weights(original: Hook, self: Any, source: str) -> Any:
+    """End every request first, as each was identified with the old weights."""
+    assert KVManager.running is not None
+    KVManager.running.rank.abort_all("the engine has loaded new weights: send the request again")
+    return original(self, source)
 
 
 def _load_adapter(original: Hook, self: Any, lora_ref: Any) -> None:

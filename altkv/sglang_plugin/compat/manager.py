@@ -7,6 +7,7 @@ import threading
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import msgspec
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 
 from altkv.core.identity import Identity
@@ -18,6 +19,7 @@ from altkv.sglang_plugin.compat.pools import Pools
 from altkv.sglang_plugin.decode import DecodeRank
 from altkv.sglang_plugin.metrics import RankMetrics
 from altkv.sglang_plugin.prefill import PrefillRank
+from altkv.sglang_plugin.rank import OpenRequest
 from altkv.sglang_plugin.routes import RequestRoute, read_route
 from altkv.transfer.control.addresses import is_loopback
 from altkv.transfer.engine.push.announcer import Announcer
@@ -126,12 +128,27 @@ class KVManager(BaseKVManager):
         prompt = self.prompts.identify(req)
         try:
             route = read_route(req.bootstrap_host, req.bootstrap_port, req.bootstrap_room)
-            if not (route.hands_over_token or is_only_tokens(req)):
-                raise AltKVError(
-                    "with kv_transfer_params, SGLang takes only prompts of text or token ids: send "
-                    "others from SGLang to SGLang, through sglang-router"
-                )
-            self.pools.follow_scales()
         except AltKVError as error:
             return error.with_traceback(None), prompt
+        if not (route.hands_over_token or route.rejection) and (unfit := _needs_sglang_alone(req)):
+            reason = f"{unfit} go only from SGLang to SGLang, through sglang-router"
+            route = msgspec.structs.replace(route, rejection=reason)
         return route, prompt
+
+    def follow_scales(self, request: OpenRequest) -> None:
+        """Take up the layers' fp8 scales just before a request's transfer starts, or fail it."""
+        try:
+            self.pools.follow_scales()
+        except AltKVError as error:
+            request.fail(error.with_traceback(None))
+
+
+def _needs_sglang_alone(req: Any) -> str | None:
+    """Return what a request has that cannot be served with `kv_transfer_params`, if anything."""
+    if not is_only_tokens(req):
+        return "prompts other than text or token ids"
+    # Prefill computes those, and only sglang-router adds them to decode's response.
+    scores_prompt = req.return_logprob and 0 <= req.logprob_start_len < len(req.origin_input_ids)
+    if scores_prompt and not engine.is_prefill():
+        return "requests for the prompt's log-probabilities"
+    return None

@@ -66,6 +66,7 @@ class KVReceiver(BaseKVReceiver):
     ) -> None:
         """Start to receive. SGLang calls this once no forward pass can touch the pages."""
         self._unwritten_row = aux_index
+        self.kv_mgr.follow_scales(self._incoming)
         pools = self.kv_mgr.pools
         if not self._tokens:  # so no state arrives, and the slot has that of its last request
             pools.clear_state(state_indices)

@@ -65,6 +65,7 @@ class KVSender(BaseKVSender):
 
     def begin(self) -> None:
         """Give decode the ticket, as one of the request's steps is about to be launched."""
+        self.kv_mgr.follow_scales(self._outgoing)
         kept_from = self.kv_mgr.pools.kept_from(self._tokens)
         self._rank.begin(self._outgoing, self._prompt, self._tokens, kept_from)
         if self._req.extend_end >= self._tokens:
