@@ -1,16 +1,22 @@
-"""The parts of the plugin that need no SGLang: its version check, routes and middleware."""
+"""The parts of the plugin that need no SGLang: its version check, routes, middleware and ranks."""
 
 import asyncio
+import contextlib
 import json
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 
 import altkv
 from altkv import sglang_plugin
+from altkv.sglang_plugin.decode import DecodeRank
 from altkv.sglang_plugin.middleware import TransferParams
 from altkv.sglang_plugin.routes import RequestRoute, read_route
 from altkv.transfer.engine.identity import prompt_identity
+from altkv.transfer.engine.rank import RankEndpoints
+from altkv.transfer.engine.settings import Roles, Settings
 
 FLAG = "--disaggregation-transfer-backend"
 TO_PREFILL = {"prompt": "hello", "stream": True, "kv_transfer_params": {"do_remote_decode": True}}
@@ -125,3 +131,29 @@ def test_a_stream_may_begin_with_a_rejection(event, is_rejection):
     events = [f"data: {json.dumps(event)}\n\n".encode(), b"data: [DONE]\n\n"]
     seen, sent = serve({"kv_transfer_params": TO_DECODE}, prefill=False, events=events)
     assert (len(seen), sent) == (1 + is_rejection, events)
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_preempted_request_starts_over_unless_it_was_aborted_meanwhile(is_aborted):
+    spec = altkv.CacheSpec(layers=1, kv_heads=1, head_dim=8, dtype="float32", layout="NHD")
+    endpoints = RankEndpoints(
+        altkv.MixedCache.allocate(altkv.MixedSpec([spec]), num_blocks=1),
+        Settings(),
+        Roles(sends=False, receives=True),
+        model="model",
+        staging=[1 << 20],
+        host="127.0.0.1",
+        port=0,
+        backend=None,
+    )
+    with contextlib.closing(endpoints):
+        alone = SimpleNamespace(gather=lambda value: [value])
+        rank = DecodeRank(
+            endpoints, threading.Event(), None, admission=None, finder=None, ranks=alone
+        )
+        incoming = rank.add(RequestRoute.of_room("127.0.0.1", 8998, 1), 1, prompt_identity([1]))
+        incoming.fail(altkv.TransferError("prefill preempted it", cause="preempted"))
+        if is_aborted:
+            rank.close(incoming)
+        assert rank.ask_again_if_preempted(incoming) is not is_aborted
+        assert (incoming.error is not None) is is_aborted
