@@ -20,7 +20,6 @@ LINGER_SECONDS = 1e-3  # of polling before it blocks, as answers come within tha
 LISTEN_SECONDS = 1e-3  # the longest that it blocks while a peer writes
 DISPLACED_SECONDS = 1.5e-4  # an empty turn this long was kept from the GIL or from its core
 CROWDED_SECONDS = 0.01  # after such a turn, it polls only for what sends no message
-CROWDED_BUSY_SECONDS = 2e-5  # the sleep while data moves, meanwhile
 
 
 class Activity(enum.Enum):
@@ -92,11 +91,10 @@ class Pace:
         crowded = now < self._crowded_until
         quiet = now - self._last_activity
         listening = activity is Activity.LISTENING
+        expects_message = listening or quiet < LINGER_SECONDS
         if self._on_gpu and not crowded and quiet < SPIN_SECONDS:
             self._spun_at = now
-        elif activity is Activity.WAITING:
-            time.sleep(CROWDED_BUSY_SECONDS if crowded else BUSY_SECONDS)
-        elif not crowded and (listening or quiet < LINGER_SECONDS):
+        elif activity is Activity.WAITING or (expects_message and not crowded):
             time.sleep(BUSY_SECONDS)
         elif fenced:
             time.sleep(FENCE_SECONDS)  # a wait for a message is rounded up to a millisecond

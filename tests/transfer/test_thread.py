@@ -70,14 +70,14 @@ def fake_time(monkeypatch):
     return fake
 
 
-def rests(fake_time, thread, times, *, moving=False, fenced=False):
+def rests(fake_time, thread, times, activity=pace.Activity.IDLE, *, fenced=False):
     """What the thread does at the end of turns that find nothing, after one that worked."""
     thread.note_activity()
-    thread.rest(moving=moving, fenced=fenced)
+    thread.rest(activity, fenced=fenced)
     start, kinds = fake_time.now, []
     for seconds in times:
         fake_time.now = start + seconds
-        wait = thread.rest(moving=moving, fenced=fenced)
+        wait = thread.rest(activity, fenced=fenced)
         kinds.append(wait or ("nap" if fake_time.naps else "spin"))
         fake_time.naps.clear()
     return kinds
@@ -86,18 +86,30 @@ def rests(fake_time, thread, times, *, moving=False, fenced=False):
 def test_thread_spins_then_naps_then_blocks(fake_time):
     times = [1e-4, 2e-4, 3.1e-4, 9e-4, 2e-3]
     before = ["spin", "spin", "nap", "nap"]
-    assert rests(fake_time, pace.Pace(spins=True), times) == [*before, pace.TICK_SECONDS]
-    assert rests(fake_time, pace.Pace(spins=True), times, moving=True) == [*before, "nap"]
-    assert rests(fake_time, pace.Pace(spins=True), times, fenced=True) == [*before, "nap"]
-    assert rests(fake_time, pace.Pace(spins=False), times[:2]) == ["nap", "nap"]
+    assert rests(fake_time, pace.Pace(on_gpu=True), times) == [*before, pace.TICK_SECONDS]
+    for activity in (pace.Activity.WAITING, pace.Activity.LISTENING):
+        assert rests(fake_time, pace.Pace(on_gpu=True), times, activity) == [*before, "nap"]
+    assert rests(fake_time, pace.Pace(on_gpu=True), times, fenced=True) == [*before, "nap"]
+    assert rests(fake_time, pace.Pace(on_gpu=False), times[:2]) == ["nap", "nap"]
 
 
 def test_thread_that_was_kept_waiting_stops_spinning_for_a_while(fake_time):
-    thread = pace.Pace(spins=True)
-    assert rests(fake_time, thread, [1e-5, 2e-4]) == ["spin", "nap"]
-    assert rests(fake_time, thread, [1e-5]) == ["nap"]
-    fake_time.now += pace.NO_SPIN_SECONDS
+    thread = pace.Pace(on_gpu=True)
+    assert rests(fake_time, thread, [1e-5, 2e-4], pace.Activity.WAITING) == ["spin", "nap"]
+    assert rests(fake_time, thread, [1e-5], pace.Activity.WAITING) == ["nap"]
+    assert rests(fake_time, thread, [1e-5], fenced=True) == ["nap"]
+    # A message wakes it, so it need not poll for one.
+    assert rests(fake_time, thread, [1e-5], pace.Activity.LISTENING) == [pace.LISTEN_SECONDS]
+    assert rests(fake_time, thread, [1e-5]) == [pace.TICK_SECONDS]
+    fake_time.now += pace.CROWDED_SECONDS
     assert rests(fake_time, thread, [1e-5]) == ["spin"]
+
+
+def test_thread_blocks_at_once_after_its_last_request(fake_time):
+    thread = pace.Pace(on_gpu=True)
+    thread.note_activity()
+    assert thread.rest(pace.Activity.DONE, fenced=False) == pace.TICK_SECONDS
+    assert rests(fake_time, thread, [1e-5], pace.Activity.DONE, fenced=True) == ["spin"]
 
 
 def test_clock_leaves_out_time_for_which_the_thread_did_not_run(fake_time):
